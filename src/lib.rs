@@ -1,1 +1,31 @@
-//! Hierarchical memory contexts.
+#![doc = include_str!("../README.md")]
+#![cfg_attr(memctx_allocator_gate, feature(allocator_api))]
+
+// Each module imports only from those declared before it.
+mod name;
+mod raw;
+mod sanitizer;
+mod sync;
+
+mod report;
+
+mod account;
+mod pool;
+
+mod kind;
+
+mod context;
+
+#[cfg(feature = "aggregate")]
+pub mod aggregate;
+
+/// allocator-api2 0.2, whose `Allocator` trait hashbrown uses, with its `Vec` and `Box`.
+pub use allocator_api2;
+
+pub use account::{Account, Budget, Fault, Limit, OutOfMemory, Reason, Reservation, SpillFlag};
+pub use context::{
+    Arena, Child, Context, Family, Overdraft, Owned, Root, RootBuilder, Shared, VecExt,
+};
+pub use kind::{AllocSet, Bump, Generation, Kind, Slab};
+pub use pool::{Pool, PoolStats};
+pub use report::{Holder, Report, ReportEntry, Usage};

@@ -1,0 +1,260 @@
+//! What a caller learns when a request fails.
+
+use std::{cell::Cell, error::Error, fmt, io, sync::Weak};
+
+use allocator_api2::collections::{TryReserveError, TryReserveErrorKind};
+
+use super::{Account, node::Node};
+use crate::{
+    name::Name,
+    report::{Bytes, Holder},
+};
+
+/// Why a request for memory failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Reason {
+    /// An account's hard limit refused it.
+    Limit,
+    /// The [`Budget`](crate::Budget) that an account draws on refused it.
+    Host,
+    /// The [pool's limit](crate::Pool::set_limit) refused it.
+    PoolLimit,
+    /// The operating system or the global allocator refused it.
+    System,
+    /// Its size cannot be represented.
+    Overflow,
+    /// A test [asked for it to fail](Account::fail_nth_request).
+    Injected,
+}
+
+/// An [`OutOfMemory`] without its requester: what a context remembers.
+#[derive(Clone)]
+pub(crate) struct Refusal {
+    reason: Reason,
+    requested: usize,
+    /// What the request came to in blocks.
+    charge: usize,
+    /// Weak, so that an error kept for the log does not keep a floor charged.
+    account: Option<(Weak<Node>, Name)>,
+    used: usize,
+    limit: usize,
+}
+
+impl Refusal {
+    pub(crate) fn new(reason: Reason) -> Self {
+        Self { reason, requested: 0, charge: 0, account: None, used: 0, limit: usize::MAX }
+    }
+
+    pub(super) fn by(account: &Node, reason: Reason, used: usize, limit: usize) -> Self {
+        let account = Some((account.this.clone(), account.name.clone()));
+        Self { account, used, limit, ..Self::new(reason) }
+    }
+
+    pub(super) fn of(self, requested: usize, charge: usize) -> Self {
+        Self { requested, charge, ..self }
+    }
+}
+
+/// A request for memory failed. Nothing was charged, and what was allocated before is intact.
+///
+/// Making one allocates nothing. `?` converts a collection's `TryReserveError` to it, recovering
+/// the details from this thread's last refusal, so convert before the next `.await`.
+///
+/// ```
+/// use memctx::{Account, AllocSet, Limit, OutOfMemory, Reason, Root, allocator_api2::vec::Vec};
+///
+/// let query = Account::new("query", Limit::hard(1 << 20));
+/// let sort = Root::builder("sort", AllocSet::new()).account(&query).build()?;
+///
+/// let mut rows: Vec<u8, _> = Vec::new_in(&sort);
+/// let error = OutOfMemory::from(rows.try_reserve(2 << 20).unwrap_err());
+/// assert_eq!(error.reason(), Reason::Limit);
+/// assert_eq!((error.requester(), error.refused_by()), ("sort", Some("query")));
+/// assert_eq!(error.largest_holders(1)[0].path(), "query");
+/// # Ok::<(), OutOfMemory>(())
+/// ```
+#[derive(Clone)]
+pub struct OutOfMemory {
+    requester: Name,
+    refusal: Refusal,
+}
+
+thread_local! {
+    /// What the `Allocator` trait's empty error could not carry.
+    static LAST: Cell<Option<OutOfMemory>> = const { Cell::new(None) };
+}
+
+impl OutOfMemory {
+    pub(crate) fn new(requester: Name, refusal: Refusal) -> Self {
+        Self { requester, refusal }
+    }
+
+    /// Why the request failed.
+    pub fn reason(&self) -> Reason {
+        self.refusal.reason
+    }
+
+    /// The name of the context or account that asked.
+    pub fn requester(&self) -> &str {
+        &self.requester
+    }
+
+    /// Bytes asked for: 0 if the error is from a `check`, and `usize::MAX` if they overflowed.
+    pub fn requested(&self) -> usize {
+        self.refusal.requested
+    }
+
+    /// The name of the account that refused, if one did.
+    pub fn refused_by(&self) -> Option<&str> {
+        self.refusal.account.as_ref().map(|(_, name)| &**name)
+    }
+
+    /// The account that refused, if one did and it still exists.
+    pub fn account(&self) -> Option<Account> {
+        self.refusal.account.as_ref()?.0.upgrade().map(Account)
+    }
+
+    /// That account's total when it refused.
+    pub fn used(&self) -> Option<usize> {
+        self.refusal.account.as_ref().map(|_| self.refusal.used)
+    }
+
+    /// That account's hard limit when it refused, if it had one.
+    pub fn limit(&self) -> Option<usize> {
+        Some(self.refusal.limit).filter(|&limit| limit < usize::MAX)
+    }
+
+    /// The `count` largest holders under the account that refused, as they stand now.
+    ///
+    /// Call it before the failed work releases its memory.
+    pub fn largest_holders(&self, count: usize) -> Vec<Holder> {
+        self.account().map_or_else(Vec::new, |account| account.largest_holders(count))
+    }
+
+    /// Keeps it for a conversion from the collection's own error.
+    pub(crate) fn remember(self) {
+        // A thread that is ending has nowhere to keep it.
+        let _ = LAST.try_with(|last| last.set(Some(self)));
+    }
+
+    /// This thread's last refusal, if it was of `size` bytes or the size is unknown.
+    fn recall(size: Option<usize>) -> Self {
+        let last = LAST.try_with(Cell::take).ok().flatten();
+        last.filter(|last| size.is_none_or(|size| size == last.requested()))
+            .unwrap_or_else(|| Self::of_collection(Reason::System, size.unwrap_or(0)))
+    }
+
+    fn overflow() -> Self {
+        Self::of_collection(Reason::Overflow, usize::MAX)
+    }
+
+    fn of_collection(reason: Reason, size: usize) -> Self {
+        Self::new(Name::Static("a collection"), Refusal::new(reason).of(size, size))
+    }
+}
+
+/// A size to the byte, and in a readable unit.
+struct Exact(usize);
+
+impl fmt::Display for Exact {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.0 {
+            bytes @ ..1024 => write!(f, "{bytes} bytes"),
+            bytes => write!(f, "{bytes} bytes ({})", Bytes(bytes)),
+        }
+    }
+}
+
+impl fmt::Display for OutOfMemory {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Refusal { reason, requested, charge, used, limit, .. } = self.refusal;
+        let (requester, account) = (self.requester(), self.refused_by().unwrap_or_default());
+        f.write_str("out of memory: ")?;
+        match (reason, requested) {
+            (Reason::Overflow, _) => {
+                return write!(f, "{requester:?} asked for more bytes than can be represented");
+            }
+            (Reason::Limit, 0) => write!(f, "{requester:?} is overdrawn: ")?,
+            (_, 0) => write!(f, "{requester:?} asked for memory, but ")?,
+            _ if charge > requested => {
+                let requested = Exact(requested);
+                write!(
+                    f,
+                    "{requester:?} asked for {requested}, which takes {charge} in blocks, but "
+                )?;
+            }
+            _ => write!(f, "{requester:?} asked for {}, but ", Exact(requested))?,
+        }
+        match reason {
+            Reason::Limit => {
+                write!(f, "account {account:?} uses {used} of its hard limit of {}", Exact(limit))
+            }
+            Reason::Host => write!(f, "the budget that account {account:?} draws on refused"),
+            Reason::PoolLimit => f.write_str("the pool is at its limit"),
+            Reason::Injected => write!(f, "a failure was injected under account {account:?}"),
+            Reason::System | Reason::Overflow => f.write_str("the system refused"),
+        }
+    }
+}
+
+impl fmt::Debug for OutOfMemory {
+    /// The message, since `unwrap` and `main` print this form.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "OutOfMemory({:?}, {self})", self.reason())
+    }
+}
+
+impl Error for OutOfMemory {}
+
+impl From<OutOfMemory> for io::Error {
+    fn from(error: OutOfMemory) -> Self {
+        Self::new(io::ErrorKind::OutOfMemory, error)
+    }
+}
+
+impl From<TryReserveError> for OutOfMemory {
+    #[cold]
+    fn from(error: TryReserveError) -> Self {
+        match error.kind() {
+            TryReserveErrorKind::CapacityOverflow => Self::overflow(),
+            TryReserveErrorKind::AllocError { layout, .. } => Self::recall(Some(layout.size())),
+        }
+    }
+}
+
+#[cfg(feature = "allocator-api2-04")]
+impl From<allocator_api2_04::collections::TryReserveError> for OutOfMemory {
+    #[cold]
+    fn from(error: allocator_api2_04::collections::TryReserveError) -> Self {
+        use allocator_api2_04::collections::TryReserveErrorKind as Kind;
+        match error.kind() {
+            Kind::CapacityOverflow => Self::overflow(),
+            Kind::AllocError { layout, .. } => Self::recall(Some(layout.size())),
+        }
+    }
+}
+
+#[cfg(feature = "hashbrown")]
+impl From<hashbrown::TryReserveError> for OutOfMemory {
+    #[cold]
+    fn from(error: hashbrown::TryReserveError) -> Self {
+        match error {
+            hashbrown::TryReserveError::CapacityOverflow => Self::overflow(),
+            hashbrown::TryReserveError::AllocError { layout } => Self::recall(Some(layout.size())),
+        }
+    }
+}
+
+#[cfg(feature = "core-allocator")]
+impl From<std::collections::TryReserveError> for OutOfMemory {
+    #[cold]
+    fn from(error: std::collections::TryReserveError) -> Self {
+        // Std does not tell the kind of its error, but does compare two.
+        if Vec::<u8>::new().try_reserve(usize::MAX) == Err(error) {
+            Self::overflow()
+        } else {
+            Self::recall(None)
+        }
+    }
+}

@@ -1,0 +1,100 @@
+//! Failing a chosen request, for users' tests.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicUsize, Ordering::Relaxed},
+};
+
+use super::{Account, Denial, Mode, Reason, node::Node};
+use crate::sync::lock;
+
+/// Faults alive in the process. While it is 0, a charge pays one load of a line that nobody writes.
+static ARMED: AtomicUsize = AtomicUsize::new(0);
+
+/// Requests still to come, counting the one that fails.
+pub(super) type Countdown = Arc<AtomicUsize>;
+
+/// A failure waiting to happen, from [`Account::fail_nth_request`]. Dropping it calls it off.
+#[derive(Debug)]
+#[must_use = "dropping a `Fault` calls it off"]
+pub struct Fault {
+    account: Account,
+    countdown: Countdown,
+    slot: usize,
+}
+
+impl Account {
+    /// Makes the `n`th request from now under this account fail, once, with [`Reason::Injected`].
+    ///
+    /// A request is a context's taking a block or a reservation's growing, here or in any
+    /// descendant. Overdrafts, and requests that a limit refuses anyway, do not count. Trying each
+    /// `n` in turn walks the out-of-memory paths of the code under test:
+    ///
+    /// ```
+    /// use memctx::{Account, Bump, Limit, OutOfMemory, Root};
+    ///
+    /// fn work(account: &Account) -> Result<(), OutOfMemory> {
+    ///     let cx = Root::builder("work", Bump::new()).account(account).build()?;
+    ///     (0..1000u64).try_for_each(|i| cx.try_alloc(i).map(drop))
+    /// }
+    ///
+    /// let account = Account::new("test", Limit::NONE);
+    /// for n in 1.. {
+    ///     let fault = account.fail_nth_request(n);
+    ///     assert_eq!(work(&account).is_err(), fault.fired());
+    ///     assert_eq!(account.used(), 0);
+    ///     if !fault.fired() {
+    ///         break;
+    ///     }
+    /// }
+    /// ```
+    ///
+    /// # Panics
+    ///
+    /// If `n` is 0.
+    #[track_caller]
+    pub fn fail_nth_request(&self, n: usize) -> Fault {
+        assert!(n > 0, "requests are counted from 1");
+        let countdown = Arc::new(AtomicUsize::new(n));
+        let slot = lock(&self.0.faults).insert(countdown.clone());
+        ARMED.fetch_add(1, Relaxed);
+        Fault { account: self.clone(), countdown, slot }
+    }
+}
+
+impl Fault {
+    /// Whether the request has come and been failed.
+    pub fn fired(&self) -> bool {
+        self.countdown.load(Relaxed) == 0
+    }
+}
+
+impl Drop for Fault {
+    fn drop(&mut self) {
+        ARMED.fetch_sub(1, Relaxed);
+        lock(&self.account.0.faults).remove(self.slot);
+    }
+}
+
+/// Counts a request to `account` against every fault at or above it.
+#[inline]
+pub(super) fn strike(account: &Node, bytes: usize, mode: Mode) -> Result<(), Denial<'_>> {
+    if ARMED.load(Relaxed) == 0 || mode != Mode::Strict {
+        return Ok(());
+    }
+    count(account, bytes)
+}
+
+#[cold]
+fn count(account: &Node, bytes: usize) -> Result<(), Denial<'_>> {
+    let mut outcome = Ok(());
+    for node in account.chain() {
+        for countdown in lock(&node.faults).iter() {
+            if countdown.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)) == Ok(1) {
+                let used = node.used.load(Relaxed).saturating_sub(bytes);
+                outcome = Err(node.deny(Reason::Injected, used, bytes));
+            }
+        }
+    }
+    outcome
+}

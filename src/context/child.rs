@@ -1,0 +1,103 @@
+//! The handle that owns a subtree.
+
+use std::{
+    fmt,
+    marker::PhantomData,
+    mem::ManuallyDrop,
+    ops::Deref,
+    ptr::{self, NonNull},
+};
+
+use super::{Context, tree};
+use crate::{Account, AllocSet, Kind, OutOfMemory, kind::Tie, name::Name};
+
+/// Owns a context below another, and dereferences to that [`Context`]. Dropping it deletes the
+/// context and its descendants.
+///
+/// It borrows its parent, and stays on its parent's thread. If it is [kept](Self::keep) or
+/// forgotten, the parent's next reset deletes the context instead.
+///
+/// ```
+/// use memctx::{AllocSet, Bump, Root};
+///
+/// let query = Root::new("query", AllocSet::new());
+/// let mut row = query.child("row", Bump::new())?;
+/// for id in 0..1000 {
+///     assert_eq!(*row.alloc(id), id);
+///     row.reset();
+/// }
+/// assert_eq!(row.held(), 512);
+/// # Ok::<(), memctx::OutOfMemory>(())
+/// ```
+pub struct Child<'p, K: Kind = AllocSet> {
+    context: NonNull<Context<K>>,
+    parent: PhantomData<&'p ()>,
+}
+
+impl<'p, K: Kind> Child<'p, K> {
+    /// A child that owns `account`, or with none inherits its parent's.
+    #[inline(always)]
+    pub(super) fn new<P: Kind>(
+        parent: &'p Context<P>,
+        name: Name,
+        kind: K,
+        account: Option<Account>,
+    ) -> Result<Self, OutOfMemory> {
+        let home = parent.take_home_for(&name, account.as_ref().or(parent.account()))?;
+        let store = parent.store();
+        // SAFETY: the block was taken with this account and pool. The copies of the parent's
+        // handles are never dropped, as the tie says, and the parent outlives the child.
+        unsafe {
+            let (account, tie) = match account {
+                Some(_) => (ManuallyDrop::new(account), Tie::Tracked),
+                None => (ptr::read(&store.header.account), Tie::Inherited),
+            };
+            let context = Context::write(home, name, kind, account, ptr::read(&store.pool), tie);
+            tree::link(&parent.node, context.cast());
+            Ok(Self { context, parent: PhantomData })
+        }
+    }
+
+    /// Deletes the descendants, runs the cleanups, and frees every chunk, as
+    /// [`Root::reset`](crate::Root::reset) does.
+    ///
+    /// # Panics
+    ///
+    /// If a cleanup does, once the reset is complete.
+    #[inline]
+    pub fn reset(&mut self) {
+        // SAFETY: we have `&mut` to the owning handle.
+        unsafe { Context::reset(self) }
+    }
+
+    /// Leaves the context to its parent, whose next reset or drop deletes it.
+    #[inline]
+    pub fn keep(self) -> &'p Context<K> {
+        // SAFETY: with no handle, only an ancestor's can delete it, and those are borrowed for `'p`.
+        unsafe { ManuallyDrop::new(self).context.as_ref() }
+    }
+}
+
+impl<K: Kind> Deref for Child<'_, K> {
+    type Target = Context<K>;
+
+    #[inline(always)]
+    fn deref(&self) -> &Context<K> {
+        // SAFETY: the context lives until this handle is dropped, since its ancestors are borrowed.
+        unsafe { self.context.as_ref() }
+    }
+}
+
+impl<K: Kind> Drop for Child<'_, K> {
+    #[inline]
+    fn drop(&mut self) {
+        // SAFETY: this handle owns the context.
+        unsafe { tree::delete(self.context.cast()) }
+    }
+}
+
+impl<K: Kind> fmt::Debug for Child<'_, K> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Child").field(&**self).finish()
+    }
+}

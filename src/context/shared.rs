@@ -1,0 +1,149 @@
+//! A tree behind a lock.
+#![forbid(unsafe_code)]
+
+use std::{fmt, panic::AssertUnwindSafe};
+
+use super::{Context, Overdraft, Root, allocator::Handle};
+use crate::{
+    Account, AllocSet, Kind, OutOfMemory, Report,
+    sync::{Arc, Mutex, contain, lock},
+};
+
+/// A [`Root`] behind a lock: an allocator that is `Clone + Send + Sync + 'static`.
+///
+/// It suits collections that live in structs or across `.await`. Each allocation takes the lock, so
+/// for many small ones [`Owned`](crate::Owned) is faster. The tree is deleted with the last clone;
+/// a cleanup's panic then goes no further.
+///
+/// ```
+/// use memctx::{AllocSet, Root, Shared, allocator_api2::vec::Vec};
+///
+/// struct Buffer {
+///     bytes: Vec<u8, Shared>,
+/// }
+///
+/// let mut memory = Root::new("buffers", AllocSet::new()).into_shared();
+/// let mut buffer = Buffer { bytes: Vec::new_in(memory.clone()) };
+/// assert!(!memory.try_reset());
+///
+/// std::thread::spawn(move || buffer.bytes.push(1)).join().unwrap();
+/// assert!(memory.try_reset());
+/// ```
+pub struct Shared<K: Kind = AllocSet>(Arc<Inner<K>>);
+
+struct Inner<K: Kind> {
+    /// `None` only once it has been taken to be dropped or given back.
+    root: AssertUnwindSafe<Mutex<Option<Root<K>>>>,
+    /// The root's, where it can be read without the lock.
+    account: Option<Account>,
+}
+
+impl<K: Kind> Inner<K> {
+    fn take_root(&self) -> Option<Root<K>> {
+        lock(&self.root).take()
+    }
+}
+
+impl<K: Kind> Drop for Inner<K> {
+    fn drop(&mut self) {
+        // Dropping an allocator must not unwind.
+        contain(|| drop(self.take_root()));
+    }
+}
+
+impl<K: Kind> Shared<K> {
+    pub(super) fn new(root: Root<K>) -> Self {
+        let account = root.account().cloned();
+        Self(Arc::new(Inner { root: AssertUnwindSafe(Mutex::new(Some(root))), account }))
+    }
+
+    /// The account that it charges.
+    pub fn account(&self) -> Option<&Account> {
+        self.0.account.as_ref()
+    }
+
+    /// Bytes in the blocks of its top context.
+    pub fn held(&self) -> usize {
+        self.enter(Context::held)
+    }
+
+    /// A clone of it as an allocator that no limit refuses.
+    pub fn overdraft(&self) -> Overdraft<Self> {
+        Overdraft(self.clone())
+    }
+
+    /// Why it last failed to allocate, on any thread.
+    pub fn last_refusal(&self) -> Option<OutOfMemory> {
+        self.enter(Context::last_refusal)
+    }
+
+    /// Returns the blocks that it keeps empty for later, as [`Context::release_spare`] does.
+    pub fn release_spare(&self) {
+        self.enter(Context::release_spare);
+    }
+
+    /// A snapshot of its tree.
+    pub fn report(&self) -> Report {
+        self.enter(Context::report)
+    }
+
+    /// [Resets](Root::reset) the tree and returns `true`, if this is the only clone.
+    ///
+    /// Every collection that uses it, and every overdraft view, is a clone.
+    ///
+    /// # Panics
+    ///
+    /// If a cleanup does, once the reset is complete.
+    #[must_use = "nothing is reset if there are other clones"]
+    pub fn try_reset(&mut self) -> bool {
+        Arc::get_mut(&mut self.0)
+            .and_then(|inner| lock(&inner.root).as_mut().map(Root::reset))
+            .is_some()
+    }
+
+    /// Takes the tree out from behind the lock.
+    ///
+    /// # Errors
+    ///
+    /// Gives this handle back if it is not the only clone.
+    pub fn try_into_root(mut self) -> Result<Root<K>, Self> {
+        Arc::get_mut(&mut self.0).and_then(|inner| inner.take_root()).ok_or(self)
+    }
+}
+
+impl<K: Kind> Handle for Shared<K> {
+    type Kind = K;
+
+    #[inline]
+    fn enter<R>(&self, action: impl FnOnce(&Context<K>) -> R) -> R {
+        match &*lock(&self.0.root) {
+            Some(root) => action(root),
+            None => unreachable!("the root is taken only from the last handle, which then ends"),
+        }
+    }
+}
+
+impl<K: Kind> Clone for Shared<K> {
+    #[inline]
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl<K: Kind> From<Root<K>> for Shared<K> {
+    fn from(root: Root<K>) -> Self {
+        Self::new(root)
+    }
+}
+
+impl<K: Kind> fmt::Debug for Shared<K> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        // The formatter is user code, and so does not run under the lock.
+        let (name, held) = self.enter(|context| (context.node.name.clone(), context.held()));
+        f.debug_struct("Shared")
+            .field("name", &&*name)
+            .field("held", &held)
+            .field("account", &self.account())
+            .finish()
+    }
+}

@@ -1,0 +1,325 @@
+//! Creating, linking, resetting and deleting contexts, whatever their kinds.
+//!
+//! # Invariants
+//!
+//! 1. Every link points to a live [`Node`], and the sibling lists agree with the parent links.
+//! 2. That holds whenever user code runs: a cleanup, or a host's budget. Such code cannot reach the
+//!    subtree being torn down, but can add and drop children of a leaked ancestor. So a context is
+//!    unlinked before any runs, and no link is remembered across one.
+//! 3. Nothing recurses over the depth of the tree.
+
+use std::{
+    cell::Cell,
+    mem::ManuallyDrop,
+    ptr::{self, NonNull},
+};
+
+use super::{
+    Context,
+    cleanup::{Cleanups, FirstPanic},
+};
+use crate::{
+    Account, AllocSet, Bump, Kind, OutOfMemory, Pool,
+    account::{Denial, Refusal},
+    kind::{HOME_OFFSET, Header, KindInfo, State, Store, Tie},
+    name::Name,
+    pool::{BlockSize, MIN_BLOCK},
+    raw, sanitizer,
+};
+
+/// The part of a context that does not depend on its kind. It starts with the [`Header`].
+#[repr(C)]
+pub(super) struct Node {
+    pub(super) store: Store,
+    pub(super) name: Name,
+    pub(super) cleanups: Cleanups,
+    pub(super) refusal: Cell<Option<Refusal>>,
+    #[cfg(feature = "checks")]
+    pub(super) live: super::checks::LiveChunks,
+}
+
+// These two kinds put chunks in the rest of the home block.
+static_assertions::const_assert!(size_of::<Context<AllocSet>>() <= HOME_OFFSET);
+static_assertions::const_assert!(size_of::<Context<Bump>>() <= HOME_OFFSET);
+
+/// # Safety
+///
+/// `header` is of a context that is live for `'a`, on this thread.
+#[inline(always)]
+pub(super) unsafe fn node<'a>(header: NonNull<Header>) -> &'a Node {
+    // SAFETY: the caller's promise, and a node starts with its header.
+    unsafe { header.cast().as_ref() }
+}
+
+impl Node {
+    /// A link to this node that does not derive from `self`.
+    #[inline(always)]
+    pub(super) fn link(&self) -> NonNull<Header> {
+        // SAFETY: a reference is not null.
+        unsafe { raw::pointer(ptr::from_ref(self).addr()) }
+    }
+
+    pub(super) fn last_refusal(&self) -> Option<OutOfMemory> {
+        let refusal = self.refusal.take();
+        self.refusal.set(refusal.clone());
+        Some(OutOfMemory::new(self.name.clone(), refusal?))
+    }
+}
+
+/// The error for a context that could not get its home block.
+#[cold]
+pub(super) fn homeless(name: &Name, denial: Denial<'_>) -> OutOfMemory {
+    OutOfMemory::new(name.clone(), denial.announce(MIN_BLOCK))
+}
+
+impl<K: Kind> Context<K> {
+    const KIND: &'static KindInfo = &KindInfo {
+        name: K::State::NAME,
+        visit_free: |header, visit| {
+            // SAFETY: the caller passes a live context of this kind.
+            let context = unsafe { header.cast::<Self>().as_ref() };
+            context.state().visit_free(context.store(), visit)
+        },
+    };
+
+    /// Takes a home block from this context's pool, for a new context that will charge `account`.
+    #[inline]
+    pub(super) fn take_home_for(
+        &self,
+        name: &Name,
+        account: Option<&Account>,
+    ) -> Result<usize, OutOfMemory> {
+        Store::take_home(account, self.pool()).or_else(|denial| {
+            self.retry_without_spares(denial, || Store::take_home(account, self.pool()))
+                .map_err(|denial| homeless(name, denial))
+        })
+    }
+
+    /// Writes a context, not yet linked, to its home block.
+    ///
+    /// # Safety
+    ///
+    /// `home` is from [`Store::take_home`] with this account and pool, which the context owns or
+    /// borrows as `tie` says.
+    #[inline(always)]
+    pub(super) unsafe fn write(
+        home: usize,
+        name: Name,
+        kind: K,
+        account: ManuallyDrop<Option<Account>>,
+        pool: ManuallyDrop<Pool>,
+        tie: Tie,
+    ) -> NonNull<Self> {
+        const { assert!(size_of::<Self>() <= MIN_BLOCK) };
+        sanitizer::unpoison(home, size_of::<Self>());
+        // SAFETY: the block is ours, and large and aligned enough for a context.
+        unsafe {
+            let context = raw::pointer::<Self>(home);
+            // Field by field, or the compiler builds the whole on the stack and copies it.
+            let node = &raw mut (*context.as_ptr()).node;
+            (&raw mut (*node).store).write(Store::new(Self::KIND, account, pool, tie));
+            (&raw mut (*node).name).write(name);
+            (&raw mut (*node).cleanups).write(Cleanups::default());
+            (&raw mut (*node).refusal).write(Cell::new(None));
+            #[cfg(feature = "checks")]
+            (&raw mut (*node).live).write(Default::default());
+            let state = &raw mut (*context.as_ptr()).state;
+            (&raw mut (*state).0).write(K::State::new(kind, &(*node).store));
+            context
+        }
+    }
+
+    /// Deletes the descendants, runs the cleanups and takes back every chunk.
+    ///
+    /// # Safety
+    ///
+    /// The caller has `&mut` to the handle that owns this context.
+    #[inline]
+    pub(super) unsafe fn reset(&self) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if self.store().header.first_child.get().is_none() && self.node.cleanups.is_empty() {
+                self.reset_chunks(0);
+            } else {
+                self.reset_with_dependants();
+            }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Self::reset`].
+    #[inline(never)]
+    unsafe fn reset_with_dependants(&self) {
+        let mut panic = FirstPanic::default();
+        // SAFETY: the caller's promise.
+        unsafe { self.reset_chunks(clear(self.node.link(), &mut panic)) };
+        panic.resume();
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Self::reset`], and no descendant or cleanup is left.
+    #[inline(always)]
+    unsafe fn reset_chunks(&self, owed: usize) {
+        #[cfg(feature = "checks")]
+        self.node.live.wipe_all();
+        // SAFETY: the caller's promise.
+        unsafe { self.state().reset(self.store(), owed) };
+    }
+}
+
+/// Makes `child` the newest child of `parent`.
+///
+/// # Safety
+///
+/// `child` is live and not linked.
+#[inline(always)]
+pub(super) unsafe fn link(parent: &Node, child: NonNull<Header>) {
+    let next = parent.store.header.first_child.replace(Some(child));
+    // SAFETY: the caller's promise and invariant 1.
+    unsafe {
+        child.as_ref().parent.set(Some(parent.link()));
+        child.as_ref().next_sibling.set(next);
+        if let Some(next) = next {
+            next.as_ref().prev_sibling.set(Some(child));
+        }
+    }
+}
+
+/// Takes a context out of its parent's list, if it has a parent. Done once, just before it goes.
+#[inline(always)]
+fn unlink(header: &Header) {
+    let (prev, next) = (header.prev_sibling.get(), header.next_sibling.get());
+    // SAFETY: invariant 1.
+    unsafe {
+        match (prev, header.parent.get()) {
+            (Some(prev), _) => prev.as_ref().next_sibling.set(next),
+            (None, Some(parent)) => parent.as_ref().first_child.set(next),
+            (None, None) => {}
+        }
+        if let Some(next) = next {
+            next.as_ref().prev_sibling.set(prev);
+        }
+    }
+}
+
+/// Deletes a context and its descendants. The first panic of a cleanup resumes at the end.
+///
+/// # Safety
+///
+/// The caller is the drop of the handle that owns `top`.
+#[inline]
+pub(super) unsafe fn delete(top: NonNull<Header>) {
+    // SAFETY: the caller's promise. The reference ends before the memory goes.
+    unsafe {
+        let node = node(top);
+        unlink(&node.store.header);
+        if node.store.header.first_child.get().is_none() && node.cleanups.is_empty() {
+            free(top, 0);
+        } else {
+            delete_with_dependants(top);
+        }
+    }
+}
+
+/// # Safety
+///
+/// As for [`delete`], and `top` is unlinked.
+#[inline(never)]
+unsafe fn delete_with_dependants(top: NonNull<Header>) {
+    let mut panic = FirstPanic::default();
+    // SAFETY: the caller's promise.
+    unsafe { free(top, clear(top, &mut panic)) };
+    panic.resume();
+}
+
+/// Deletes the descendants of `top` and runs every cleanup, children first. Returns bytes that the
+/// descendants held and that the caller must release from `top`'s account, in one sum with its own.
+///
+/// # Safety
+///
+/// Nothing outside can reach `top` or its descendants.
+unsafe fn clear(top: NonNull<Header>, panic: &mut FirstPanic) -> usize {
+    let (mut current, mut owed) = (top, 0);
+    // SAFETY: the caller's promise, and invariant 1. No reference is used after its context's end.
+    unsafe {
+        let top_store = &node(top).store;
+        loop {
+            let node = node(current);
+            if let Some(child) = node.store.header.first_child.get() {
+                current = child;
+            } else if !node.cleanups.is_empty() {
+                // Totals are true whenever a cleanup runs.
+                top_store.release(std::mem::take(&mut owed));
+                node.cleanups.run_newest(panic);
+            } else if let Some(parent) = node.store.header.parent.get().filter(|_| current != top) {
+                unlink(&node.store.header);
+                if node.store.account() == top_store.account() {
+                    owed += give_blocks(current, &top_store.pool);
+                } else {
+                    free(current, 0);
+                }
+                current = parent;
+            } else {
+                return owed;
+            }
+        }
+    }
+}
+
+/// Ends a context, and releases what it held along with `owed` bytes more.
+///
+/// # Safety
+///
+/// The context is unlinked and unreachable, and has no child or cleanup.
+#[inline]
+unsafe fn free(header: NonNull<Header>, owed: usize) {
+    // SAFETY: the caller's promise. The handles are copied out before the home block goes, and
+    // dropped only if the context owned them.
+    unsafe {
+        let store = &node(header).store;
+        let tie = store.header.tie;
+        let (mut account, mut pool) = (ptr::read(&store.header.account), ptr::read(&store.pool));
+        let held = give_blocks(header, &pool);
+        if let Some(account) = &*account {
+            account.release(held + owed);
+        }
+        if tie != Tie::Inherited {
+            ManuallyDrop::drop(&mut account);
+        }
+        if tie == Tie::Root {
+            ManuallyDrop::drop(&mut pool);
+        }
+    }
+}
+
+/// Returns a context's blocks, its home last, and tells how many bytes that was.
+///
+/// # Safety
+///
+/// As for [`free`]. `pool` is the context's pool, through a handle outside its home block.
+#[inline(always)]
+unsafe fn give_blocks(header: NonNull<Header>, pool: &Pool) -> usize {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let held = node(header).store.held();
+        #[cfg(feature = "checks")]
+        node(header).live.wipe_all();
+        if held > MIN_BLOCK {
+            give_other_blocks(header);
+        }
+        header.cast::<Node>().drop_in_place();
+        pool.give(header.addr().get(), BlockSize::MIN);
+        held
+    }
+}
+
+/// # Safety
+///
+/// As for [`free`].
+#[inline(never)]
+unsafe fn give_other_blocks(header: NonNull<Header>) {
+    // SAFETY: the caller's promise.
+    unsafe { node(header).store.give_all(None) };
+}

@@ -1,0 +1,254 @@
+//! `Generation`: bump allocation, with a count in each block of the bytes still in use.
+//!
+//! # Invariants
+//!
+//! 1. Every aligned block of the store has an [`InUse`] in its header, or is a reserve.
+//! 2. `span` is the unused end of the block `current`, or empty if there is none.
+//! 3. A block's count is the rounded size of its live chunks. The current block's also includes
+//!    the span, so that allocating need not touch it, and [`PIN`], so that freeing never retires it.
+
+use std::{alloc::Layout, cell::Cell};
+
+use super::{
+    DEFAULT_BLOCK, GRAIN, Kind, Sealed, State, Store, Visit, block::Block, is_within,
+    reserve::Reserve, round_to_grain, span::Span,
+};
+use crate::{
+    account::{Denial, Mode},
+    pool::BlockSize,
+};
+
+const MAX_ALIGN: usize = 256;
+/// A chunk larger than this fraction of a block has a block of its own.
+const CHUNKS_PER_BLOCK: usize = 4;
+const PIN: usize = 1;
+
+/// The kind for chunks of mixed sizes that are freed in roughly the order they came: a queue, a
+/// window, a log of changes.
+///
+/// Chunks are packed end to end, in multiples of 8 bytes, and a block is reused or returned once
+/// its last chunk is freed. So one survivor pins its whole block. A chunk larger than a quarter of
+/// a block has a block of its own.
+///
+/// ```
+/// use std::collections::VecDeque;
+/// use memctx::{Generation, Root, allocator_api2::boxed::Box};
+///
+/// let changes = Root::new("changes", Generation::new());
+/// let mut window = VecDeque::new();
+/// for i in 0..100_000u64 {
+///     window.push_back(Box::new_in([i; 10], &changes));
+///     if window.len() > 100 {
+///         window.pop_front();
+///     }
+/// }
+/// assert!(changes.held() < 100_000);
+/// ```
+#[derive(Clone, Copy, Debug)]
+pub struct Generation {
+    block: BlockSize,
+}
+
+impl Generation {
+    /// The settings of a `Generation` context with blocks of 32 KiB.
+    pub const fn new() -> Self {
+        Self { block: BlockSize::aligned(DEFAULT_BLOCK) }
+    }
+
+    /// Sets the size of its blocks, rounded up to a power of two from 1 KiB to 1 MiB.
+    ///
+    /// With smaller blocks a survivor pins less.
+    #[must_use]
+    pub const fn block_size(self, bytes: usize) -> Self {
+        Self { block: BlockSize::aligned(bytes) }
+    }
+}
+
+impl Default for Generation {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Kind for Generation {}
+
+impl Sealed for Generation {
+    type State = GenerationState;
+}
+
+type InUse = Cell<usize>;
+
+#[inline(always)]
+fn in_use(block: &Block) -> &InUse {
+    // SAFETY: invariant 1: this module passes only aligned blocks that are not reserves.
+    unsafe { block.extra() }
+}
+
+/// Lowers a block's count, and returns what is left.
+#[inline(always)]
+fn deduct(block: Block, bytes: usize) -> usize {
+    let left = in_use(&block).get() - bytes;
+    in_use(&block).set(left);
+    left
+}
+
+#[repr(C)]
+#[allow(missing_debug_implementations)]
+pub struct GenerationState {
+    span: Span,
+    max_chunk: usize,
+    block_mask: usize,
+
+    current: Cell<Option<Block>>,
+    block_size: BlockSize,
+    reserve: Reserve,
+}
+
+impl GenerationState {
+    /// # Safety
+    ///
+    /// `chunk` is live and ours.
+    #[inline(always)]
+    unsafe fn block_of(&self, chunk: usize) -> Block {
+        // SAFETY: the caller's promise, and blocks are aligned to their size.
+        unsafe { Block::at(chunk & self.block_mask) }
+    }
+
+    /// # Safety
+    ///
+    /// `block` is ours and its count is 0.
+    #[inline(never)]
+    unsafe fn retire(&self, store: &Store, block: Block) {
+        // SAFETY: by invariant 3 it has no live chunk and is not current.
+        unsafe { self.reserve.put(store, block) }
+    }
+
+    /// Makes `next` the current block, and retires the last one if nothing in it is live.
+    ///
+    /// # Safety
+    ///
+    /// `next` has just left the reserve.
+    unsafe fn move_on(&self, store: &Store, next: Option<Block>) {
+        let room = next.map_or(0..0, Block::room);
+        if let Some(next) = next {
+            // SAFETY: the caller's promise.
+            unsafe { next.set_extra(InUse::new(room.len() + PIN)) };
+        }
+        let unused = self.span.replace(room).len();
+        if let Some(last) = self.current.replace(next)
+            && deduct(last, unused + PIN) == 0
+        {
+            // SAFETY: just checked.
+            unsafe { self.retire(store, last) };
+        }
+    }
+
+    fn current_is_empty(&self) -> bool {
+        self.current.get().is_some_and(|block| in_use(&block).get() == self.span.room().len() + PIN)
+    }
+}
+
+// SAFETY: chunks are cut from the span, and a block is reused only when its count shows none live.
+unsafe impl State for GenerationState {
+    type Settings = Generation;
+    const NAME: &'static str = "Generation";
+
+    fn new(Generation { block }: Generation, _: &Store) -> Self {
+        Self {
+            span: Span::default(),
+            max_chunk: block.bytes() / CHUNKS_PER_BLOCK,
+            block_mask: !(block.bytes() - 1),
+            current: Cell::new(None),
+            block_size: block,
+            reserve: Reserve::default(),
+        }
+    }
+
+    #[inline(always)]
+    fn suits(&self, layout: Layout) -> bool {
+        is_within(layout, self.max_chunk, MAX_ALIGN)
+    }
+
+    #[inline(always)]
+    unsafe fn take(&self, layout: Layout) -> Option<usize> {
+        let start = self.span.room().start;
+        let chunk = self.span.take(round_to_grain(layout.size()), layout.align())?;
+        if layout.align() > GRAIN {
+            // SAFETY: the chunk is live. No free will ever account for the padding.
+            deduct(unsafe { self.block_of(chunk) }, chunk - start);
+        }
+        Some(chunk)
+    }
+
+    unsafe fn refill<'s>(
+        &self,
+        store: &'s Store,
+        layout: Layout,
+        mode: Mode,
+    ) -> Result<usize, Denial<'s>> {
+        // SAFETY: the caller's promise for `take`, and `move_on` gets a block from the reserve.
+        unsafe {
+            loop {
+                if self.current_is_empty() {
+                    self.move_on(store, None);
+                }
+                match self.reserve.take() {
+                    Some(block) => self.move_on(store, Some(block)),
+                    None => self.reserve.stock(store, self.block_size, mode)?,
+                }
+                if let Some(chunk) = self.take(layout) {
+                    return Ok(chunk);
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn put(&self, store: &Store, chunk: usize, layout: Layout) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let block = self.block_of(chunk);
+            if deduct(block, round_to_grain(layout.size())) == 0 {
+                self.retire(store, block);
+            }
+        }
+    }
+
+    #[inline]
+    unsafe fn resize(&self, chunk: usize, old: Layout, new: Layout) -> bool {
+        let (old, new) = (round_to_grain(old.size()), round_to_grain(new.size()));
+        if self.span.resize_last(chunk, old, new) {
+            return true;
+        }
+        if new <= old {
+            // SAFETY: the caller's promise. The chunk is not empty, so the count stays above 0.
+            deduct(unsafe { self.block_of(chunk) }, old - new);
+        }
+        new <= old
+    }
+
+    fn shed(&self, store: &Store) {
+        if self.current_is_empty() {
+            // SAFETY: there is no next block.
+            unsafe { self.move_on(store, None) };
+        }
+        self.reserve.shed(store);
+    }
+
+    unsafe fn reset(&self, store: &Store, owed: usize) {
+        self.span.replace(0..0);
+        self.current.set(None);
+        self.reserve.forget();
+        // SAFETY: the caller's promise, and the state has forgotten every block.
+        store.release(unsafe { store.give_all(None) } + owed);
+    }
+
+    fn visit_free(&self, store: &Store, visit: Visit<'_>) -> usize {
+        visit(self.span.room().start, self.span.room().len());
+        self.reserve.iter().for_each(|block| visit(block.room().start, block.room().len()));
+        let is_reserve = |block| self.reserve.iter().any(|reserve| reserve == block);
+        let counted =
+            store.blocks().filter(|&block| block.size().is_aligned() && !is_reserve(block));
+        counted.map(|block| block.room().len() - (in_use(&block).get() & !PIN)).sum()
+    }
+}

@@ -1,0 +1,231 @@
+//! Chunks that do not suit their context's kind, and so have a block each.
+//!
+//! A freed medium block stays as the spare, so that a loop that allocates and frees touches no
+//! account. A large context that keeps asking for one medium size takes several spares for one
+//! charge, so that threads seldom meet at an account that they share.
+//!
+//! # Invariants
+//!
+//! 1. The word before such a chunk is the address of its block, whose header holds an [`Own`].
+//! 2. The spares, chained from `Store::spare`, have no chunk.
+
+use std::{alloc::Layout, cell::Cell, iter};
+
+use super::{
+    Store, Visit,
+    block::{BLOCK_HEADER, Block},
+};
+use crate::{
+    account::{Denial, Mode, Reason},
+    pool::{BlockSize, PAGE},
+    raw,
+};
+
+/// The largest block that is kept as a spare: 64 KiB and its header.
+const MAX_SPARE: usize = (64 << 10) + PAGE;
+/// Spares taken ahead come to at most this much, and at most this fraction of what is held.
+const MAX_AHEAD: usize = 512 << 10;
+const HELD_PER_AHEAD: usize = 16;
+
+const WORD: usize = size_of::<usize>();
+
+struct Own {
+    next_spare: Cell<Option<Block>>,
+    /// Not if it is too large, or if an overdraft took it and it may be what passes a limit.
+    may_be_spare: bool,
+}
+
+fn own(block: &Block) -> &Own {
+    // SAFETY: this module is given only blocks that `claim` has marked.
+    unsafe { block.extra() }
+}
+
+fn claim(block: Block, mode: Mode) {
+    let may_be_spare = mode == Mode::Strict && block.size().bytes() <= MAX_SPARE;
+    // SAFETY: the block is new to this module.
+    unsafe { block.set_extra(Own { next_spare: Cell::new(None), may_be_spare }) };
+}
+
+/// The bytes that a block needs to hold `layout` wherever it lies.
+#[inline]
+fn need(layout: Layout) -> usize {
+    layout.size().saturating_add(layout.align().max(BLOCK_HEADER))
+}
+
+/// # Safety
+///
+/// `block` is claimed, has no chunk, and meets the [`need`] of a layout with this alignment.
+#[inline]
+unsafe fn place(block: Block, align: usize) -> usize {
+    let chunk = (block.addr() + BLOCK_HEADER + (align - 1)) & !(align - 1);
+    // SAFETY: the word is past the `Own`, in the header or in the padding after it.
+    unsafe { raw::write_word(chunk - WORD, block.addr()) };
+    chunk
+}
+
+/// # Safety
+///
+/// `chunk` is live and from this module.
+#[inline]
+unsafe fn block_of(chunk: usize) -> Block {
+    // SAFETY: invariant 1.
+    unsafe { Block::at(raw::read_word(chunk - WORD)) }
+}
+
+/// The fast path: a chunk in a spare that is the right size.
+#[inline]
+pub(crate) fn take_spare(store: &Store, layout: Layout) -> Option<usize> {
+    let spare = store.spare.get()?;
+    if spare.size().bytes().checked_sub(need(layout))? >= PAGE {
+        return None;
+    }
+    store.spare.set(own(&spare).next_spare.get());
+    // SAFETY: invariant 2, and it is large enough.
+    Some(unsafe { place(spare, layout.align()) })
+}
+
+/// A chunk in a new block, and how many of its first bytes may not be zero.
+pub(crate) fn take(
+    store: &Store,
+    layout: Layout,
+    mode: Mode,
+) -> Result<(usize, usize), Denial<'_>> {
+    let (block, zero_from) = with_size_for(need(layout), |size| store.take(size, mode))?;
+    claim(block, mode);
+    // SAFETY: the block is new, claimed and large enough.
+    let chunk = unsafe { place(block, layout.align()) };
+    if own(&block).may_be_spare {
+        take_ahead(store, block.size());
+    }
+    Ok((chunk, zero_from.saturating_sub(chunk - block.addr())))
+}
+
+/// Tries the class that holds `need` bytes, and if that is denied, no more pages than they fill.
+fn with_size_for<'s, T>(
+    need: usize,
+    attempt: impl Fn(BlockSize) -> Result<T, Denial<'s>>,
+) -> Result<T, Denial<'s>> {
+    let class = BlockSize::at_least(need).ok_or(Denial::new(Reason::Overflow))?;
+    attempt(class).or_else(|denial| match BlockSize::tightest(need) {
+        Some(tightest) if tightest != class && !denial.is_final() => attempt(tightest),
+        _ => Err(denial),
+    })
+}
+
+/// Stocks spares of `size`, if the last two blocks had that size and the context is large.
+fn take_ahead(store: &Store, size: BlockSize) {
+    let count = (store.held() / HELD_PER_AHEAD).min(MAX_AHEAD) / size.bytes();
+    let is_repeat = store.blocks().nth(1).is_some_and(|block| block.size() == size);
+    let has_room = || store.account().is_none_or(|account| account.has_room_for(4 * MAX_AHEAD));
+    if count < 2 || !is_repeat || !has_room() {
+        return;
+    }
+    shed(store);
+    store.take_several(size, count, |block| {
+        claim(block, Mode::Strict);
+        own(&block).next_spare.set(store.spare.replace(Some(block)));
+    });
+}
+
+/// Frees a chunk, keeping its block as the spare if that is of use.
+///
+/// # Safety
+///
+/// `chunk` is live, from this module and `store`, and not used again.
+#[inline]
+pub(crate) unsafe fn put(store: &Store, chunk: usize) {
+    // SAFETY: the caller's promise.
+    let block = unsafe { block_of(chunk) };
+    if own(&block).may_be_spare && store.spare.get().is_none() {
+        own(&block).next_spare.set(None);
+        store.spare.set(Some(block));
+    } else {
+        // SAFETY: its one chunk is dead.
+        unsafe { put_beside_spare(store, block) };
+    }
+}
+
+/// # Safety
+///
+/// `block` is claimed, has no live chunk, and is not a spare.
+#[inline(never)]
+unsafe fn put_beside_spare(store: &Store, block: Block) {
+    let is_new_size = store.spare.get().is_some_and(|spare| spare.size() != block.size());
+    // SAFETY: the caller's promise, and invariant 2 for the spares that it replaces.
+    unsafe {
+        if own(&block).may_be_spare && is_new_size {
+            own(&block).next_spare.set(None);
+            give_chain(store, store.spare.replace(Some(block)));
+        } else {
+            store.give(block);
+        }
+    }
+}
+
+/// Frees a chunk and returns its block at once.
+///
+/// # Safety
+///
+/// As for [`put`].
+pub(crate) unsafe fn give(store: &Store, chunk: usize) {
+    // SAFETY: the caller's promise.
+    unsafe { store.give(block_of(chunk)) }
+}
+
+/// Returns the spares.
+pub(crate) fn shed(store: &Store) {
+    // SAFETY: invariant 2.
+    unsafe { give_chain(store, store.spare.take()) }
+}
+
+/// # Safety
+///
+/// `first` heads a chain of spares that `store` no longer refers to.
+unsafe fn give_chain(store: &Store, first: Option<Block>) {
+    for block in chain(first) {
+        // SAFETY: the caller's promise, and `chain` has read the block's link.
+        unsafe { store.give(block) };
+    }
+}
+
+fn chain(first: Option<Block>) -> impl Iterator<Item = Block> {
+    iter::successors(first, |block| own(block).next_spare.get())
+}
+
+/// Calls `visit` with the address and length of the room in each spare.
+pub(crate) fn visit_free(store: &Store, visit: Visit<'_>) {
+    chain(store.spare.get()).for_each(|block| visit(block.room().start, block.room().len()));
+}
+
+/// Gives a chunk the layout `new` without a second block: where it lies, or by remapping. Returns
+/// its address and how many of its first bytes may not be zero, or `None` if it has to be copied.
+///
+/// # Safety
+///
+/// `chunk` is live, from this module and `store`, and aligned for `new`, which is not empty.
+pub(crate) unsafe fn resize(
+    store: &Store,
+    chunk: usize,
+    new: Layout,
+    mode: Mode,
+) -> Result<Option<(usize, usize)>, Denial<'_>> {
+    // SAFETY: the caller's promise.
+    let block = unsafe { block_of(chunk) };
+    let (offset, old) = (chunk - block.addr(), block.size());
+    let need = offset.saturating_add(new.size());
+    let class = BlockSize::at_least(need).ok_or(Denial::new(Reason::Overflow))?;
+    if (need..=class.bytes()).contains(&old.bytes()) {
+        return Ok(Some((chunk, new.size())));
+    }
+    let tightest = BlockSize::tightest(need).unwrap_or(class);
+    if new.align() > PAGE || !store.pool.can_resize(old, tightest) {
+        return Ok(None);
+    }
+    // SAFETY: the block is ours and can be resized. Only `chunk` refers to it.
+    let (block, zero_from) =
+        with_size_for(need, |size| unsafe { store.resize(block, size, mode) })?;
+    let chunk = block.addr() + offset;
+    // SAFETY: this restores invariant 1. The `Own` came with the contents.
+    unsafe { raw::write_word(chunk - WORD, block.addr()) };
+    Ok(Some((chunk, zero_from - offset)))
+}

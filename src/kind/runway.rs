@@ -1,0 +1,187 @@
+//! The growth policy of the kinds whose blocks vary in size, `AllocSet` and `Bump`.
+//!
+//! Blocks double from 1 KiB to 16 KiB, and then grow with the context, a quarter of it at a time,
+//! to [`MAX_BLOCK`]. Near a limit they get smaller again.
+//!
+//! A reset returns every block. But a context whose whole use would fit one block takes that block
+//! in one go after the reset, and from then on keeps it across resets, so that per-row scratch
+//! space touches neither the pool nor an account.
+//!
+//! # Invariants
+//!
+//! 1. `span` is unused room in a block that the store holds.
+//! 2. `newest` is held, and `taken` is the size, saturating, of the blocks that it grew by or kept.
+
+use std::{cell::Cell, ops::Range};
+
+use super::{
+    Store,
+    block::{BLOCK_HEADER, Block},
+    span::Span,
+};
+use crate::{
+    account::{Denial, Mode},
+    pool::{BlockSize, MIN_BLOCK},
+    sanitizer,
+};
+
+const FIRST_BLOCK: usize = 1 << 10;
+const LAST_DOUBLING: usize = 16 << 10;
+const MAX_BLOCK: usize = 256 << 10;
+/// A block is kept across resets only if its account has room for this many more like it.
+const ROOM_TO_KEEP: usize = 8;
+
+#[repr(C)]
+pub(super) struct Runway {
+    pub(super) span: Span,
+    newest: Cell<Option<Block>>,
+    taken: Cell<u32>,
+    /// The size of one block that would have served between the last two resets, or 0.
+    expected: Cell<u32>,
+    /// `held` after the last reset, if that kept a block which is still the only one taken, or 0.
+    held_at_rest: Cell<u32>,
+}
+
+impl Runway {
+    #[inline]
+    pub(super) fn new(store: &Store) -> Self {
+        Self {
+            span: Span::new(store.home_room()),
+            newest: Cell::new(None),
+            taken: Cell::new(0),
+            expected: Cell::new(0),
+            held_at_rest: Cell::new(0),
+        }
+    }
+
+    pub(super) fn taken(&self) -> usize {
+        self.taken.get() as usize
+    }
+
+    /// Moves the span to a new block with at least `room` bytes, and returns the old span's rest.
+    pub(super) fn extend<'s>(
+        &self,
+        store: &'s Store,
+        room: usize,
+        mode: Mode,
+    ) -> Result<Range<usize>, Denial<'s>> {
+        let least = BLOCK_HEADER + room;
+        let mut bytes = next_block(self.taken(), self.expected.get() as usize);
+        let block = loop {
+            let is_last = bytes <= least.max(MIN_BLOCK);
+            // An overdraft too takes a block that fits the limits, for as long as one does.
+            let mode = if mode == Mode::Overdraft && !is_last { Mode::Optional } else { mode };
+            let size = BlockSize::at_least(bytes.max(least)).unwrap_or(BlockSize::MIN);
+            match store.take(size, mode) {
+                Ok((block, _)) => break block,
+                Err(denial) if is_last || denial.is_final() => return Err(denial),
+                Err(_) => bytes /= 2,
+            }
+        };
+        self.newest.set(Some(block));
+        self.taken.set(self.taken.get().saturating_add(block.size().bytes() as u32));
+        self.held_at_rest.set(0);
+        Ok(self.span.replace(block.room()))
+    }
+
+    /// Whether the span is the whole of the one block taken.
+    pub(super) fn is_untouched(&self) -> bool {
+        self.only_block().is_some_and(|block| block.room() == self.span.room())
+    }
+
+    fn only_block(&self) -> Option<Block> {
+        self.newest.get().filter(|block| block.size().bytes() == self.taken())
+    }
+
+    /// Returns the one block taken.
+    ///
+    /// # Safety
+    ///
+    /// [`Self::is_untouched`], and nothing else refers to the block.
+    pub(super) unsafe fn shed(&self, store: &Store) {
+        self.span.replace(0..0);
+        self.forget_blocks(0);
+        if let Some(block) = self.newest.take() {
+            // SAFETY: the caller's promise.
+            unsafe { store.give(block) };
+        }
+    }
+
+    fn forget_blocks(&self, expected: usize) {
+        self.taken.set(0);
+        self.expected.set(expected as u32);
+        self.held_at_rest.set(0);
+    }
+
+    /// # Safety
+    ///
+    /// As for [`State::reset`](super::State::reset).
+    #[inline]
+    pub(super) unsafe fn reset(&self, store: &Store, owed: usize) {
+        let room = match self.newest.get() {
+            Some(kept) if store.held() == self.held_at_rest.get() as usize && owed == 0 => {
+                kept.room()
+            }
+            _ if store.held() == MIN_BLOCK && owed == 0 => store.home_room(),
+            // SAFETY: the caller's promise.
+            _ => unsafe { self.give_blocks(store, owed) },
+        };
+        sanitizer::poison(room.start, room.len());
+        self.span.replace(room);
+    }
+
+    /// Returns the room to start again in.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::reset`].
+    #[inline(never)]
+    unsafe fn give_blocks(&self, store: &Store, owed: usize) -> Range<usize> {
+        let taken = self.taken();
+        let is_modest = taken <= MAX_BLOCK
+            && store.account().is_none_or(|account| account.has_room_for(ROOM_TO_KEEP * taken));
+        let keep = self.only_block().filter(|_| is_modest && self.expected.get() > 0);
+        // SAFETY: the caller's promise, and invariant 2.
+        let given = unsafe { store.give_all(keep) };
+        self.newest.set(keep);
+        if keep.is_some() {
+            self.held_at_rest.set(store.held() as u32);
+        } else {
+            self.forget_blocks(if is_modest && taken > 0 { taken.next_power_of_two() } else { 0 });
+        }
+        store.release(given + owed);
+        sanitizer::poison(store.home_room().start, store.home_room().len());
+        keep.map_or(store.home_room(), Block::room)
+    }
+}
+
+/// The size wanted for the next block of a context that has `taken` bytes of them.
+fn next_block(taken: usize, expected: usize) -> usize {
+    match taken.checked_ilog2() {
+        None => expected.max(FIRST_BLOCK),
+        Some(log) => {
+            let rounded = 1usize << log;
+            (rounded.min(LAST_DOUBLING / 2) * 2).max(rounded / 4).clamp(FIRST_BLOCK, MAX_BLOCK)
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn blocks_double_and_then_grow_by_quarters() {
+        let mut taken = 0;
+        let sizes: Vec<usize> = (0..40)
+            .map(|_| {
+                let size = next_block(taken, 0);
+                assert!(size <= LAST_DOUBLING || size <= taken / 4);
+                taken += size;
+                size >> 10
+            })
+            .collect();
+        assert_eq!(sizes[..6], [1, 2, 4, 8, 16, 16]);
+        assert_eq!(sizes[39], 256);
+    }
+}

@@ -1,0 +1,299 @@
+//! `Slab`: slots of one size, in blocks that are found by masking.
+//!
+//! Allocation draws on a *hand* of slots: all the free slots of one block, taken at once. They count
+//! as in use from then on, so the fast path touches no block header. A free goes to its block, which
+//! moves between buckets as it empties, and the next hand comes from the fullest bucket.
+//!
+//! # Invariants
+//!
+//! 1. Every aligned block of the store has a [`Slots`] in its header, or is a reserve.
+//! 2. `hand`, and a block's `free`, is 0 or a free slot whose first word is the next. `fresh` is
+//!    slots that have never been used.
+//! 3. A block in bucket `b` has `threshold(b) - countdown` slots on its `free` list, and its
+//!    countdown is above 0. Bucket 0 has none and no list; the block is on `partial[b - 1]` otherwise.
+
+use std::{alloc::Layout, cell::Cell};
+
+use super::{
+    DEFAULT_BLOCK, GRAIN, Kind, Sealed, State, Store, Visit,
+    block::{BLOCK_HEADER, Block, BlockList, Links},
+    is_within,
+    reserve::Reserve,
+    span::Span,
+};
+use crate::{
+    account::{Denial, Mode},
+    pool::BlockSize,
+    raw, sanitizer,
+};
+
+/// Buckets of partly used blocks, by the quarter of their slots that is free.
+const PARTIAL: usize = 4;
+/// By default a block is large enough for this many slots, if any block is.
+const MIN_SLOTS: usize = 8;
+
+/// The kind for chunks of one size, freed in any order: the nodes of a tree, a list or a cache.
+///
+/// Allocating and freeing are O(1), and a chunk has no header. Fuller blocks are filled first, so
+/// sparse ones drain, and all but two empty blocks go back. A chunk that does not fit the slot has
+/// a block of its own, of at least 512 bytes.
+///
+/// ```
+/// use std::alloc::Layout;
+/// use memctx::{Root, Slab, allocator_api2::boxed::Box};
+///
+/// let nodes = Root::new("nodes", Slab::new(Layout::new::<[u64; 8]>()));
+/// let boxes: Vec<_> = (0..100_000u64).map(|i| Box::new_in([i; 8], &nodes)).collect();
+/// assert!(nodes.held() > 6_400_000);
+///
+/// drop(boxes);
+/// assert!(nodes.held() < 100_000);
+/// ```
+#[derive(Clone, Copy, Debug)]
+pub struct Slab {
+    slot: Layout,
+    block: Option<BlockSize>,
+}
+
+impl Slab {
+    /// The settings of a `Slab` context whose slots hold `slot`, or anything smaller.
+    pub const fn new(slot: Layout) -> Self {
+        Self { slot, block: None }
+    }
+
+    /// Sets the size of its blocks, rounded up to a power of two from 1 KiB to 1 MiB.
+    ///
+    /// The default is 32 KiB, or what eight slots need if that is more.
+    #[must_use]
+    pub const fn block_size(self, bytes: usize) -> Self {
+        Self { block: Some(BlockSize::aligned(bytes)), ..self }
+    }
+}
+
+impl Kind for Slab {}
+
+impl Sealed for Slab {
+    type State = SlabState;
+}
+
+#[derive(Default)]
+struct Slots {
+    free: Cell<usize>,
+    /// Frees until the block moves to the next bucket.
+    countdown: Cell<u32>,
+    bucket: Cell<u32>,
+    links: Links,
+}
+
+#[inline(always)]
+fn slots(block: &Block) -> &Slots {
+    // SAFETY: invariant 1: this module passes only aligned blocks that are not reserves.
+    unsafe { block.extra() }
+}
+
+fn bucket_links(block: &Block) -> &Links {
+    &slots(block).links
+}
+
+#[repr(C)]
+#[allow(missing_debug_implementations)]
+pub struct SlabState {
+    hand: Cell<usize>,
+    fresh: Span,
+    /// 0 if no slot fits a block.
+    slot_size: usize,
+    slot_align: usize,
+    block_mask: usize,
+
+    block_size: BlockSize,
+    /// Slots in a block. They end where it does, which aligns them.
+    capacity: usize,
+    partial: [BlockList; PARTIAL],
+    reserve: Reserve,
+}
+
+impl SlabState {
+    /// The number of free slots at which a block leaves `bucket`.
+    fn threshold(&self, bucket: usize) -> usize {
+        (self.capacity * bucket / PARTIAL).max(1)
+    }
+
+    /// Moves a block whose countdown has run out to its bucket, or retires it if it is empty.
+    ///
+    /// # Safety
+    ///
+    /// `block` is one of ours, and keeps invariant 3 but for its countdown.
+    #[inline(never)]
+    unsafe fn promote(&self, store: &Store, block: Block) {
+        let from = slots(&block).bucket.get() as usize;
+        if from > 0 {
+            self.partial[from - 1].remove(block, bucket_links);
+        }
+        let free = self.threshold(from);
+        match (from + 1..=PARTIAL).find(|&bucket| self.threshold(bucket) > free) {
+            Some(to) => {
+                slots(&block).bucket.set(to as u32);
+                slots(&block).countdown.set((self.threshold(to) - free) as u32);
+                self.partial[to - 1].push(block, bucket_links);
+            }
+            // SAFETY: every slot is on its free list, so none is live or in the hand.
+            None => unsafe { self.reserve.put(store, block) },
+        }
+    }
+
+    /// Gives the slots in the hand back to their blocks.
+    fn empty_hand(&self, store: &Store) {
+        while self.capacity > 0
+            && let Some(slot) = self.take_slot()
+        {
+            // SAFETY: the slot was free, and counted as in use.
+            unsafe { self.put_slot(store, slot) };
+        }
+    }
+
+    #[inline(always)]
+    fn take_slot(&self) -> Option<usize> {
+        match self.hand.get() {
+            0 => self.fresh.take(self.slot_size, GRAIN),
+            slot => {
+                // SAFETY: invariant 2.
+                self.hand.set(unsafe { raw::read_word(slot) });
+                Some(slot)
+            }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// `slot` is ours, counts as in use, and is not used again.
+    #[inline(always)]
+    unsafe fn put_slot(&self, store: &Store, slot: usize) {
+        // SAFETY: the caller's promise, and blocks are aligned to their size.
+        unsafe {
+            let block = Block::at(slot & self.block_mask);
+            let slots = slots(&block);
+            raw::write_word(slot, slots.free.replace(slot));
+            let countdown = slots.countdown.get() - 1;
+            slots.countdown.set(countdown);
+            if countdown == 0 {
+                self.promote(store, block);
+            }
+        }
+    }
+
+    fn visit_list(&self, mut slot: usize, visit: Visit<'_>) {
+        while slot != 0 {
+            visit(slot, self.slot_size);
+            // SAFETY: invariant 2.
+            slot = unsafe { raw::read_word(slot) };
+        }
+    }
+}
+
+/// The header of a block with no slot on its free list.
+fn full() -> Slots {
+    Slots { countdown: Cell::new(1), ..Slots::default() }
+}
+
+// SAFETY: a slot is on one list or in `fresh` exactly while it is free, and a block is retired only
+// when all its slots are on its own list.
+unsafe impl State for SlabState {
+    type Settings = Slab;
+    const NAME: &'static str = "Slab";
+
+    fn new(Slab { slot, block }: Slab, _: &Store) -> Self {
+        let size = sanitizer::pad(slot).size().max(1).next_multiple_of(slot.align().max(GRAIN));
+        let slots_in = |block: BlockSize| (block.bytes() - BLOCK_HEADER) / size;
+        let block_size = block.unwrap_or_else(|| {
+            let wanted = size.saturating_mul(MIN_SLOTS).saturating_add(BLOCK_HEADER);
+            let fitting = BlockSize::aligned(wanted.max(DEFAULT_BLOCK));
+            if slots_in(fitting) >= MIN_SLOTS { fitting } else { BlockSize::aligned(DEFAULT_BLOCK) }
+        });
+        let capacity = slots_in(block_size);
+        Self {
+            hand: Cell::new(0),
+            fresh: Span::default(),
+            slot_size: if capacity == 0 { 0 } else { size },
+            slot_align: 1 << size.trailing_zeros(),
+            block_mask: !(block_size.bytes() - 1),
+            block_size,
+            capacity,
+            partial: Default::default(),
+            reserve: Reserve::default(),
+        }
+    }
+
+    #[inline(always)]
+    fn suits(&self, layout: Layout) -> bool {
+        // The first test is settled at compile time for most types.
+        is_within(layout, self.slot_size, usize::MAX)
+            && (layout.align() <= GRAIN || layout.align() <= self.slot_align)
+    }
+
+    #[inline(always)]
+    unsafe fn take(&self, _: Layout) -> Option<usize> {
+        self.take_slot()
+    }
+
+    unsafe fn refill<'s>(
+        &self,
+        store: &'s Store,
+        _: Layout,
+        mode: Mode,
+    ) -> Result<usize, Denial<'s>> {
+        loop {
+            if let Some(slot) = self.take_slot() {
+                return Ok(slot);
+            }
+            // The hand is empty, and nothing runs between that test and its being filled.
+            if let Some((list, block)) = self.partial.iter().find_map(|l| Some((l, l.first()?))) {
+                list.remove(block, bucket_links);
+                self.hand.set(slots(&block).free.get());
+                // SAFETY: no reference to the header is in use.
+                unsafe { block.set_extra(full()) };
+            } else if let Some(block) = self.reserve.take() {
+                // SAFETY: as above.
+                unsafe { block.set_extra(full()) };
+                let end = block.room().end;
+                self.fresh.replace(end - self.capacity * self.slot_size..end);
+            } else {
+                self.reserve.stock(store, self.block_size, mode)?;
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn put(&self, store: &Store, chunk: usize, _: Layout) {
+        // SAFETY: the caller's promise.
+        unsafe { self.put_slot(store, chunk) }
+    }
+
+    #[inline]
+    unsafe fn resize(&self, _: usize, _: Layout, _: Layout) -> bool {
+        true
+    }
+
+    fn shed(&self, store: &Store) {
+        self.empty_hand(store);
+        self.reserve.shed(store);
+    }
+
+    unsafe fn reset(&self, store: &Store, owed: usize) {
+        self.hand.set(0);
+        self.fresh.replace(0..0);
+        self.partial.iter().for_each(BlockList::clear);
+        self.reserve.forget();
+        // SAFETY: the caller's promise, and the state has forgotten every block.
+        store.release(unsafe { store.give_all(None) } + owed);
+    }
+
+    fn visit_free(&self, _: &Store, visit: Visit<'_>) -> usize {
+        visit(self.fresh.room().start, self.fresh.room().len());
+        self.visit_list(self.hand.get(), visit);
+        for block in self.partial.iter().flat_map(|list| list.iter(bucket_links)) {
+            self.visit_list(slots(&block).free.get(), visit);
+        }
+        self.reserve.iter().for_each(|block| visit(block.room().start, block.room().len()));
+        0
+    }
+}

@@ -1,0 +1,81 @@
+//! Unused room in a block, handed out from the front.
+#![forbid(unsafe_code)]
+
+use std::{cell::Cell, ops::Range};
+
+use super::GRAIN;
+
+/// Both ends are multiples of [`GRAIN`], and `next <= end`.
+#[derive(Default)]
+pub(super) struct Span {
+    next: Cell<usize>,
+    end: Cell<usize>,
+}
+
+impl Span {
+    #[inline]
+    pub(super) fn new(room: Range<usize>) -> Self {
+        Self { next: Cell::new(room.start), end: Cell::new(room.end) }
+    }
+
+    #[inline(always)]
+    pub(super) fn room(&self) -> Range<usize> {
+        self.next.get()..self.end.get()
+    }
+
+    /// Moves to new room, and returns what was left of the old.
+    #[inline]
+    pub(super) fn replace(&self, room: Range<usize>) -> Range<usize> {
+        self.next.replace(room.start)..self.end.replace(room.end)
+    }
+
+    /// Takes `size` bytes, a multiple of [`GRAIN`]. Neither argument is near `isize::MAX`.
+    #[inline(always)]
+    pub(super) fn take(&self, size: usize, align: usize) -> Option<usize> {
+        let next = self.next.get();
+        let padding = if align <= GRAIN { 0 } else { next.wrapping_neg() & (align - 1) };
+        if size + padding > self.end.get() - next {
+            return None;
+        }
+        self.next.set(next + padding + size);
+        Some(next + padding)
+    }
+
+    /// Changes the size of the chunk that was taken last. `false` if this is another, or it cannot.
+    #[inline(always)]
+    pub(super) fn resize_last(&self, chunk: usize, old: usize, new: usize) -> bool {
+        let possible = chunk + old == self.next.get() && new <= self.end.get() - chunk;
+        if possible {
+            self.next.set(chunk + new);
+        }
+        possible
+    }
+}
+
+/// The room that is sure to hold `size` bytes at `align`.
+pub(super) fn room_for(size: usize, align: usize) -> usize {
+    size + align.saturating_sub(GRAIN)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn padding_counts_against_the_room() {
+        let span = Span::new(8..48);
+        assert_eq!(span.take(40, 16), None);
+        assert_eq!(span.take(32, 16), Some(16));
+        assert_eq!(span.take(8, 1), None);
+    }
+
+    #[test]
+    fn only_the_last_chunk_resizes() {
+        let span = Span::new(64..128);
+        let (first, last) = (span.take(16, 8).unwrap(), span.take(16, 8).unwrap());
+        assert!(!span.resize_last(first, 16, 24));
+        assert!(!span.resize_last(last, 16, 56));
+        assert!(span.resize_last(last, 16, 48));
+        assert!(span.room().is_empty());
+    }
+}

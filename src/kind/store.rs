@@ -1,0 +1,262 @@
+//! What every kind shares: the header, and the blocks that a context holds and is charged for.
+//!
+//! # Invariants
+//!
+//! 1. A store lies at the start of its context's *home* block, which is [`MIN_BLOCK`] long and not
+//!    on the list. It never moves.
+//! 2. `held` is the size of the home block and of every block on the list, and the account, if
+//!    there is one, is charged exactly that for this context.
+//! 3. `account` and `pool` are uncounted copies of handles that this context or an ancestor owns,
+//!    as its [`Tie`] says. An ancestor outlives its descendants.
+
+use std::{cell::Cell, mem::ManuallyDrop, ops::Range, ptr::NonNull};
+
+use super::{
+    Visit,
+    block::{Block, BlockList},
+};
+use crate::{
+    account::{Account, Denial, Mode, Reason},
+    pool::{BlockSize, MIN_BLOCK, Pool, Shortage, Taken},
+    sanitizer,
+};
+
+/// Where chunks may begin in the home block of a kind that puts them there.
+pub(crate) const HOME_OFFSET: usize = 256;
+
+pub(crate) type Link = Cell<Option<NonNull<Header>>>;
+
+/// What tree operations need to know of a kind that they cannot name.
+pub(crate) struct KindInfo {
+    pub(crate) name: &'static str,
+    /// [`State::visit_free`](super::State::visit_free), for a live context of this kind.
+    pub(crate) visit_free: unsafe fn(NonNull<Header>, Visit<'_>) -> usize,
+}
+
+/// How a context is tied to its account and its pool.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Tie {
+    /// It owns a handle to each.
+    Root,
+    /// It owns an account of its own, and uses its parent's pool.
+    Tracked,
+    /// It uses its parent's.
+    Inherited,
+}
+
+/// What linking and accounting touch.
+#[repr(C)]
+pub(crate) struct Header {
+    pub(crate) kind: &'static KindInfo,
+    pub(crate) parent: Link,
+    pub(crate) first_child: Link,
+    pub(crate) prev_sibling: Link,
+    pub(crate) next_sibling: Link,
+    /// The account of the nearest tracked context at or above this one.
+    pub(crate) account: ManuallyDrop<Option<Account>>,
+    pub(crate) held: Cell<usize>,
+    pub(crate) tie: Tie,
+}
+
+static_assertions::const_assert!(size_of::<Header>() <= 64);
+
+#[repr(C)]
+#[allow(missing_debug_implementations)]
+pub struct Store {
+    pub(crate) header: Header,
+    pub(crate) pool: ManuallyDrop<Pool>,
+    blocks: BlockList,
+    /// Blocks on the list that wait for a large chunk. See `large`.
+    pub(super) spare: Cell<Option<Block>>,
+}
+
+impl From<Shortage> for Denial<'_> {
+    fn from(shortage: Shortage) -> Self {
+        Denial::new(match shortage {
+            Shortage::Limit => Reason::PoolLimit,
+            Shortage::System => Reason::System,
+        })
+    }
+}
+
+/// Calls `obtain` with `bytes` charged to `account`, if there is one.
+#[inline(always)]
+fn charged<'a, T>(
+    account: Option<&'a Account>,
+    bytes: usize,
+    mode: Mode,
+    obtain: impl FnOnce() -> Result<T, Shortage>,
+) -> Result<T, Denial<'a>> {
+    match account {
+        Some(account) => account.charge(bytes, mode, || Ok(obtain()?)),
+        None => Ok(obtain()?),
+    }
+}
+
+impl Store {
+    /// Takes and charges the home block of a new context, and returns its address.
+    #[inline]
+    pub(crate) fn take_home<'a>(
+        account: Option<&'a Account>,
+        pool: &Pool,
+    ) -> Result<usize, Denial<'a>> {
+        let home = charged(account, MIN_BLOCK, Mode::Strict, || pool.take(BlockSize::MIN, false))?;
+        Ok(home.addr)
+    }
+
+    /// The store to write to the start of a block from [`Self::take_home`].
+    #[inline]
+    pub(crate) fn new(
+        kind: &'static KindInfo,
+        account: ManuallyDrop<Option<Account>>,
+        pool: ManuallyDrop<Pool>,
+        tie: Tie,
+    ) -> Self {
+        let header = Header {
+            kind,
+            parent: Link::default(),
+            first_child: Link::default(),
+            prev_sibling: Link::default(),
+            next_sibling: Link::default(),
+            account,
+            held: Cell::new(MIN_BLOCK),
+            tie,
+        };
+        Self { header, pool, blocks: BlockList::default(), spare: Cell::new(None) }
+    }
+
+    #[inline]
+    pub(crate) fn account(&self) -> Option<&Account> {
+        self.header.account.as_ref()
+    }
+
+    #[inline]
+    pub(crate) fn held(&self) -> usize {
+        self.header.held.get()
+    }
+
+    /// The part of the home block that chunks may use.
+    #[inline]
+    pub(crate) fn home_room(&self) -> Range<usize> {
+        let home = std::ptr::from_ref(self).addr();
+        home + HOME_OFFSET..home + MIN_BLOCK
+    }
+
+    /// Every block but the home block, newest first. None may be given back meanwhile.
+    pub(crate) fn blocks(&self) -> impl Iterator<Item = Block> {
+        self.blocks.iter(Block::links)
+    }
+
+    /// Charges for a block and takes it. Also returns the offset from which it is zeroed.
+    pub(super) fn take(&self, size: BlockSize, mode: Mode) -> Result<(Block, usize), Denial<'_>> {
+        charged(self.account(), size.bytes(), mode, || self.take_charged(size, mode))
+    }
+
+    /// Takes `count` blocks for one charge, or as many as the pool has, and passes each to `keep`.
+    pub(super) fn take_several(&self, size: BlockSize, count: usize, keep: impl Fn(Block)) {
+        let missing = charged(self.account(), count * size.bytes(), Mode::Optional, || {
+            let blocks = (0..count).map_while(|_| self.take_charged(size, Mode::Optional).ok());
+            Ok(count - blocks.map(|(block, _)| keep(block)).count())
+        });
+        self.release(missing.unwrap_or(0) * size.bytes());
+    }
+
+    #[inline]
+    fn take_charged(&self, size: BlockSize, mode: Mode) -> Result<(Block, usize), Shortage> {
+        let Taken { addr, zero_from } = self.pool.take(size, mode == Mode::Overdraft)?;
+        // SAFETY: the pool has just given us the block.
+        Ok((unsafe { self.adopt(addr, size) }, zero_from))
+    }
+
+    /// # Safety
+    ///
+    /// The caller owns a block of `size` at `addr`, from our pool, that is charged for.
+    #[inline]
+    unsafe fn adopt(&self, addr: usize, size: BlockSize) -> Block {
+        // SAFETY: the caller's promise.
+        let block = unsafe { Block::init(addr, size) };
+        self.blocks.push(block, Block::links);
+        self.header.held.set(self.held() + size.bytes());
+        block
+    }
+
+    /// Takes a block off the list, leaving the caller to own it and its charge.
+    #[inline]
+    fn disown(&self, block: Block) -> BlockSize {
+        self.blocks.remove(block, Block::links);
+        self.header.held.set(self.held() - block.size().bytes());
+        block.size()
+    }
+
+    /// Returns a block to the pool and releases it.
+    ///
+    /// # Safety
+    ///
+    /// `block` is on the list. It has no live chunk, and nothing else refers to it.
+    pub(super) unsafe fn give(&self, block: Block) {
+        let size = self.disown(block);
+        // SAFETY: the caller's promise.
+        unsafe { self.pool.give(block.addr(), size) };
+        self.release(size.bytes());
+    }
+
+    /// Exchanges a block for one of another size with the same contents, charging only the
+    /// difference. Also returns the offset from which it is zeroed.
+    ///
+    /// # Safety
+    ///
+    /// `block` is on the list, the pool can resize it to `new`, and on success the caller forgets
+    /// every address in it.
+    pub(super) unsafe fn resize(
+        &self,
+        block: Block,
+        new: BlockSize,
+        mode: Mode,
+    ) -> Result<(Block, usize), Denial<'_>> {
+        let old = block.size();
+        let resized =
+            charged(self.account(), new.bytes().saturating_sub(old.bytes()), mode, || {
+                self.disown(block);
+                // SAFETY: the caller's promise. Either way we then own one block, and adopt it.
+                unsafe {
+                    match self.pool.resize(block.addr(), old, new, mode == Mode::Overdraft) {
+                        Ok(taken) => Ok((self.adopt(taken.addr, new), taken.zero_from)),
+                        Err(shortage) => {
+                            self.adopt(block.addr(), old);
+                            Err(shortage)
+                        }
+                    }
+                }
+            })?;
+        self.release(old.bytes().saturating_sub(new.bytes()));
+        Ok(resized)
+    }
+
+    /// Returns every block on the list but `keep` to the pool. The caller releases the sum.
+    ///
+    /// # Safety
+    ///
+    /// No chunk is live, nothing else refers to those blocks, and `keep` is on the list.
+    #[inline]
+    pub(crate) unsafe fn give_all(&self, keep: Option<Block>) -> usize {
+        self.spare.set(None);
+        for block in self.blocks.drain(Block::links).filter(|&block| Some(block) != keep) {
+            // SAFETY: the caller's promise, and `drain` has read the block's link.
+            unsafe { self.pool.give(block.addr(), block.size()) };
+        }
+        let mut held = MIN_BLOCK;
+        if let Some(block) = keep {
+            self.blocks.push(block, Block::links);
+            held += block.size().bytes();
+            sanitizer::poison(block.room().start, block.room().len());
+        }
+        self.header.held.replace(held) - held
+    }
+
+    #[inline]
+    pub(crate) fn release(&self, bytes: usize) {
+        if let Some(account) = self.account() {
+            account.release(bytes);
+        }
+    }
+}

@@ -1,0 +1,32 @@
+//! The name of a context or an account.
+
+use std::{borrow::Cow, ops::Deref, sync::Arc};
+
+/// A name that can be cloned into an error without allocating.
+#[derive(Clone)]
+pub(crate) enum Name {
+    Static(&'static str),
+    // A thin pointer keeps the whole enum to two words.
+    Owned(Arc<String>),
+}
+
+impl Name {
+    #[inline]
+    pub(crate) fn new(name: impl Into<Cow<'static, str>>) -> Self {
+        match name.into() {
+            Cow::Borrowed(name) => Self::Static(name),
+            Cow::Owned(name) => Self::Owned(Arc::new(name)),
+        }
+    }
+}
+
+impl Deref for Name {
+    type Target = str;
+
+    fn deref(&self) -> &str {
+        match self {
+            Self::Static(name) => name,
+            Self::Owned(name) => name,
+        }
+    }
+}

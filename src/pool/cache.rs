@@ -1,0 +1,370 @@
+//! A pool's shared lists, with its cap and its limit.
+//!
+//! The lists are split into shards, each with a list for every class. A thread uses one shard and
+//! looks in the others only on a miss, so that threads on their own shards share no cache line and
+//! get back the blocks that are warm in their own core.
+//!
+//! # Invariants
+//!
+//! 1. `total` is the size of all blocks that have come from the source and not gone back.
+//! 2. `drawn` is the sum of the allowances of shards and thread caches, each of which caches no
+//!    more than its allowance. It rises only within `cap`.
+//! 3. A thread holds at most one shard's lock.
+
+use std::sync::atomic::AtomicU64;
+
+use super::{
+    BlockSize, PoolStats, Shortage, Taken,
+    list::List,
+    local,
+    shard::Shard,
+    size::CLASSES,
+    source::{self, Source},
+};
+use crate::{
+    raw,
+    sync::{AtomicUsize, Mutex, MutexGuard, Ordering::Relaxed, lock},
+};
+
+pub(super) const SHARDS: usize = if cfg!(memctx_loom) { 2 } else { 16 };
+
+/// A shard draws this much allowance ahead, so that it seldom touches the shared counter.
+const ALLOWANCE_STEP: usize = 1 << 20;
+
+/// Keeps a value off its neighbours' cache lines.
+#[repr(align(128))]
+struct Apart<T>(T);
+
+pub(super) struct Cache {
+    shards: [Apart<Mutex<Shard>>; SHARDS],
+    /// A bit for each shard that has ever been given a block.
+    opened: AtomicUsize,
+    total: AtomicUsize,
+    limit: AtomicUsize,
+    drawn: AtomicUsize,
+    cap: AtomicUsize,
+    misses: AtomicUsize,
+    returned: AtomicU64,
+    /// The clock's reading when blocks were last aged.
+    second: AtomicUsize,
+    /// Rises whenever thread caches should empty themselves.
+    generation: AtomicUsize,
+    pub(super) source: Source,
+    clock: fn() -> usize,
+}
+
+impl Cache {
+    pub(super) fn new(source: Source, cap: usize) -> Self {
+        Self::with_clock(source, cap, source::seconds)
+    }
+
+    pub(super) fn with_clock(source: Source, cap: usize, clock: fn() -> usize) -> Self {
+        Self {
+            shards: std::array::from_fn(|_| Apart(Mutex::new(Shard::new()))),
+            opened: AtomicUsize::new(0),
+            total: AtomicUsize::new(0),
+            limit: AtomicUsize::new(usize::MAX),
+            drawn: AtomicUsize::new(0),
+            cap: AtomicUsize::new(cap),
+            misses: AtomicUsize::new(0),
+            returned: AtomicU64::new(0),
+            second: AtomicUsize::new(clock()),
+            generation: AtomicUsize::new(0),
+            source,
+            clock,
+        }
+    }
+
+    #[inline]
+    fn shard(&self, index: usize) -> MutexGuard<'_, Shard> {
+        lock(&self.shards[index % SHARDS].0)
+    }
+
+    fn opened(&self) -> impl Iterator<Item = usize> + use<> {
+        let opened = self.opened.load(Relaxed);
+        (0..SHARDS).filter(move |index| opened & (1 << index) != 0)
+    }
+
+    #[inline]
+    pub(super) fn take(&self, size: BlockSize, overdraft: bool) -> Result<Taken, Shortage> {
+        match self.take_cached(size) {
+            Some(addr) => Ok(Taken { addr, zero_from: size.bytes() }),
+            None => self.expand(size.bytes(), overdraft, || self.source.take(size)),
+        }
+    }
+
+    #[inline]
+    fn take_cached(&self, size: BlockSize) -> Option<usize> {
+        size.class()?;
+        let (own, now) = (local::shard(), self.misses.load(Relaxed));
+        let mut shard = self.shard(own);
+        let (found, due) = (shard.take(size, now), shard.pace.is_due_after(size));
+        drop(shard);
+        let found = found.or_else(|| {
+            self.opened().filter(|&i| i != own).find_map(|i| self.shard(i).take(size, now))
+        });
+        if due || found.is_none() {
+            self.tick();
+        }
+        found
+    }
+
+    /// Adds `bytes` to the total for the memory that `obtain` gets from the source.
+    #[cold]
+    fn expand(
+        &self,
+        bytes: usize,
+        overdraft: bool,
+        obtain: impl Fn() -> Option<Taken>,
+    ) -> Result<Taken, Shortage> {
+        let limit = self.limit.load(Relaxed);
+        let raise_within = |limit| {
+            let raised = |total: usize| total.checked_add(bytes).filter(|&total| total <= limit);
+            self.total.fetch_update(Relaxed, Relaxed, raised).is_ok()
+        };
+        while !raise_within(limit) {
+            let worth_evicting = overdraft || bytes <= limit;
+            if worth_evicting && self.evict(self.excess(bytes), usize::MAX) {
+                continue;
+            }
+            // A racer may have made room by evicting what this thread did not find.
+            if raise_within(if overdraft { usize::MAX } else { limit }) {
+                break;
+            }
+            self.generation.fetch_add(1, Relaxed);
+            return Err(if limit < usize::MAX { Shortage::Limit } else { Shortage::System });
+        }
+        let taken = obtain().or_else(|| {
+            self.trim();
+            obtain()
+        });
+        match taken {
+            Some(_) => self.misses.fetch_add(1, Relaxed),
+            None => self.total.fetch_sub(bytes, Relaxed),
+        };
+        taken.ok_or(Shortage::System)
+    }
+
+    /// How far `more` bytes would leave the pool past its limit.
+    pub(super) fn excess(&self, more: usize) -> usize {
+        self.total.load(Relaxed).saturating_add(more).saturating_sub(self.limit.load(Relaxed))
+    }
+
+    /// # Safety
+    ///
+    /// The caller owns the block, which came from this cache with this size, and gives it up.
+    #[inline]
+    pub(super) unsafe fn give(&self, addr: usize, size: BlockSize) {
+        let own = local::shard();
+        while size.class().is_some() && self.excess(0) == 0 {
+            let now = self.misses.load(Relaxed);
+            let mut shard = self.shard(own);
+            // SAFETY: the caller's promise.
+            if unsafe { shard.keep(addr, size, now) } {
+                let due = shard.pace.is_due_after(size);
+                drop(shard);
+                if due {
+                    self.tick();
+                }
+                return;
+            }
+            drop(shard);
+            if !self.extend_allowance(own, size.bytes()) {
+                break;
+            }
+        }
+        // SAFETY: the caller's promise; no list took the block.
+        unsafe { self.return_to_source(addr, size) };
+    }
+
+    #[cold]
+    fn extend_allowance(&self, index: usize, bytes: usize) -> bool {
+        let step = ALLOWANCE_STEP.min(self.cap.load(Relaxed) / 64);
+        let drawn = if self.draw(bytes + step) {
+            bytes + step
+        } else if self.claim(bytes) {
+            bytes
+        } else {
+            return false;
+        };
+        let mut shard = self.shard(index);
+        if !shard.open() {
+            self.undraw(drawn);
+            return false;
+        }
+        shard.allowance += drawn;
+        self.opened.fetch_or(1 << index, Relaxed);
+        true
+    }
+
+    fn draw(&self, bytes: usize) -> bool {
+        let cap = self.cap.load(Relaxed);
+        let raised = |drawn: usize| drawn.checked_add(bytes).filter(|&drawn| drawn <= cap);
+        self.drawn.fetch_update(Relaxed, Relaxed, raised).is_ok()
+    }
+
+    pub(super) fn undraw(&self, bytes: usize) {
+        self.drawn.fetch_sub(bytes, Relaxed);
+    }
+
+    /// Draws `bytes` of allowance, if need be at the cost of classes unused since the last miss, so
+    /// that what an earlier workload left does not keep the present one out.
+    pub(super) fn claim(&self, bytes: usize) -> bool {
+        if bytes > self.cap() {
+            return false;
+        }
+        while !self.draw(bytes) {
+            if !self.evict(bytes, self.misses.load(Relaxed)) {
+                return self.draw(bytes);
+            }
+        }
+        true
+    }
+
+    /// Takes back unused allowances, and evicts about `bytes` of the class that has waited longest,
+    /// if it was last used before `before`. `false` if there is no such class.
+    fn evict(&self, bytes: usize, before: usize) -> bool {
+        let stalest = |index| {
+            let mut shard = self.shard(index);
+            self.undraw(shard.shed_allowance());
+            shard.stalest().map(|(last_used, class)| (last_used, index, class))
+        };
+        let Some((last_used, index, class)) = self.opened().filter_map(stalest).min() else {
+            return false;
+        };
+        if last_used < before {
+            let count = bytes.div_ceil(BlockSize::of_class(class).bytes());
+            self.remove(index, class, |shard| shard.evict(class, count));
+        }
+        last_used < before
+    }
+
+    /// Returns to the source the blocks of `class` that `choose` takes out of a shard.
+    fn remove(&self, index: usize, class: usize, choose: impl FnOnce(&mut Shard) -> List) {
+        let mut shard = self.shard(index);
+        let removed = choose(&mut shard);
+        let unused = shard.shed_allowance();
+        drop(shard);
+        if unused > 0 {
+            self.undraw(unused);
+        }
+        while let Some(addr) = removed.pop() {
+            // SAFETY: the block has just left the list for `class`, which owned it.
+            unsafe { self.return_to_source(addr, BlockSize::of_class(class)) };
+        }
+    }
+
+    /// Applies [`Self::remove`] to every list, and tells thread caches to join them.
+    fn sweep(&self, choose: impl Fn(&mut Shard, usize) -> List) {
+        self.generation.fetch_add(1, Relaxed);
+        for index in self.opened() {
+            let stocked = self.shard(index).stocked();
+            for class in (0..CLASSES).filter(|&class| stocked[class]) {
+                self.remove(index, class, |shard| choose(shard, class));
+            }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Self::give`].
+    unsafe fn return_to_source(&self, addr: usize, size: BlockSize) {
+        // SAFETY: the caller's promise, and all of this cache's blocks are from its source.
+        unsafe { self.source.give(addr, size) };
+        self.count_returned(size.bytes());
+    }
+
+    fn count_returned(&self, bytes: usize) {
+        self.total.fetch_sub(bytes, Relaxed);
+        self.returned.fetch_add(bytes as u64, Relaxed);
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Self::give`], and the source can remap between the two sizes.
+    pub(super) unsafe fn resize(
+        &self,
+        addr: usize,
+        old: BlockSize,
+        new: BlockSize,
+        overdraft: bool,
+    ) -> Result<Taken, Shortage> {
+        // SAFETY: the caller's promise. A failed call leaves the block as it was.
+        let remap = || unsafe { self.source.remap(addr, old, new) };
+        if new.bytes() <= old.bytes() {
+            let taken = remap().ok_or(Shortage::System)?;
+            self.count_returned(old.bytes() - new.bytes());
+            return Ok(taken);
+        }
+        // Copying into resident pages costs less than faulting in the pages that a remap adds.
+        let Some(to) = self.take_cached(new) else {
+            return self.expand(new.bytes() - old.bytes(), overdraft, remap);
+        };
+        // SAFETY: we own both blocks, and the new one is the larger.
+        unsafe {
+            raw::pointer::<u8>(addr).copy_to_nonoverlapping(raw::pointer(to), old.bytes());
+            self.give(addr, old);
+        }
+        Ok(Taken { addr: to, zero_from: new.bytes() })
+    }
+
+    /// Ages the cache by the time that has passed.
+    pub(super) fn tick(&self) {
+        let (last, now) = (self.second.load(Relaxed), (self.clock)());
+        if now > last && self.second.compare_exchange(last, now, Relaxed, Relaxed).is_ok() {
+            self.sweep(|shard, class| shard.decay(class, now - last));
+        }
+    }
+
+    pub(super) fn trim(&self) {
+        self.sweep(|shard, class| shard.evict(class, usize::MAX));
+    }
+
+    pub(super) fn cap(&self) -> usize {
+        self.cap.load(Relaxed)
+    }
+
+    pub(super) fn set_cap(&self, bytes: usize) {
+        self.cap.store(bytes, Relaxed);
+        self.evict(0, 0);
+        self.evict_while(|| self.drawn.load(Relaxed).saturating_sub(bytes));
+    }
+
+    pub(super) fn set_limit(&self, bytes: usize) {
+        self.limit.store(bytes, Relaxed);
+        self.evict_while(|| self.excess(0));
+    }
+
+    fn evict_while(&self, excess: impl Fn() -> usize) {
+        self.generation.fetch_add(1, Relaxed);
+        while excess() > 0 && self.evict(excess(), usize::MAX) {}
+    }
+
+    pub(super) fn generation(&self) -> usize {
+        self.generation.load(Relaxed)
+    }
+
+    pub(super) fn count_hits(&self, hits: u64) {
+        self.shard(local::shard()).hits += hits;
+    }
+
+    pub(super) fn stats(&self) -> PoolStats {
+        let (cached, hits) = (0..SHARDS).fold((0, 0), |(cached, hits), index| {
+            let shard = self.shard(index);
+            (cached + shard.cached, hits + shard.hits)
+        });
+        PoolStats {
+            in_use: self.total.load(Relaxed).saturating_sub(cached),
+            cached,
+            hits,
+            misses: self.misses.load(Relaxed) as u64,
+            returned: self.returned.load(Relaxed),
+        }
+    }
+}
+
+impl Drop for Cache {
+    fn drop(&mut self) {
+        self.trim();
+    }
+}

@@ -1,0 +1,44 @@
+//! A stack of free blocks, linked through their first words.
+//!
+//! # Invariants
+//!
+//! 1. The list owns each block on it, and the block's first word is the address of the next, or 0.
+
+use std::cell::Cell;
+
+use crate::{raw, sanitizer};
+
+#[derive(Default)]
+pub(super) struct List {
+    head: Cell<usize>,
+}
+
+impl List {
+    pub(super) const fn new() -> Self {
+        Self { head: Cell::new(0) }
+    }
+
+    /// # Safety
+    ///
+    /// The caller owns the block at `addr` and gives it up.
+    #[inline]
+    pub(super) unsafe fn push(&self, addr: usize) {
+        // The leak checker does not follow poisoned links.
+        sanitizer::unpoison(addr, size_of::<usize>());
+        // SAFETY: the caller's promise; every block is aligned and longer than a word.
+        unsafe { raw::pointer(addr).write(self.head.replace(addr)) };
+    }
+
+    pub(super) fn take_all(&self) -> Self {
+        Self { head: Cell::new(self.head.take()) }
+    }
+
+    /// The newest block, which the caller then owns.
+    #[inline]
+    pub(super) fn pop(&self) -> Option<usize> {
+        let addr = Some(self.head.get()).filter(|&addr| addr != 0)?;
+        // SAFETY: invariant 1.
+        self.head.set(unsafe { raw::pointer(addr).read() });
+        Some(addr)
+    }
+}

@@ -1,0 +1,146 @@
+//! One partition of a pool's shared lists, and the record of demand that decides what they keep.
+//!
+//! A list is a stack, so the least that it has held over some time is the number of blocks that
+//! nobody needed in that time. That many go back to the system; the rest are recent demand.
+
+use super::{BlockSize, list::List, size::CLASSES};
+
+/// A block goes back once it has been idle for this many whole seconds.
+pub(super) const IDLE_SECONDS: usize = 4;
+
+/// Tells when enough has happened that the clock is worth reading.
+#[derive(Clone, Copy)]
+pub(super) struct Pace(usize);
+
+impl Pace {
+    const BYTES: usize = 256 << 10;
+    /// So at least every 64th operation reads the clock.
+    const PER_OPERATION: usize = Self::BYTES / 64;
+
+    pub(super) const fn new() -> Self {
+        Self(0)
+    }
+
+    #[inline]
+    pub(super) fn is_due_after(&mut self, size: BlockSize) -> bool {
+        let left = self.0.checked_sub(size.bytes() + Self::PER_OPERATION);
+        self.0 = left.unwrap_or(Self::BYTES);
+        left.is_none()
+    }
+}
+
+#[derive(Default)]
+struct Class {
+    list: List,
+    len: usize,
+    /// `idle[n]` blocks have gone untouched in this second and the `n` before it.
+    idle: [usize; IDLE_SECONDS],
+    /// The pool's count of misses when the class was last used, as a clock that needs no reading.
+    last_used: usize,
+}
+
+impl Class {
+    fn pop(&mut self) -> Option<usize> {
+        let addr = self.list.pop()?;
+        self.len -= 1;
+        self.idle = self.idle.map(|idle| idle.min(self.len));
+        Some(addr)
+    }
+
+    /// Ends a second, and returns how many blocks have now been idle long enough.
+    fn end_second(&mut self) -> usize {
+        self.idle.rotate_right(1);
+        std::mem::replace(&mut self.idle[0], self.len)
+    }
+}
+
+pub(super) struct Shard {
+    /// Empty until the first block arrives.
+    classes: Vec<Class>,
+    pub(super) cached: usize,
+    /// The part of the pool's cap that this shard has drawn: at least `cached`.
+    pub(super) allowance: usize,
+    pub(super) hits: u64,
+    pub(super) pace: Pace,
+}
+
+impl Shard {
+    pub(super) fn new() -> Self {
+        Self { classes: Vec::new(), cached: 0, allowance: 0, hits: 0, pace: Pace::new() }
+    }
+
+    /// Gets the lists ready. `false` if there is no memory for them.
+    pub(super) fn open(&mut self) -> bool {
+        if self.classes.is_empty() && self.classes.try_reserve_exact(CLASSES).is_ok() {
+            self.classes.resize_with(CLASSES, Class::default);
+        }
+        !self.classes.is_empty()
+    }
+
+    #[inline]
+    pub(super) fn take(&mut self, size: BlockSize, now: usize) -> Option<usize> {
+        let class = self.classes.get_mut(size.class()?)?;
+        let addr = class.pop()?;
+        class.last_used = now;
+        self.cached -= size.bytes();
+        self.hits += 1;
+        Some(addr)
+    }
+
+    /// Keeps a block, if it has a class and the allowance covers it.
+    ///
+    /// # Safety
+    ///
+    /// The caller owns the block, which has this size, and gives it up if this returns `true`.
+    #[inline]
+    pub(super) unsafe fn keep(&mut self, addr: usize, size: BlockSize, now: usize) -> bool {
+        let covered = size.bytes() <= self.allowance - self.cached;
+        let class = size.class().and_then(|class| self.classes.get_mut(class));
+        let Some(class) = class.filter(|_| covered) else { return false };
+        // SAFETY: the caller's promise.
+        unsafe { class.list.push(addr) };
+        class.len += 1;
+        class.last_used = now;
+        self.cached += size.bytes();
+        true
+    }
+
+    /// Which classes have blocks. An empty one has no idle blocks to age.
+    pub(super) fn stocked(&self) -> [bool; CLASSES] {
+        std::array::from_fn(|index| self.classes.get(index).is_some_and(|class| class.len > 0))
+    }
+
+    /// The last use, and the index, of the stocked class that has waited longest.
+    pub(super) fn stalest(&self) -> Option<(usize, usize)> {
+        let stocked = self.classes.iter().enumerate().filter(|(_, class)| class.len > 0);
+        stocked.map(|(index, class)| (class.last_used, index)).min()
+    }
+
+    /// Removes up to `count` blocks of a class, for the caller to return to the system.
+    pub(super) fn evict(&mut self, class: usize, count: usize) -> List {
+        let evicted = List::new();
+        let Some(from) = self.classes.get_mut(class) else { return evicted };
+        let count = count.min(from.len);
+        for addr in std::iter::from_fn(|| from.list.pop()).take(count) {
+            // SAFETY: the block has just left the list that owned it.
+            unsafe { evicted.push(addr) };
+        }
+        // The blocks that go stand for the idlest ones.
+        from.idle = from.idle.map(|idle| idle.saturating_sub(count));
+        from.len -= count;
+        self.cached -= count * BlockSize::of_class(class).bytes();
+        evicted
+    }
+
+    /// Lets `seconds` pass for a class, and removes what has then been idle long enough.
+    pub(super) fn decay(&mut self, class: usize, seconds: usize) -> List {
+        let Some(aging) = self.classes.get_mut(class) else { return List::new() };
+        let expired = (0..seconds.min(IDLE_SECONDS + 1)).map(|_| aging.end_second()).max();
+        self.evict(class, expired.unwrap_or(0))
+    }
+
+    /// Gives up the allowance that no block uses, and returns how much that was.
+    pub(super) fn shed_allowance(&mut self) -> usize {
+        std::mem::replace(&mut self.allowance, self.cached) - self.cached
+    }
+}

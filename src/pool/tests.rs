@@ -1,0 +1,1 @@
+//! The retention policy, against an injected clock.

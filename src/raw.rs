@@ -1,0 +1,48 @@
+//! From addresses to pointers.
+//!
+//! The pool and the kinds compute with plain addresses. A pointer that a user hands back may be
+//! valid for that chunk alone, so it is never masked, written through or handed out again: only its
+//! address is kept. The provenance of all memory is exposed when it comes from the system, and
+//! [`pointer`] is the one way back.
+
+use std::ptr::{self, NonNull};
+
+use crate::sanitizer;
+
+/// A pointer to `addr` that is valid for the whole block around it.
+///
+/// # Safety
+///
+/// `addr` is not 0.
+#[inline(always)]
+pub(crate) unsafe fn pointer<T>(addr: usize) -> NonNull<T> {
+    // SAFETY: the caller's promise.
+    unsafe { NonNull::new_unchecked(ptr::with_exposed_provenance_mut(addr)) }
+}
+
+/// Reads a word of bookkeeping from memory that is poisoned for everyone else.
+///
+/// # Safety
+///
+/// `addr` is an aligned word of a live block, outside any live chunk, set by [`write_word`].
+#[inline(always)]
+pub(crate) unsafe fn read_word(addr: usize) -> usize {
+    sanitizer::unpoison(addr, size_of::<usize>());
+    // SAFETY: the caller's promise.
+    let word = unsafe { pointer::<usize>(addr).read() };
+    sanitizer::poison(addr, size_of::<usize>());
+    word
+}
+
+/// Writes a word of bookkeeping to memory that is poisoned for everyone else.
+///
+/// # Safety
+///
+/// `addr` is an aligned word of a live block, outside any live chunk.
+#[inline(always)]
+pub(crate) unsafe fn write_word(addr: usize, word: usize) {
+    sanitizer::unpoison(addr, size_of::<usize>());
+    // SAFETY: the caller's promise.
+    unsafe { pointer::<usize>(addr).write(word) };
+    sanitizer::poison(addr, size_of::<usize>());
+}

@@ -1,0 +1,47 @@
+//! Synchronisation types, which loom replaces in its models, and the containing of panics.
+
+use std::{
+    mem,
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::PoisonError,
+};
+
+#[cfg(memctx_loom)]
+use loom::sync as imp;
+#[cfg(not(memctx_loom))]
+use std::sync as imp;
+
+pub(crate) use imp::{
+    Arc, Mutex, MutexGuard,
+    atomic::{AtomicBool, AtomicUsize, Ordering},
+};
+
+/// Numbers the threads of a loom model, which share one real thread and so its thread-locals.
+pub(crate) fn model_thread() -> usize {
+    #[cfg(memctx_loom)]
+    {
+        loom::lazy_static! { static ref NEXT: std::sync::atomic::AtomicUsize = 0.into(); }
+        loom::thread_local! { static NUMBER: usize = NEXT.fetch_add(1, Ordering::Relaxed); }
+        NUMBER.with(|number| *number)
+    }
+    #[cfg(not(memctx_loom))]
+    0
+}
+
+/// Locks `mutex`, ignoring poison: no lock here is held over a step that a panic leaves half done.
+#[inline]
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Runs user code where unwinding is forbidden. `None` means that it panicked.
+pub(crate) fn contain<T>(user_code: impl FnOnce() -> T) -> Option<T> {
+    catch_unwind(AssertUnwindSafe(user_code))
+        .map_err(|payload| {
+            // Dropping a payload is user code too. Forgetting the second one ends the regress.
+            if let Err(second) = catch_unwind(AssertUnwindSafe(|| drop(payload))) {
+                mem::forget(second);
+            }
+        })
+        .ok()
+}
