@@ -1,0 +1,4 @@
+//! The contenders and workloads that the benchmarks share.
+
+pub mod contenders;
+pub mod workloads;
