@@ -1,1 +1,61 @@
-//! Hash aggregation within a memory limit.
+//! Hash aggregation, SQL's `GROUP BY`, that never passes its memory limit.
+//!
+//! An [`Aggregator`] takes rows and gives [`Groups`]. Its table, keys, states and buffers all come
+//! from contexts under one account, and what does not fit goes to a temporary file.
+//!
+//! ```
+//! use memctx::aggregate::{Aggregator, Sum};
+//!
+//! // Half a million groups in 1 MiB.
+//! let mut sums = Aggregator::<u64, _>::new(Sum::<i64>::new(), 1 << 20)?;
+//! sums.push_batch((0..1_000_000).map(|row| (row % 500_000, 21)))?;
+//!
+//! let mut groups = sums.finish();
+//! while let Some((_key, sum)) = groups.next_group()? {
+//!     assert_eq!(sum, 42);
+//! }
+//! assert_eq!(groups.stats().groups, 500_000);
+//! assert!(groups.stats().peak <= 1 << 20);
+//! # Ok::<(), memctx::aggregate::Error>(())
+//! ```
+//!
+//! | To | Use |
+//! |---|---|
+//! | Group by | a [`Key`]: an integer, a tuple, any other [`Fixed`] type, `[u8]` or `str` |
+//! | Compute | [`Count`], [`Sum`], [`Average`], [`Min`], [`Max`], [`First`], [`Last`], [`List`], [`Concat`], [`CountDistinct`], or an [`Aggregate`] of your own |
+//! | Compute several | a tuple of them, or a `Vec` |
+//! | Skip missing inputs | [`Optional`] |
+//! | Share a budget, or choose where to spill | [`Builder`] |
+//! | Use several threads | [`Aggregator::combine`] |
+
+#![forbid(unsafe_code)]
+
+mod aggregator;
+mod builder;
+mod builtin;
+mod codec;
+mod distinct;
+mod engine;
+mod error;
+mod function;
+mod groups;
+mod operator;
+mod stats;
+mod storage;
+mod value;
+
+pub use aggregator::Aggregator;
+pub use builder::Builder;
+pub use builtin::{
+    Average, Concat, Count, CountDistinct, First, Items, Last, List, Max, Min, Number, Optional,
+    Outputs, Sum,
+};
+pub use error::Error;
+pub use function::{Aggregate, Sink};
+pub use groups::Groups;
+pub use stats::Stats;
+pub use storage::{SpillFile, Storage};
+pub use value::{Fixed, Key, Ordered, Value};
+
+/// The smallest limit that an operator accepts, and its default floor: 256 KiB.
+pub const MIN_LIMIT: usize = 256 << 10;

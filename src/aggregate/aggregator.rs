@@ -1,0 +1,188 @@
+//! The operator while it takes rows.
+
+use std::{fmt, iter::once};
+
+use super::{Aggregate, Builder, Error, Groups, Key, Stats, engine::Row, operator::Operator};
+use crate::Account;
+
+/// How many rows are added between looks at the spill flag.
+const POLL_ROWS: usize = 1024;
+
+/// Groups rows by a key of type `K` and computes `G` for each group, within a memory limit.
+///
+/// Push the rows, then [`finish`](Self::finish) and pull the groups. The operator starts no thread,
+/// and is `Send` if `G`'s states are. Dropping it at any point releases its memory and its files.
+///
+/// ```
+/// use memctx::aggregate::{Aggregator, Count, Max};
+///
+/// let mut cities = Aggregator::<str, _>::new((Count, Max::<f64>::new()), 4 << 20)?;
+/// cities.push("Oslo", ((), 3.5))?;
+/// cities.push_batch([("Oslo", ((), 7.0)), ("Oslo", ((), -1.0))])?;
+///
+/// let mut groups = cities.finish();
+/// assert_eq!(groups.next_group()?, Some(("Oslo", (3, 7.0))));
+/// assert_eq!(groups.next_group()?, None);
+/// # Ok::<(), memctx::aggregate::Error>(())
+/// ```
+pub struct Aggregator<K: Key + ?Sized, G: Aggregate>(pub(super) Operator<K::Codec, G>);
+
+impl<K: Key + ?Sized, G: Aggregate> Aggregator<K, G> {
+    /// Makes an operator that holds at most `limit` bytes, and spills to the temporary directory.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::LimitTooSmall`] if `limit` is below [`MIN_LIMIT`](super::MIN_LIMIT).
+    pub fn new(aggregate: G, limit: usize) -> Result<Self, Error> {
+        Self::builder(aggregate).limit(limit).build()
+    }
+
+    /// Starts on an operator with other settings.
+    pub fn builder(aggregate: G) -> Builder<K, G> {
+        Builder::new(aggregate)
+    }
+
+    /// Adds one row.
+    ///
+    /// # Errors
+    ///
+    /// If the row is too large for the limit, or spilling fails. Any error ends the aggregation.
+    #[inline]
+    pub fn push(&mut self, key: K::Ref<'_>, input: G::Input<'_>) -> Result<(), Error> {
+        self.0.run(|engines, aggregate, flag, stats| {
+            engines.poll(aggregate, flag)?;
+            stats.rows += 1;
+            let key = K::to_raw(key);
+            engines.main.feed(aggregate, &mut once(Row(key, input)))?;
+            match &mut engines.distinct {
+                Some(distinct) => distinct.push(&mut engines.main, aggregate, key, input),
+                None => Ok(()),
+            }
+        })
+    }
+
+    /// Adds rows, faster than one [`push`](Self::push) each.
+    ///
+    /// # Errors
+    ///
+    /// As for `push`.
+    pub fn push_batch<'k, 'r>(
+        &mut self,
+        rows: impl IntoIterator<Item = (K::Ref<'k>, G::Input<'r>)>,
+    ) -> Result<(), Error> {
+        let mut rows = rows.into_iter().fuse();
+        if self.0.aggregate.has_distinct() {
+            return rows.try_for_each(|(key, input)| self.push(key, input));
+        }
+        self.0.run(|engines, aggregate, flag, stats| {
+            loop {
+                engines.poll(aggregate, flag)?;
+                let mut count = 0;
+                let mut batch = std::iter::from_fn(|| {
+                    let (key, input) = (count < POLL_ROWS).then(|| rows.next())??;
+                    count += 1;
+                    Some(Row(K::to_raw(key), input))
+                });
+                engines.main.feed(aggregate, &mut batch)?;
+                stats.rows += count as u64;
+                if count < POLL_ROWS {
+                    return Ok(());
+                }
+            }
+        })
+    }
+
+    /// Adds all that `other` has aggregated, as if its rows came after those pushed here so far.
+    ///
+    /// This is how the work of several threads is joined. Both must have been given equal
+    /// aggregates; their other settings may differ.
+    ///
+    /// ```
+    /// use memctx::aggregate::{Aggregator, Count, Error};
+    /// use memctx::{Account, Limit};
+    ///
+    /// let shared = Account::new("query", Limit::hard(4 << 20));
+    /// let mut parts = Vec::new();
+    /// for _ in 0..4 {
+    ///     parts.push(Aggregator::<u32, _>::builder(Count).parent(&shared).build()?);
+    /// }
+    /// let threads = parts.into_iter().map(|mut part| {
+    ///     std::thread::spawn(move || part.push_batch((0..1000).map(|_| (7, ()))).map(|()| part))
+    /// });
+    /// let mut parts = threads.collect::<Vec<_>>().into_iter().map(|thread| thread.join().unwrap());
+    /// let mut all = parts.next().unwrap()?;
+    /// for part in parts {
+    ///     all.combine(part?)?;
+    /// }
+    /// assert_eq!(all.finish().next_group()?, Some((7, 4000)));
+    /// # Ok::<(), Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// As for [`push`](Self::push), and [`Error::Failed`] if `other` had failed.
+    ///
+    /// # Panics
+    ///
+    /// May panic if the two aggregates differ, as vectors of different lengths do.
+    pub fn combine(&mut self, mut other: Self) -> Result<(), Error> {
+        self.0.run(|engines, aggregate, flag, stats| {
+            engines.poll(aggregate, flag)?;
+            other.0.run(|theirs, _, _, _| {
+                theirs.main.pour_into(&mut engines.main, aggregate)?;
+                match (&mut theirs.distinct, &mut engines.distinct) {
+                    (Some(theirs), Some(ours)) => theirs.engine.pour_into(&mut ours.engine, &()),
+                    (None, None) => Ok(()),
+                    _ => panic!("only operators with equal aggregates can be combined"),
+                }
+            })?;
+            let theirs = other.stats();
+            stats.rows += theirs.rows;
+            stats.spills += theirs.spills;
+            stats.spilled_bytes += theirs.spilled_bytes;
+            Ok(())
+        })
+    }
+
+    /// Writes all that the operator holds to its file, and releases its memory down to the floor.
+    ///
+    /// While rows are being pushed, the operator spills by itself when an account above it is short
+    /// of memory. Call this for one that is idle, if [`spill_requested`](Self::spill_requested).
+    ///
+    /// # Errors
+    ///
+    /// If spilling fails, which ends the aggregation.
+    pub fn spill(&mut self) -> Result<(), Error> {
+        self.0.spill()
+    }
+
+    /// Whether an account above has asked the operator to spill, and it has not yet done so.
+    #[must_use]
+    pub fn spill_requested(&self) -> bool {
+        self.0.flag.is_requested()
+    }
+
+    /// Ends the input. The remaining work is done as the groups are pulled.
+    #[must_use]
+    pub fn finish(self) -> Groups<K, G> {
+        Groups(self.0)
+    }
+
+    /// What the operator has done so far.
+    #[must_use]
+    pub fn stats(&self) -> Stats {
+        self.0.stats()
+    }
+
+    /// The account to which all the operator's memory is charged.
+    #[must_use]
+    pub fn account(&self) -> &Account {
+        &self.0.account
+    }
+}
+
+impl<K: Key + ?Sized, G: Aggregate> fmt::Debug for Aggregator<K, G> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.debug("Aggregator", f)
+    }
+}

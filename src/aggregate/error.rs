@@ -1,0 +1,102 @@
+//! Why an aggregation stopped.
+
+use std::{fmt, io};
+
+use crate::OutOfMemory;
+
+/// Why an aggregation stopped.
+///
+/// Every error is final: later calls on the same operator return [`Error::Failed`], so a partial
+/// result is never taken for a whole one.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Error {
+    /// The limit is below [`MIN_LIMIT`](super::MIN_LIMIT).
+    #[non_exhaustive]
+    LimitTooSmall {
+        /// The limit that was asked for, in bytes.
+        limit: usize,
+        /// The smallest limit that works, in bytes.
+        minimum: usize,
+    },
+    /// One row cannot be held or spilled within the limit.
+    #[non_exhaustive]
+    RowTooLarge {
+        /// The bytes that the row needs, at least.
+        size: usize,
+        /// The bytes that the operator could use at the time.
+        limit: usize,
+    },
+    /// The state of one group does not fit within the limit, even alone.
+    #[non_exhaustive]
+    GroupTooLarge {
+        /// The bytes that the operator would have held had the group grown once more.
+        size: usize,
+        /// The bytes that the operator could use at the time.
+        limit: usize,
+    },
+    /// Partitioning does not separate the keys, because their `Hash` gives too many the same value.
+    Collisions,
+    /// A result does not fit its type.
+    Overflow,
+    /// Memory was refused that spilling cannot do without, such as the floor.
+    OutOfMemory(OutOfMemory),
+    /// Spilling more would pass the [disk quota](super::Builder::disk_quota).
+    #[non_exhaustive]
+    DiskQuota {
+        /// The quota, in bytes.
+        quota: u64,
+    },
+    /// A spill file could not be created, written or read.
+    Io(io::Error),
+    /// A spill file does not hold what was written to it.
+    Corrupt,
+    /// An error from a user's [`Aggregate`](super::Aggregate).
+    Custom(Box<dyn std::error::Error + Send + Sync>),
+    /// An earlier call failed or panicked.
+    Failed,
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::LimitTooSmall { limit, minimum } => write!(
+                f,
+                "a memory limit of {limit} bytes is below the minimum of {minimum} bytes ({} KiB)",
+                minimum >> 10
+            ),
+            Self::RowTooLarge { size, limit } => write!(
+                f,
+                "one row needs at least {size} bytes, too large for the memory limit of {limit} bytes"
+            ),
+            Self::GroupTooLarge { size, limit } => write!(
+                f,
+                "one group needs at least {size} bytes, too large for the memory limit of {limit} bytes"
+            ),
+            Self::Collisions => f.write_str("too many different keys have the same hash"),
+            Self::Overflow => f.write_str("overflow: an aggregate's result does not fit its type"),
+            Self::OutOfMemory(error) => error.fmt(f),
+            Self::DiskQuota { quota } => {
+                write!(f, "spilling would pass the disk quota of {quota} bytes")
+            }
+            Self::Io(error) => write!(f, "cannot use the spill file: {error}"),
+            Self::Corrupt => f.write_str("the spill file was truncated or altered"),
+            Self::Custom(error) => error.fmt(f),
+            Self::Failed => f.write_str("the aggregation already failed"),
+        }
+    }
+}
+
+impl std::error::Error for Error {}
+
+impl From<OutOfMemory> for Error {
+    fn from(error: OutOfMemory) -> Self {
+        Self::OutOfMemory(error)
+    }
+}
+
+impl From<io::Error> for Error {
+    fn from(error: io::Error) -> Self {
+        Self::Io(error)
+    }
+}

@@ -1,0 +1,121 @@
+//! The operator while it gives out groups.
+
+use std::fmt;
+
+use super::{Aggregate, Error, Key, Stats, Value, engine::Progress, operator::Operator};
+use crate::Account;
+
+/// The most steps in one batch. A step reads up to 32 KiB.
+const BATCH_STEPS: usize = 32;
+
+/// A key and its result, both borrowed from the operator.
+type Group<'s, K, G> = (<K as Value>::Ref<'s>, <G as Aggregate>::Output<'s>);
+
+/// The result of an [`Aggregator`](super::Aggregator): each key once, in no particular order.
+///
+/// Groups are computed as they are pulled, and memory is released on the way. The result is whole
+/// only once a call has reported the end; an error may come after some groups.
+pub struct Groups<K: Key + ?Sized, G: Aggregate>(pub(super) Operator<K::Codec, G>);
+
+impl<K: Key + ?Sized, G: Aggregate> Groups<K, G> {
+    /// Gives the next group, or `None` after the last.
+    ///
+    /// One call may have to aggregate a whole partition. Where that is too long to block, use
+    /// [`next_batch`](Self::next_batch).
+    ///
+    /// # Errors
+    ///
+    /// If a group is too large for the limit, its result overflows, or the spill file fails. Any
+    /// error ends the aggregation.
+    #[inline]
+    pub fn next_group(&mut self) -> Result<Option<Group<'_, K, G>>, Error> {
+        loop {
+            match self.0.advance()? {
+                Progress::Ready => break,
+                Progress::Working => {}
+                Progress::Done => return Ok(None),
+            }
+        }
+        let Operator { engines, aggregate, stats, failed, .. } = &mut self.0;
+        let engine = &mut engines.as_mut().expect("groups are ready").main;
+        let at = engine.take(1).start;
+        *failed = true;
+        let (key, output) = engine.group(aggregate, at)?;
+        *failed = false;
+        stats.groups += 1;
+        Ok(Some((K::from_raw(key), output)))
+    }
+
+    /// Calls `visit` with up to `most` groups, and returns whether to call again.
+    ///
+    /// The work is bounded however large the input was: a call reads at most 1 MiB of partitions,
+    /// and writes at most that and what the operator holds. So it may return `true` having visited
+    /// no group, which is the moment for an async task to yield.
+    ///
+    /// ```
+    /// use memctx::aggregate::{Aggregator, Count};
+    ///
+    /// let mut counts = Aggregator::<u64, _>::new(Count, 1 << 20)?;
+    /// counts.push_batch((0..100_000).map(|i| (i / 2, ())))?;
+    ///
+    /// let (mut groups, mut rows) = (counts.finish(), 0);
+    /// while groups.next_batch(1024, |_key, count| rows += count)? {}
+    /// assert_eq!(rows, 100_000);
+    /// # Ok::<(), memctx::aggregate::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// As for [`next_group`](Self::next_group).
+    ///
+    /// # Panics
+    ///
+    /// If `most` is zero.
+    pub fn next_batch(
+        &mut self,
+        most: usize,
+        mut visit: impl for<'s> FnMut(K::Ref<'s>, G::Output<'s>),
+    ) -> Result<bool, Error> {
+        assert!(most > 0, "a batch needs room for a group");
+        let mut room = most;
+        for _ in 0..BATCH_STEPS {
+            match self.0.advance()? {
+                Progress::Ready => {}
+                Progress::Working => continue,
+                Progress::Done => return Ok(false),
+            }
+            self.0.run(|engines, aggregate, _, stats| {
+                let taken = engines.main.take(room);
+                for at in taken.clone() {
+                    let (key, output) = engines.main.group(aggregate, at)?;
+                    visit(K::from_raw(key), output);
+                }
+                room -= taken.len();
+                stats.groups += taken.len() as u64;
+                Ok(())
+            })?;
+            if room == 0 {
+                break;
+            }
+        }
+        Ok(true)
+    }
+
+    /// What the operator has done so far.
+    #[must_use]
+    pub fn stats(&self) -> Stats {
+        self.0.stats()
+    }
+
+    /// The account to which all the operator's memory is charged.
+    #[must_use]
+    pub fn account(&self) -> &Account {
+        &self.0.account
+    }
+}
+
+impl<K: Key + ?Sized, G: Aggregate> fmt::Debug for Groups<K, G> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.debug("Groups", f)
+    }
+}

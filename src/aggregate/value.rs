@@ -1,0 +1,239 @@
+//! The types that can be keys and inputs.
+
+use std::hash::Hash;
+
+use super::codec::{Bytes, Codec, Inline, KeyCodec, OrderedCodec, Raw};
+
+/// A value that always encodes to the same number of bytes.
+///
+/// Numbers, `bool`, `()`, and arrays, tuples and options of such values implement it. Implement it
+/// for a type of your own to use that as a key, an input or a piece of state.
+///
+/// ```
+/// use memctx::aggregate::Fixed;
+///
+/// #[derive(Clone, Copy, PartialEq, Eq, Hash)]
+/// struct Date { year: i16, day: u16 }
+///
+/// impl Fixed for Date {
+///     const SIZE: usize = 4;
+///
+///     fn encode(&self, out: &mut impl FnMut(&[u8])) {
+///         (self.year, self.day).encode(out);
+///     }
+///
+///     fn decode(bytes: &[u8]) -> Self {
+///         let (year, day) = Fixed::decode(bytes);
+///         Date { year, day }
+///     }
+/// }
+/// ```
+pub trait Fixed: Copy + Send + 'static {
+    /// The length of the encoding, in bytes.
+    const SIZE: usize;
+
+    /// Passes [`SIZE`](Self::SIZE) bytes to `out`, in any number of calls.
+    fn encode(&self, out: &mut impl FnMut(&[u8]));
+
+    /// Rebuilds a value from the bytes that [`encode`](Self::encode) gave.
+    ///
+    /// # Panics
+    ///
+    /// May panic if `bytes` is anything else.
+    fn decode(bytes: &[u8]) -> Self;
+}
+
+macro_rules! fixed_numbers {
+    ($($number:ty)*) => {$(
+        impl Fixed for $number {
+            const SIZE: usize = size_of::<Self>();
+
+            #[inline]
+            fn encode(&self, out: &mut impl FnMut(&[u8])) {
+                out(&self.to_le_bytes());
+            }
+
+            #[inline]
+            fn decode(bytes: &[u8]) -> Self {
+                Self::from_le_bytes(bytes.try_into().expect("as many bytes as were encoded"))
+            }
+        }
+    )*};
+}
+fixed_numbers!(u8 u16 u32 u64 u128 usize i8 i16 i32 i64 i128 isize f32 f64);
+
+impl Fixed for bool {
+    const SIZE: usize = 1;
+
+    #[inline]
+    fn encode(&self, out: &mut impl FnMut(&[u8])) {
+        out(&[u8::from(*self)]);
+    }
+
+    #[inline]
+    fn decode(bytes: &[u8]) -> Self {
+        bytes[0] != 0
+    }
+}
+
+impl Fixed for () {
+    const SIZE: usize = 0;
+
+    #[inline]
+    fn encode(&self, _: &mut impl FnMut(&[u8])) {}
+
+    #[inline]
+    fn decode(_: &[u8]) {}
+}
+
+impl<T: Fixed> Fixed for Option<T> {
+    const SIZE: usize = 1 + T::SIZE;
+
+    #[inline]
+    fn encode(&self, out: &mut impl FnMut(&[u8])) {
+        self.is_some().encode(out);
+        match self {
+            Some(value) => value.encode(out),
+            None => (0..T::SIZE).for_each(|_| out(&[0])),
+        }
+    }
+
+    #[inline]
+    fn decode(bytes: &[u8]) -> Self {
+        bool::decode(bytes).then(|| T::decode(&bytes[1..]))
+    }
+}
+
+impl<T: Fixed, const N: usize> Fixed for [T; N] {
+    const SIZE: usize = N * T::SIZE;
+
+    #[inline]
+    fn encode(&self, out: &mut impl FnMut(&[u8])) {
+        self.iter().for_each(|item| item.encode(out));
+    }
+
+    #[inline]
+    fn decode(mut bytes: &[u8]) -> Self {
+        std::array::from_fn(|_| decode_next(&mut bytes))
+    }
+}
+
+#[inline]
+fn decode_next<T: Fixed>(bytes: &mut &[u8]) -> T {
+    let (first, rest) = bytes.split_at(T::SIZE);
+    *bytes = rest;
+    T::decode(first)
+}
+
+macro_rules! fixed_tuples {
+    ($(($($field:tt $T:ident),+))*) => {$(
+        impl<$($T: Fixed),+> Fixed for ($($T,)+) {
+            const SIZE: usize = 0 $(+ $T::SIZE)+;
+
+            #[inline]
+            fn encode(&self, out: &mut impl FnMut(&[u8])) {
+                $(self.$field.encode(out);)+
+            }
+
+            #[inline]
+            fn decode(mut bytes: &[u8]) -> Self {
+                ($(decode_next::<$T>(&mut bytes),)+)
+            }
+        }
+    )*};
+}
+fixed_tuples! {
+    (0 A, 1 B)
+    (0 A, 1 B, 2 C)
+    (0 A, 1 B, 2 C, 3 D)
+    (0 A, 1 B, 2 C, 3 D, 4 E)
+    (0 A, 1 B, 2 C, 3 D, 4 E, 5 F)
+}
+
+/// A type that the operator can store and spill: any [`Fixed`] type, `[u8]` or `str`.
+///
+/// The trait is sealed; implement [`Fixed`] instead.
+pub trait Value: sealed::Sealed + 'static {
+    /// How the value is passed in and out: by value if it is [`Fixed`], else `&[u8]` or `&str`.
+    type Ref<'a>: Copy;
+
+    #[doc(hidden)]
+    type Codec: Codec;
+
+    #[doc(hidden)]
+    fn to_raw<'a>(value: Self::Ref<'a>) -> Raw<'a, Self::Codec>;
+
+    #[doc(hidden)]
+    fn from_raw<'a>(raw: Raw<'a, Self::Codec>) -> Self::Ref<'a>;
+}
+
+/// A [`Value`] to group by: a [`Fixed`] type that is `Hash + Eq`, `[u8]` or `str`.
+///
+/// Fixed-width keys are stored inline, and are the faster.
+pub trait Key: Value<Codec: KeyCodec> {}
+
+/// A [`Value`] that has a least and a greatest: a [`Fixed`] type that is `PartialOrd`, `[u8]` or
+/// `str`.
+///
+/// A value that is not equal to itself, such as NaN, is greater than all others.
+pub trait Ordered: Value<Codec: OrderedCodec> {}
+
+mod sealed {
+    pub trait Sealed {}
+    impl<T: super::Fixed> Sealed for T {}
+    impl Sealed for [u8] {}
+    impl Sealed for str {}
+}
+
+impl<T: Fixed> Value for T {
+    type Ref<'a> = T;
+    type Codec = Inline<T>;
+
+    #[inline]
+    fn to_raw<'a>(value: Self::Ref<'a>) -> Raw<'a, Self::Codec> {
+        Inline(value)
+    }
+
+    #[inline]
+    fn from_raw<'a>(raw: Raw<'a, Self::Codec>) -> Self::Ref<'a> {
+        raw.0
+    }
+}
+
+impl Value for [u8] {
+    type Ref<'a> = &'a [u8];
+    type Codec = Bytes;
+
+    #[inline]
+    fn to_raw<'a>(value: Self::Ref<'a>) -> Raw<'a, Bytes> {
+        value
+    }
+
+    #[inline]
+    fn from_raw<'a>(raw: Raw<'a, Bytes>) -> Self::Ref<'a> {
+        raw
+    }
+}
+
+impl Value for str {
+    type Ref<'a> = &'a str;
+    type Codec = Bytes;
+
+    #[inline]
+    fn to_raw<'a>(value: Self::Ref<'a>) -> Raw<'a, Bytes> {
+        value.as_bytes()
+    }
+
+    #[inline]
+    fn from_raw<'a>(raw: Raw<'a, Bytes>) -> Self::Ref<'a> {
+        str::from_utf8(raw).expect("these bytes came from a str")
+    }
+}
+
+impl<T: Fixed + Hash + Eq> Key for T {}
+impl Key for [u8] {}
+impl Key for str {}
+
+impl<T: Fixed + PartialOrd> Ordered for T {}
+impl Ordered for [u8] {}
+impl Ordered for str {}

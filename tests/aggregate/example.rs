@@ -1,0 +1,172 @@
+//! The `group_by` example, from its command line to its output.
+
+use std::{
+    collections::BTreeMap,
+    fmt::Write as _,
+    io::{self, Write},
+};
+
+use clap::Parser;
+use tpchgen::{distribution::Distributions, generators::LineItemGenerator, text::TextPool};
+
+use crate::group_by::{Args, is_closed_pipe, run};
+
+fn run_on(csv: &[u8], options: &str, out: impl Write) -> Result<(), Box<dyn std::error::Error>> {
+    let mut file = tempfile::NamedTempFile::new()?;
+    file.write_all(csv)?;
+    let path = file.path().to_str().expect("the temporary directory has a UTF-8 name");
+    run(&Args::try_parse_from(["group_by", path].into_iter().chain(options.split(' ')))?, out)
+        .map(drop)
+}
+
+/// The header and then the sorted lines of the output, with bytes outside ASCII escaped.
+fn lines(csv: impl AsRef<[u8]>, options: &str) -> Vec<String> {
+    let mut out = Vec::new();
+    run_on(csv.as_ref(), options, &mut out).unwrap();
+    let escaped = out.escape_ascii().to_string().replace("\\\"", "\"");
+    let mut lines: Vec<_> = escaped.split_terminator("\\n").map(String::from).collect();
+    lines[1..].sort();
+    lines
+}
+
+#[track_caller]
+fn assert_fails(csv: impl AsRef<[u8]>, options: &str, words: &[&str]) {
+    let message = run_on(csv.as_ref(), options, io::sink()).unwrap_err().to_string();
+    assert!(words.iter().all(|word| message.contains(word)), "{message}");
+}
+
+#[test]
+fn every_aggregate_at_once_with_empty_cells_skipped() {
+    let csv = "k,v\na,10\nb,\na,9.50\na,\na,10\nc,-1\n";
+    let options = "--by k --agg list:v --agg count --agg sum:v --agg min:v --agg max:v --agg avg:v --agg distinct:v";
+    let expected = [
+        "k,list(v),count,sum(v),min(v),max(v),avg(v),distinct(v)",
+        "a,\"10,9.50,10\",4,29.50,9.50,10,9.833333333333333333,2",
+        "b,,1,,,,,0",
+        "c,-1,1,-1,-1,-1,-1,1",
+    ];
+    assert_eq!(lines(csv, options), expected);
+}
+
+#[test]
+fn sums_are_exact() {
+    let csv = "k,v\na,0.1\na,0.2\nb,-0.005\nb,.0025\nc,9007199254740993\nc,1e-3\nc, +2. \nd,1.5\nd,-1.50\n\
+               e,99999999999999999999999999999999999\ne,1.01\n";
+    let expected = ["k,sum(v)", "a,0.3", "b,-0.0025", "c,9007199254740995.001", "d,0.00"];
+    let large = "e,100000000000000000000000000000000000.01";
+    assert_eq!(lines(csv, "--by k --agg sum:v"), [&expected[..], &[large]].concat());
+    assert_eq!(lines("k,v\na,-1\na,-1\na,0\n", "--by k --agg avg:v")[1], "a,-0.6666666666666667");
+}
+
+#[test]
+fn overflow_is_an_error() {
+    let nines = "9".repeat(38);
+    assert_fails(
+        format!("k,v\nbig,{nines}\nbig,{nines}\n"),
+        "--by k --agg sum:v",
+        &["overflow", "sum(v)", "big"],
+    );
+    assert_fails(format!("k,v\na,1\na,{nines}9\n"), "--by k --agg sum:v", &["overflow", "line 3"]);
+    assert_eq!(lines(format!("k,v\na,-{nines}\na,0.25\n"), "--by k --agg max:v")[1], "a,0.25");
+}
+
+#[test]
+fn min_and_max_compare_text_but_not_with_numbers() {
+    assert_eq!(lines("k,d\na,1996-03-13\na,1994-02-02\n", "--by k --agg min:d")[1], "a,1994-02-02");
+    assert_fails("k,v\na,1\na,n/a\n", "--by k --agg max:v", &["line 3", "n/a", "not a number"]);
+    assert_fails("k,v\na,n/a\na,1\n", "--by k --agg max:v", &["line 3", "not a number"]);
+}
+
+#[test]
+fn keys_are_kept_as_written_and_apart() {
+    let csv = b"a,b,v\nab,c,1\na,bc,1\n01,,1\n1,,1\n,1,1\n 1,,1\n\"x,\"\"y\",\xff,1\n\"ab\",c,1\n";
+    let expected =
+        ["a,b,count", " 1,,1", "\"x,\"\"y\",\\xff,1", ",1,1", "01,,1", "1,,1", "a,bc,1", "ab,c,2"];
+    assert_eq!(lines(csv, "--by a,b --agg count"), expected);
+}
+
+#[test]
+fn files_as_people_save_them_give_the_same_result() {
+    for csv in [
+        "\u{feff}k,v\na,1\nb,2\na,3\n",
+        "\u{feff}\"k\",\"v\"\r\n\"a\",\"1\"\r\nb,2\r\na,3",
+        "k,v\ra,1\rb,2\ra,3\r",
+        "k;v;note\na;1;x,y\nb;2;\na;3;\n",
+        "k\tv\na\t1\nb\t2\na\t3\n",
+        "\n,\nk,v\n\na,1\n  \nb,2\n,\na,3\n\n",
+        " K , V\na,1\nb,2\na,3\n",
+    ] {
+        assert_eq!(lines(csv, "--by k --agg sum:v"), ["k,sum(v)", "a,4", "b,2"], "{csv:?}");
+    }
+    assert_eq!(lines("k;v\na;1,5\na;1,25\n", "--by k --agg sum:v --decimal-comma")[1], "a,2.75");
+    assert_eq!(lines("k,v\n", "--by k --agg sum:v"), ["k,sum(v)"]);
+}
+
+#[test]
+fn ambiguous_files_are_refused_with_the_cause() {
+    assert_fails("k;v\na;1,234\n", "--by k --agg sum:v", &["line 2", "1,234", "--decimal-comma"]);
+    assert_fails("k,v,v\na,1,2\n", "--by k --agg sum:v", &["\"v\"", "ambiguous"]);
+    assert_fails("k,x;k\n1,2;3\n", "--by k", &["ambiguous", "--delimiter"]);
+    assert_eq!(lines("k,x;k\n1,2;3\n", "--by k --delimiter ;")[1], "3,1");
+    assert_fails(b"\xff\xfek\0\n\0", "--by k", &["UTF-16"]);
+}
+
+#[test]
+fn errors_name_the_problem_and_its_line() {
+    assert_fails("", "--by k", &["empty"]);
+    assert_fails("k,v\n", "--by k --agg sum:price", &["line 1", "\"price\"", "\"k\", \"v\""]);
+    assert_fails("k,v\na,1\nb\n", "--by k", &["line 3", "1 fields", "has 2"]);
+    assert_fails("k,v\na,1\nb,\"2\nc,3\n", "--by k", &["line 3", "quote"]);
+    for end in ["\n", "\r\n", "\r"] {
+        let csv = ["k,v", "\"two", "lines\",1", "", "", "a,12x", ""].join(end);
+        assert_fails(csv, "--by k --agg sum:v", &["line 6", "\"12x\"", "\"v\"", "not a number"]);
+    }
+    for value in ["-", ".", "1e", "1.2.3", "NaN", "0x10"] {
+        assert_fails(
+            format!("k,v\na,{value}\n"),
+            "--by k --agg avg:v",
+            &["line 2", "not a number"],
+        );
+    }
+    assert_fails("k\na\n", "--by k --memory 1KiB", &["1024", "minimum", "256 KiB"]);
+    assert_fails("k\na\n", "--by k --agg median:k", &["median", "distinct:COL"]);
+    assert_fails(format!("k\na\n{}\n", "x".repeat(3 << 20)), "--by k", &["line 3", "too large"]);
+    let missing = run(&Args::parse_from(["group_by", "absent.csv", "--by", "k"]), io::sink());
+    assert!(missing.unwrap_err().to_string().contains("absent.csv"));
+}
+
+#[test]
+fn a_closed_pipe_is_told_from_other_errors() {
+    for rows in [1, 100_000] {
+        let csv: String = (0..=rows).map(|row| format!("{row}\n")).collect();
+        let (reader, writer) = io::pipe().unwrap();
+        drop(reader);
+        assert!(is_closed_pipe(&*run_on(csv.as_bytes(), "--by 0", writer).unwrap_err()));
+        assert!(!is_closed_pipe(&*run_on(csv.as_bytes(), "--by 0", &mut [0; 2][..]).unwrap_err()));
+    }
+}
+
+#[test]
+fn lineitem_at_the_smallest_limit_matches_an_unbounded_map() {
+    let distributions = Distributions::static_default();
+    let text = TextPool::new(1 << 20, distributions);
+    let lineitem =
+        LineItemGenerator::new_with_distributions_and_text_pool(0.01, 1, 1, distributions, &text);
+    let mut csv = String::from("l_orderkey,l_comment,l_quantity\n");
+    let mut models = [("l_orderkey", BTreeMap::new()), ("l_comment", BTreeMap::new())];
+    for item in lineitem.iter() {
+        let keys = [item.l_orderkey.to_string(), item.l_comment.replace(',', "")];
+        writeln!(csv, "{},{},{}", keys[0], keys[1], item.l_quantity).unwrap();
+        for ((_, model), key) in models.iter_mut().zip(keys) {
+            *model.entry(key).or_insert(0) += item.l_quantity;
+        }
+    }
+    for (column, model) in models {
+        let mut expected: Vec<_> = model.iter().map(|(key, sum)| format!("{key},{sum}")).collect();
+        expected.sort();
+        assert!(
+            lines(&csv, &format!("--by {column} --agg sum:l_quantity --memory 256KiB"))[1..]
+                == expected
+        );
+    }
+}
