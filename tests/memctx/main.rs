@@ -1,0 +1,20 @@
+//! The contexts, accounts and pool, through the public API.
+#![cfg_attr(memctx_allocator_gate, feature(allocator_api))]
+
+mod accounts;
+mod allocators;
+mod asynchronous;
+mod chunks;
+mod cleanups;
+mod cooperation;
+mod kinds;
+mod limits;
+mod misuse;
+mod model;
+mod pool;
+mod properties;
+mod reports;
+mod support;
+mod threads;
+mod tree;
+mod types;

@@ -1,0 +1,145 @@
+//! Bugs planted in unsafe user code, each in a process of its own, to see that they are caught.
+#![cfg(any(all(memctx_asan, not(feature = "checks")), all(feature = "checks", not(memctx_asan))))]
+#![allow(clippy::undocumented_unsafe_blocks)] // None of them is safe.
+
+use std::ptr::NonNull;
+
+use memctx::{Kind, Root, allocator_api2::alloc::Allocator};
+
+use crate::support::{for_each_kind, in_subprocess, layout};
+
+/// Plants `bug` on a chunk of `size` bytes that has live neighbours.
+fn caught<K: Kind>(
+    kind: K,
+    size: usize,
+    message: &str,
+    bug: impl FnOnce(&mut Root<K>, NonNull<u8>),
+) {
+    let output = in_subprocess(|| {
+        let mut cx = Root::new("buggy", kind);
+        let chunk = [(); 3].map(|()| cx.alloc_layout(layout(size, 8)))[1];
+        unsafe { chunk.write_bytes(1, size) };
+        eprintln!("planting the bug");
+        bug(&mut cx, chunk);
+    });
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    let after = stderr.split_once("planting the bug").unwrap_or_default().1;
+    assert!(!output.status.success() && after.contains(message), "{stderr}");
+}
+
+unsafe fn free(cx: &Root<impl Kind>, chunk: NonNull<u8>, size: usize) {
+    unsafe { cx.deallocate(chunk, layout(size, 8)) }
+}
+
+#[cfg(memctx_asan)]
+mod sanitizer {
+    use super::*;
+
+    const REPORT: &str = "ERROR: AddressSanitizer";
+
+    for_each_kind!(
+        overflow,
+        odd_overflow,
+        underflow,
+        large_overflow,
+        use_after_free,
+        use_after_reset,
+        double_free
+    );
+
+    fn overflow(kind: impl Kind) {
+        caught(kind, 64, REPORT, |_, chunk| unsafe { chunk.add(64).write_volatile(1) });
+    }
+
+    fn odd_overflow(kind: impl Kind) {
+        caught(kind, 13, REPORT, |_, chunk| unsafe { chunk.add(13).write_volatile(1) });
+    }
+
+    fn underflow(kind: impl Kind) {
+        caught(kind, 64, REPORT, |_, chunk| unsafe { chunk.sub(1).write_volatile(1) });
+    }
+
+    fn large_overflow(kind: impl Kind) {
+        caught(kind, 40_000, REPORT, |_, chunk| unsafe { chunk.add(40_000).write_volatile(1) });
+    }
+
+    fn use_after_free(kind: impl Kind) {
+        caught(kind, 64, REPORT, |cx, chunk| unsafe {
+            free(cx, chunk, 64);
+            chunk.write_volatile(1);
+        });
+    }
+
+    fn use_after_reset(kind: impl Kind) {
+        caught(kind, 64, REPORT, |cx, chunk| unsafe {
+            cx.reset();
+            chunk.write_volatile(1);
+        });
+    }
+
+    fn double_free(kind: impl Kind) {
+        caught(kind, 64, REPORT, |cx, chunk| unsafe {
+            free(cx, chunk, 64);
+            free(cx, chunk, 64);
+        });
+    }
+}
+
+#[cfg(feature = "checks")]
+mod checks {
+    use super::*;
+
+    for_each_kind!(
+        double_free,
+        foreign_pointer,
+        wrong_size,
+        wrong_alignment_in_a_resize,
+        freed_memory_is_wiped
+    );
+
+    fn double_free(kind: impl Kind) {
+        caught(kind, 64, "in context \"buggy\": double free", |cx, chunk| unsafe {
+            free(cx, chunk, 64);
+            free(cx, chunk, 64);
+        });
+    }
+
+    fn foreign_pointer(kind: impl Kind) {
+        caught(kind, 64, "foreign pointer", |_, chunk| unsafe {
+            free(&Root::new("other", kind), chunk, 64)
+        });
+    }
+
+    fn wrong_size(kind: impl Kind) {
+        caught(kind, 64, "has size 64, alignment 8, not size 32", |cx, chunk| unsafe {
+            free(cx, chunk, 32)
+        });
+    }
+
+    fn wrong_alignment_in_a_resize(kind: impl Kind) {
+        caught(kind, 64, "wrong layout", |cx, chunk| unsafe {
+            let _ = (&*cx).grow(chunk, layout(64, 1), layout(128, 1));
+        });
+    }
+
+    fn freed_memory_is_wiped(kind: impl Kind) {
+        let cx = Root::new("wiped", kind);
+        let chunk = [(); 2].map(|()| cx.alloc_layout(layout(64, 8)))[0];
+        unsafe {
+            chunk.write_bytes(1, 64);
+            free(&cx, chunk, 64);
+            assert_eq!(chunk.add(16).cast::<[u8; 48]>().read(), [0xDD; 48]);
+        }
+    }
+
+    #[test]
+    fn verify_finds_a_write_to_a_freed_chunk() {
+        let slab = memctx::Slab::new(layout(64, 8));
+        caught(slab, 64, "context \"buggy\" is corrupt: free chunk 0x1000", |cx, chunk| unsafe {
+            free(cx, chunk, 64);
+            cx.verify();
+            chunk.cast::<usize>().write(0x1000);
+            cx.verify();
+        });
+    }
+}

@@ -1,0 +1,188 @@
+//! The pool, through its public API. Its policy over time is tested beside its code.
+
+use std::{cell::RefCell, thread};
+
+use memctx::{AllocSet, Bump, Pool, Reason, Root, allocator_api2::vec::Vec as CxVec};
+
+use crate::support::{KIB, MIB, alone, layout};
+
+fn private_pools() -> [Pool; 2] {
+    [Pool::new(), Pool::over_global_allocator()]
+}
+
+fn on(pool: &Pool) -> Root {
+    Root::builder("work", AllocSet::new()).pool(pool).build().unwrap()
+}
+
+fn query(pool: &Pool) -> Root {
+    let cx = on(pool);
+    for size in (0..50).flat_map(|_| [27_312, 500, 3000]).chain([3 * MIB]) {
+        cx.alloc_layout(layout(size, 8));
+    }
+    cx
+}
+
+#[test]
+fn a_repeated_query_takes_nothing_more_from_the_system() {
+    for pool in private_pools() {
+        let held = query(&pool).held();
+        let cold = pool.stats();
+        assert_eq!((cold.in_use(), cold.cached(), cold.hits()), (0, held, 0));
+        let again = query(&pool);
+        let warm = pool.stats();
+        assert_eq!((warm.in_use(), warm.cached()), (again.held(), 0));
+        assert_eq!((warm.hits(), warm.misses()), (cold.misses(), cold.misses()));
+        drop(again);
+        pool.trim();
+        assert_eq!((pool.stats().cached(), pool.stats().returned()), (0, held as u64));
+    }
+}
+
+#[test]
+fn the_cache_stays_within_its_cap() {
+    for pool in private_pools() {
+        for cap in [64 * MIB, MIB, 100 * KIB, 0] {
+            pool.set_cache_cap(cap);
+            assert!(pool.stats().cached() <= cap);
+            drop(query(&pool));
+            assert!((cap.min(MIB) / 2..=cap).contains(&pool.stats().cached()));
+        }
+    }
+}
+
+#[test]
+fn a_full_cache_makes_room_for_the_sizes_now_in_demand() {
+    let pool = Pool::new();
+    pool.set_cache_cap(2 * MIB);
+    let run = |size| {
+        let (cx, before) = (on(&pool), pool.stats().misses());
+        (0..16).for_each(|_| _ = cx.alloc_layout(layout(size, 8)));
+        pool.stats().misses() - before
+    };
+    assert_eq!([run(110 * KIB), run(90 * KIB), run(90 * KIB)], [16, 16, 0]);
+}
+
+#[test]
+fn a_limit_evicts_the_cache_and_then_refuses() {
+    for pool in private_pools() {
+        drop(query(&pool));
+        pool.set_limit(Some(6 * MIB));
+        let cx = on(&pool);
+        cx.try_alloc_layout(layout(5 * MIB, 8)).unwrap();
+        let stats = pool.stats();
+        assert!(stats.returned() > 0 && stats.in_use() + stats.cached() <= 6 * MIB);
+        assert_eq!(cx.try_alloc_layout(layout(MIB, 8)).unwrap_err().reason(), Reason::PoolLimit);
+
+        let overdraft = CxVec::<u8, _>::with_capacity_in(MIB, cx.overdraft());
+        assert!(pool.over_limit());
+        drop(overdraft);
+        assert!(!pool.over_limit());
+    }
+}
+
+#[test]
+fn a_root_keeps_its_pool_alive() {
+    let cx = on(&Pool::over_global_allocator());
+    let child = cx.child("row", Bump::new()).unwrap();
+    assert_eq!(child.alloc([7u8; 5000])[4999], 7);
+    assert_eq!(child.pool().stats().in_use(), cx.held() + child.held());
+}
+
+#[test]
+fn threads_that_end_leave_nothing_behind() {
+    thread_local! {
+        static KEPT: RefCell<Option<Root>> = const { RefCell::new(None) };
+    }
+    alone(|| {
+        let pool = Pool::global();
+        pool.set_cache_cap(256 * MIB);
+        for round in 0..40 {
+            let from_here = query(pool);
+            let work = move || {
+                // Its destructor runs after the thread cache's in one case, and before it in the other.
+                if round % 2 == 0 {
+                    KEPT.with(|_| ());
+                }
+                drop((from_here, query(pool)));
+                KEPT.set(Some(query(pool)));
+            };
+            thread::spawn(work).join().unwrap();
+        }
+        assert!(pool.stats().in_use() == 0 && pool.stats().cached() < 16 * MIB);
+        pool.trim();
+        assert_eq!((pool.stats().in_use(), pool.stats().cached()), (0, 0));
+    });
+}
+
+#[test]
+fn the_global_limit_and_cap_cover_the_thread_cache() {
+    alone(|| {
+        let pool = Pool::global();
+        pool.set_cache_cap(256 * MIB);
+        pool.set_limit(Some(MIB));
+        let cx = on(pool);
+        drop([0; 8].map(|_| CxVec::<u8, _>::with_capacity_in(30 * KIB, &cx)));
+        assert!(pool.stats().cached() > 200 * KIB);
+        cx.try_alloc_layout(layout(1000 * KIB, 8)).unwrap();
+        pool.set_cache_cap(0);
+        drop(cx);
+        assert_eq!((pool.stats().in_use(), pool.stats().cached()), (0, 0));
+    });
+}
+
+#[cfg(memctx_mmap)]
+mod mapped {
+    use super::*;
+    use crate::support::limited;
+
+    #[test]
+    fn when_the_system_refuses_the_pool_trims_and_tries_again() {
+        alone(|| {
+            on(Pool::global()).alloc_layout(layout(120 * MIB, 8));
+            let statm = std::fs::read_to_string("/proc/self/statm").unwrap();
+            let pages: u64 = statm.split(' ').next().unwrap().parse().unwrap();
+            let most = (pages * 4096 + (20 << 20)) as libc::rlim_t;
+            // SAFETY: this only reads the struct.
+            assert_eq!(
+                unsafe {
+                    libc::setrlimit(
+                        libc::RLIMIT_AS,
+                        &libc::rlimit { rlim_cur: most, rlim_max: most },
+                    )
+                },
+                0
+            );
+
+            let cx = on(Pool::global());
+            cx.try_alloc_layout(layout(100 * MIB, 8)).unwrap();
+            assert_eq!(
+                cx.try_alloc_layout(layout(100 * MIB, 8)).unwrap_err().reason(),
+                Reason::System
+            );
+        });
+    }
+
+    #[test]
+    fn a_very_large_chunk_grows_without_a_second_block() {
+        let (account, cx) = limited(AllocSet::new(), memctx::Limit::hard(40 * MIB));
+        let mut bytes = CxVec::with_capacity_in(30 * MIB, &cx);
+        bytes.push(7u8);
+        bytes.try_reserve_exact(39 * MIB).unwrap();
+        assert!(bytes[0] == 7 && account.peak() <= 40 * MIB);
+    }
+
+    #[test]
+    fn fresh_pages_are_not_touched_to_zero_them() {
+        use memctx::allocator_api2::alloc::Allocator;
+        let (cx, pages) = (on(&Pool::new()), 16 * KIB);
+        let chunk = (&cx).allocate_zeroed(layout(pages * 4096, 4096)).unwrap();
+        let mut resident = vec![0u8; pages];
+        // SAFETY: the chunk is mapped, and the vector has a byte for each of its pages.
+        assert_eq!(
+            unsafe { libc::mincore(chunk.cast().as_ptr(), chunk.len(), resident.as_mut_ptr()) },
+            0
+        );
+        let touched = resident.iter().filter(|&&page| page & 1 == 1).count();
+        assert!(touched <= 512, "{touched}");
+    }
+}

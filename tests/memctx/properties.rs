@@ -1,0 +1,38 @@
+//! Random operations, from a fixed seed, against the models.
+
+use proptest::{
+    collection::vec,
+    prelude::*,
+    test_runner::{RngSeed, TestRunner},
+};
+
+use crate::{model, support::scaled};
+
+fn check(cases: usize, run: fn(&[u8])) {
+    let config = ProptestConfig {
+        cases: scaled(cases) as u32,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    };
+    let outcome = TestRunner::new(config).run(&vec(any::<u8>(), 0..3000), |bytes| {
+        run(&bytes);
+        Ok(())
+    });
+    outcome.unwrap();
+}
+
+#[test]
+fn chunks_of_every_kind_keep_their_contents_and_their_totals() {
+    check(1000, model::chunks::run);
+}
+
+#[test]
+fn trees_hold_and_clean_up_what_the_model_says() {
+    check(300, model::trees::run);
+}
+
+#[test]
+fn accounts_refuse_exactly_when_the_model_does() {
+    check(300, model::accounts::run);
+}
