@@ -1,7 +1,7 @@
 //! How much speed is kept when threads share the pool and an account.
 
 use std::{
-    sync::Barrier,
+    sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
     thread,
     time::{Duration, Instant},
 };
@@ -18,8 +18,9 @@ use crate::{
 };
 
 const RUN: Duration = Duration::from_millis(400);
-const CASES: [(&str, &str); 3] = [
+const CASES: [(&str, &str); 4] = [
     ("query", "one shared root"),
+    ("query", "separate accounts"),
     ("lifecycle", "separate accounts"),
     ("lifecycle", "floors under one shared root"),
 ];
@@ -36,7 +37,7 @@ pub fn report(_: &[String]) {
     for (workload, accounts) in CASES {
         let mut commands =
             ["1", "2", "32"].map(|n| process::command(&["threads", workload, accounts, n]));
-        let best = process::best_of(5, &mut commands);
+        let best = process::best_of(4, &mut commands);
         let (one, two, many) = (best[0][0], best[1][0], best[2][0]);
         let (each, total) = (100.0 * one / (2.0 * two), 100.0 * two / many);
         let (one, verdict) = (duration(one), verdict(each.min(total) >= 80.0));
@@ -44,45 +45,48 @@ pub fn report(_: &[String]) {
     }
 }
 
-/// Repeats a batch for [`RUN`], once all the threads are warm.
-struct Together<'a> {
-    barrier: &'a Barrier,
-    outcome: Option<(usize, Instant, Instant)>,
+/// Repeats a batch, and counts its operations, until told to stop.
+struct Counting<'a> {
+    /// Threads that are past their warm-up.
+    warm: &'a AtomicUsize,
+    done: &'a AtomicUsize,
+    stop: &'a AtomicBool,
 }
 
-impl Timer for Together<'_> {
+impl Timer for Counting<'_> {
     fn time(&mut self, operations: usize, mut batch: impl FnMut()) {
-        self.barrier.wait();
-        (0..3).for_each(|_| batch());
-        self.barrier.wait();
-        let (start, mut done) = (Instant::now(), 0);
-        while start.elapsed() < RUN {
+        (0..5).for_each(|_| batch());
+        self.warm.fetch_add(1, Relaxed);
+        while !self.stop.load(Relaxed) {
             batch();
-            done += operations;
+            self.done.fetch_add(operations, Relaxed);
         }
-        self.outcome = Some((done, start, Instant::now()));
     }
 }
 
-/// Nanoseconds of wall time for each operation of all the threads together.
+/// Nanoseconds of wall time for each operation of all the threads together, while all are running.
 pub fn child(args: &[String]) -> Vec<f64> {
     let (workload, threads) = (allocation::by_name(&args[0]), args[2].parse().unwrap());
-    let (root, barrier) =
-        (Account::new("server", Limit::hard(usize::MAX / 2)), Barrier::new(threads));
+    let root = Account::new("server", Limit::hard(usize::MAX / 2));
+    let (warm, done, stop) = (&AtomicUsize::new(0), &AtomicUsize::new(0), &AtomicBool::new(false));
     let work = || {
         let account = match &*args[1] {
             "one shared root" => root.child("query", Limit::hard(1 << 30)),
             "separate accounts" => nested_account(),
             _ => allocation::floored(&root),
         };
-        let mut timer = Together { barrier: &barrier, outcome: None };
-        workload.run(&Ours::under(Some(&account), AllocSet::new()), &mut timer);
-        timer.outcome.unwrap()
+        workload
+            .run(&Ours::under(Some(&account), AllocSet::new()), &mut Counting { warm, done, stop });
     };
-    let (done, start, end) = thread::scope(|scope| {
-        let threads: Vec<_> = (0..threads).map(|_| scope.spawn(work)).collect();
-        let outcomes = threads.into_iter().map(|thread| thread.join().unwrap());
-        outcomes.reduce(|a, b| (a.0 + b.0, a.1.min(b.1), a.2.max(b.2))).unwrap()
-    });
-    vec![(end - start).as_nanos() as f64 / done as f64]
+    thread::scope(|scope| {
+        (0..threads).for_each(|_| drop(scope.spawn(work)));
+        while warm.load(Relaxed) < threads {
+            thread::sleep(RUN / 4);
+        }
+        let (before, start) = (done.load(Relaxed), Instant::now());
+        thread::sleep(RUN);
+        let nanos = start.elapsed().as_nanos() as f64 / (done.load(Relaxed) - before) as f64;
+        stop.store(true, Relaxed);
+        vec![nanos]
+    })
 }

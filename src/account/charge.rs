@@ -4,9 +4,9 @@
 //!
 //! 1. A strict charge raises a total only by a compare-and-swap that keeps it within its hard
 //!    limit, so no thread sees a total above it.
-//! 2. A parent is charged before its child and released after it. So it always covers
-//!    `max(used, floor)` of each child, and no total wraps. The swaps are `AcqRel` because a
-//!    release at a floor may pass up bytes that another thread charged.
+//! 2. A release at a floor may pass up bytes that another thread charged. So above a floor the
+//!    parent is charged before the child, and released after it, with `AcqRel` swaps. The parent
+//!    then always covers `max(used, floor)`, and no total wraps.
 //! 3. A charge is planned with loads alone, so a request that cannot fit writes nothing. Peaks are
 //!    raised last, once nothing can fail.
 
@@ -104,9 +104,56 @@ impl Node {
         self.above().filter(|&parent| stop.is_none_or(|stop| !ptr::eq(parent, stop)))
     }
 
+    /// Whether a total of `after` needs no more than to be stored: it passes no limit and no peak,
+    /// and what reaches the parent is all of the charge or none of it.
+    #[inline(always)]
+    fn is_routine(&self, after: usize) -> bool {
+        // With no floor, the last bound wraps round to the greatest.
+        let most =
+            self.peak.load(Relaxed).min(self.hard.load(Relaxed)).min(self.soft.load(Relaxed));
+        after <= most && after.wrapping_sub(1) <= self.floor.wrapping_sub(1)
+    }
+
+    /// The fast path, for a charge that is [routine](Self::is_routine) at every level and reaches no
+    /// host. It needs no plan. `false` means that nothing stays charged.
+    #[inline(always)]
+    fn charge_routinely(&self, bytes: usize) -> bool {
+        let raised = |account: &Node, used: usize| {
+            used.checked_add(bytes).filter(|&after| account.is_routine(after))
+        };
+        let mut top = self;
+        while let Some(parent) = top.above().filter(|_| top.floor == 0) {
+            if raised(parent, parent.used.load(Relaxed)).is_none() {
+                return false;
+            }
+            top = parent;
+        }
+        if top.host.is_some() || fault::any_armed() {
+            return false;
+        }
+        let mut account = self;
+        loop {
+            if account.used.fetch_update(AcqRel, Relaxed, |used| raised(account, used)).is_err() {
+                if !ptr::eq(account, self) {
+                    self.undo(bytes, Some(account));
+                }
+                return false;
+            }
+            match account.above() {
+                Some(parent) if !ptr::eq(account, top) => account = parent,
+                _ => return true,
+            }
+        }
+    }
+
+    #[cold]
+    fn undo(&self, bytes: usize, stop: Option<&Node>) {
+        self.release(bytes, stop);
+    }
+
     /// Charges this account and its ancestors below `stop`, and then calls `obtain` for the memory.
     /// If that fails, the charge is undone.
-    #[inline(always)]
+    #[inline(never)]
     fn charge<'a, T>(
         &'a self,
         bytes: usize,
@@ -120,7 +167,7 @@ impl Node {
         }
         let obtained = fault::strike(self, bytes, mode)
             .and_then(|()| obtain())
-            .inspect_err(|_| self.release(bytes, stop))?;
+            .inspect_err(|_| self.undo(bytes, stop))?;
         for &Step { account, after, .. } in &plan {
             if after > account.peak.load(Relaxed) {
                 account.peak.fetch_max(after, Relaxed);
@@ -223,7 +270,17 @@ impl Account {
         mode: Mode,
         obtain: impl FnOnce() -> Result<T, Denial<'a>>,
     ) -> Result<T, Denial<'a>> {
-        self.0.charge(bytes, mode, None, obtain)
+        if self.charge_routinely(bytes) {
+            obtain().inspect_err(|_| self.0.undo(bytes, None))
+        } else {
+            self.0.charge(bytes, mode, None, obtain)
+        }
+    }
+
+    /// Charges `bytes` if that is a matter of routine. It runs no user code, and refuses nothing.
+    #[inline(always)]
+    pub(crate) fn charge_routinely(&self, bytes: usize) -> bool {
+        self.0.charge_routinely(bytes)
     }
 
     /// Charges `bytes` of outside memory, below `stop`, on behalf of `requester`.
@@ -235,7 +292,7 @@ impl Account {
         mode: Mode,
         stop: Option<&Node>,
     ) -> Result<(), OutOfMemory> {
-        if bytes == 0 {
+        if bytes == 0 || (stop.is_none() && self.charge_routinely(bytes)) {
             return Ok(());
         }
         self.0

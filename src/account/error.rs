@@ -86,6 +86,7 @@ thread_local! {
 }
 
 impl OutOfMemory {
+    #[inline]
     pub(crate) fn new(requester: Name, refusal: Refusal) -> Self {
         Self { requester, refusal }
     }

@@ -76,10 +76,15 @@ impl Drop for Fault {
     }
 }
 
+#[inline(always)]
+pub(super) fn any_armed() -> bool {
+    ARMED.load(Relaxed) > 0
+}
+
 /// Counts a request to `account` against every fault at or above it.
 #[inline]
 pub(super) fn strike(account: &Node, bytes: usize, mode: Mode) -> Result<(), Denial<'_>> {
-    if ARMED.load(Relaxed) == 0 || mode != Mode::Strict {
+    if !any_armed() || mode != Mode::Strict {
         return Ok(());
     }
     count(account, bytes)

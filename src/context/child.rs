@@ -43,7 +43,7 @@ impl<'p, K: Kind> Child<'p, K> {
         kind: K,
         account: Option<Account>,
     ) -> Result<Self, OutOfMemory> {
-        let home = parent.take_home_for(&name, account.as_ref().or(parent.account()))?;
+        let (home, name) = parent.take_home_for(name, account.as_ref().or(parent.account()))?;
         let store = parent.store();
         // SAFETY: the block was taken with this account and pool. The copies of the parent's
         // handles are never dropped, as the tie says, and the parent outlives the child.

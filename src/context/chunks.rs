@@ -12,7 +12,7 @@ use std::{
 use super::Context;
 use crate::{
     Kind, OutOfMemory, Reason,
-    account::{Denial, Mode},
+    account::{Denial, Mode, Refusal},
     kind::{State, large},
     raw, sanitizer,
 };
@@ -100,24 +100,17 @@ impl<K: Kind> Context<K> {
         layout: Layout,
         attempt: impl Fn() -> Result<T, Denial<'s>>,
     ) -> Option<T> {
-        attempt()
-            .or_else(|denial| self.retry_without_spares(denial, &attempt))
-            .map_err(|denial| self.node.refusal.set(Some(denial.announce(layout.size()))))
+        persist(layout.size(), attempt, || self.release_any_spare())
+            .map_err(|refusal| self.node.refusal.set(Some(refusal)))
             .ok()
     }
 
+    /// Releases the spare blocks, and tells whether there were any.
     #[cold]
-    pub(super) fn retry_without_spares<'s, T>(
-        &self,
-        denial: Denial<'s>,
-        attempt: impl Fn() -> Result<T, Denial<'s>>,
-    ) -> Result<T, Denial<'s>> {
-        if denial.is_final() {
-            return Err(denial);
-        }
+    pub(super) fn release_any_spare(&self) -> bool {
         let before = self.held();
         self.release_spare();
-        if self.held() == before { Err(denial) } else { attempt() }
+        self.held() < before
     }
 
     /// The error for the failure just recorded.
@@ -290,6 +283,25 @@ impl<K: Kind> Context<K> {
                 chunk.add(old.size()).write_bytes(0, zero_to - old.size());
             }
             chunk
+        }
+    }
+}
+
+/// Makes `attempt` for `requested` bytes, once more if `make_room` helps, and then gives up aloud.
+#[inline(always)]
+pub(super) fn persist<'s, T>(
+    requested: usize,
+    attempt: impl Fn() -> Result<T, Denial<'s>>,
+    make_room: impl Fn() -> bool,
+) -> Result<T, Refusal> {
+    let mut is_retry = false;
+    loop {
+        match attempt() {
+            Ok(value) => return Ok(value),
+            Err(denial) if is_retry || denial.is_final() || !make_room() => {
+                return Err(denial.announce(requested));
+            }
+            Err(_) => is_retry = true,
         }
     }
 }

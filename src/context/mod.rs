@@ -147,8 +147,7 @@ impl<K: Kind> Context<K> {
         name: impl Into<Cow<'static, str>>,
         kind: C,
     ) -> Result<Root<C>, OutOfMemory> {
-        let name = Name::new(name);
-        let home = self.take_home_for(&name, self.account())?;
+        let (home, name) = self.take_home_for(Name::new(name), self.account())?;
         // SAFETY: the block was taken with this account and pool.
         Ok(unsafe { Root::at(home, name, kind, self.account().cloned(), self.pool().clone()) })
     }

@@ -3,11 +3,7 @@
 use std::{borrow::Cow, fmt, mem::ManuallyDrop, ops::Deref, panic::UnwindSafe, ptr::NonNull};
 
 use super::{Context, Shared, tree, typed::or_panic};
-use crate::{
-    Account, AllocSet, Kind, OutOfMemory, Pool,
-    kind::{Store, Tie},
-    name::Name,
-};
+use crate::{Account, AllocSet, Kind, OutOfMemory, Pool, kind::Tie, name::Name};
 
 /// Owns a tree of contexts, and dereferences to the [`Context`] at its top.
 ///
@@ -56,7 +52,7 @@ impl<K: Kind> Root<K> {
 
     /// # Safety
     ///
-    /// `home` is from [`Store::take_home`] with this account and pool.
+    /// `home` is from [`tree::take_home`] with this account and pool.
     #[inline(always)]
     pub(super) unsafe fn at(
         home: usize,
@@ -174,8 +170,7 @@ impl<K: Kind> RootBuilder<K> {
     #[inline]
     pub fn build(self) -> Result<Root<K>, OutOfMemory> {
         let Self { name, kind, account, pool } = self;
-        let home = Store::take_home(account.as_ref(), &pool)
-            .map_err(|denial| tree::homeless(&name, denial))?;
+        let (home, name) = tree::take_home(name, account.as_ref(), &pool, || false)?;
         // SAFETY: the block was taken with this account and pool.
         Ok(unsafe { Root::at(home, name, kind, account, pool) })
     }

@@ -16,11 +16,12 @@ use std::{
 
 use super::{
     Context,
+    chunks::persist,
     cleanup::{Cleanups, FirstPanic},
 };
 use crate::{
     Account, AllocSet, Bump, Kind, OutOfMemory, Pool,
-    account::{Denial, Refusal},
+    account::Refusal,
     kind::{HOME_OFFSET, Header, KindInfo, State, Store, Tie},
     name::Name,
     pool::{BlockSize, MIN_BLOCK},
@@ -66,10 +67,32 @@ impl Node {
     }
 }
 
-/// The error for a context that could not get its home block.
-#[cold]
-pub(super) fn homeless(name: &Name, denial: Denial<'_>) -> OutOfMemory {
-    OutOfMemory::new(name.clone(), denial.announce(MIN_BLOCK))
+/// Takes the home block for a context called `name`. If that is denied and `make_room` makes any,
+/// it tries again.
+#[inline(always)]
+pub(super) fn take_home(
+    name: Name,
+    account: Option<&Account>,
+    pool: &Pool,
+    make_room: impl Fn() -> bool,
+) -> Result<(usize, Name), OutOfMemory> {
+    #[inline(never)]
+    fn otherwise(
+        account: Option<&Account>,
+        pool: &Pool,
+        make_room: &dyn Fn() -> bool,
+    ) -> Result<usize, Refusal> {
+        persist(MIN_BLOCK, || Store::take_home(account, pool), make_room)
+    }
+    // Nothing here unwinds. Without a drop to prepare for, the name stays in registers.
+    let name = ManuallyDrop::new(name);
+    let home = Store::take_home_at_hand(account, pool)
+        .map_or_else(|| otherwise(account, pool, &make_room), Ok);
+    let name = ManuallyDrop::into_inner(name);
+    match home {
+        Ok(home) => Ok((home, name)),
+        Err(refusal) => Err(OutOfMemory::new(name, refusal)),
+    }
 }
 
 impl<K: Kind> Context<K> {
@@ -83,16 +106,13 @@ impl<K: Kind> Context<K> {
     };
 
     /// Takes a home block from this context's pool, for a new context that will charge `account`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn take_home_for(
         &self,
-        name: &Name,
+        name: Name,
         account: Option<&Account>,
-    ) -> Result<usize, OutOfMemory> {
-        Store::take_home(account, self.pool()).or_else(|denial| {
-            self.retry_without_spares(denial, || Store::take_home(account, self.pool()))
-                .map_err(|denial| homeless(name, denial))
-        })
+    ) -> Result<(usize, Name), OutOfMemory> {
+        take_home(name, account, self.pool(), || self.release_any_spare())
     }
 
     /// Writes a context, not yet linked, to its home block.
@@ -209,7 +229,7 @@ fn unlink(header: &Header) {
 /// # Safety
 ///
 /// The caller is the drop of the handle that owns `top`.
-#[inline]
+#[inline(always)]
 pub(super) unsafe fn delete(top: NonNull<Header>) {
     // SAFETY: the caller's promise. The reference ends before the memory goes.
     unsafe {
@@ -273,7 +293,7 @@ unsafe fn clear(top: NonNull<Header>, panic: &mut FirstPanic) -> usize {
 /// # Safety
 ///
 /// The context is unlinked and unreachable, and has no child or cleanup.
-#[inline]
+#[inline(always)]
 unsafe fn free(header: NonNull<Header>, owed: usize) {
     // SAFETY: the caller's promise. The handles are copied out before the home block goes, and
     // dropped only if the context owned them.

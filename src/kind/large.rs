@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     account::{Denial, Mode, Reason},
-    pool::{BlockSize, PAGE},
+    pool::{BLOCK_ALIGN, BlockSize, PAGE},
     raw,
 };
 
@@ -54,10 +54,15 @@ fn need(layout: Layout) -> usize {
 
 /// # Safety
 ///
-/// `block` is claimed, has no chunk, and meets the [`need`] of a layout with this alignment.
+/// `block` is claimed, has no chunk, and meets the [`need`] of `layout`.
 #[inline]
-unsafe fn place(block: Block, align: usize) -> usize {
-    let chunk = (block.addr() + BLOCK_HEADER + (align - 1)) & !(align - 1);
+unsafe fn place(block: Block, layout: Layout) -> usize {
+    // Blocks start on pages, so like fields of many chunks would share a few sets of the processor's
+    // caches. Each chunk is moved along by some cache lines of the room that it does not need.
+    let slack = (block.size().bytes() - need(layout)).min(PAGE - 1);
+    let shift = (block.addr() / PAGE * BLOCK_ALIGN) & ((1 << (slack | 1).ilog2()) - 1);
+    let chunk =
+        (block.addr() + BLOCK_HEADER + shift + (layout.align() - 1)) & !(layout.align() - 1);
     // SAFETY: the word is past the `Own`, in the header or in the padding after it.
     unsafe { raw::write_word(chunk - WORD, block.addr()) };
     chunk
@@ -81,7 +86,7 @@ pub(crate) fn take_spare(store: &Store, layout: Layout) -> Option<usize> {
     }
     store.spare.set(own(&spare).next_spare.get());
     // SAFETY: invariant 2, and it is large enough.
-    Some(unsafe { place(spare, layout.align()) })
+    Some(unsafe { place(spare, layout) })
 }
 
 /// A chunk in a new block, and how many of its first bytes may not be zero.
@@ -93,7 +98,7 @@ pub(crate) fn take(
     let (block, zero_from) = with_size_for(need(layout), |size| store.take(size, mode))?;
     claim(block, mode);
     // SAFETY: the block is new, claimed and large enough.
-    let chunk = unsafe { place(block, layout.align()) };
+    let chunk = unsafe { place(block, layout) };
     if own(&block).may_be_spare {
         take_ahead(store, block.size());
     }

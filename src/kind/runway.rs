@@ -39,7 +39,7 @@ pub(super) struct Runway {
     /// The size of one block that would have served between the last two resets, or 0.
     expected: Cell<u32>,
     /// `held` after the last reset, if that kept a block which is still the only one taken, or 0.
-    held_at_rest: Cell<u32>,
+    held_at_rest: Cell<usize>,
 }
 
 impl Runway {
@@ -119,9 +119,7 @@ impl Runway {
     #[inline]
     pub(super) unsafe fn reset(&self, store: &Store, owed: usize) {
         let room = match self.newest.get() {
-            Some(kept) if store.held() == self.held_at_rest.get() as usize && owed == 0 => {
-                kept.room()
-            }
+            Some(kept) if store.held() == self.held_at_rest.get() && owed == 0 => kept.room(),
             _ if store.held() == MIN_BLOCK && owed == 0 => store.home_room(),
             // SAFETY: the caller's promise.
             _ => unsafe { self.give_blocks(store, owed) },
@@ -145,7 +143,7 @@ impl Runway {
         let given = unsafe { store.give_all(keep) };
         self.newest.set(keep);
         if keep.is_some() {
-            self.held_at_rest.set(store.held() as u32);
+            self.held_at_rest.set(store.held());
         } else {
             self.forget_blocks(if is_modest && taken > 0 { taken.next_power_of_two() } else { 0 });
         }

@@ -9,7 +9,7 @@
 //! 3. `account` and `pool` are uncounted copies of handles that this context or an ancestor owns,
 //!    as its [`Tie`] says. An ancestor outlives its descendants.
 
-use std::{cell::Cell, mem::ManuallyDrop, ops::Range, ptr::NonNull};
+use std::{cell::Cell, hint, mem::ManuallyDrop, ops::Range, ptr::NonNull};
 
 use super::{
     Visit,
@@ -94,8 +94,20 @@ fn charged<'a, T>(
 }
 
 impl Store {
+    /// The fast path of [`Self::take_home`]: a block from the thread's cache, for a routine charge.
+    #[inline(always)]
+    pub(crate) fn take_home_at_hand(account: Option<&Account>, pool: &Pool) -> Option<usize> {
+        let home = pool.take_at_hand(BlockSize::MIN)?;
+        if account.is_none_or(|account| account.charge_routinely(MIN_BLOCK)) {
+            return Some(home);
+        }
+        hint::cold_path();
+        // SAFETY: the pool has just given us the block.
+        unsafe { pool.give(home, BlockSize::MIN) };
+        None
+    }
+
     /// Takes and charges the home block of a new context, and returns its address.
-    #[inline]
     pub(crate) fn take_home<'a>(
         account: Option<&'a Account>,
         pool: &Pool,
@@ -155,8 +167,14 @@ impl Store {
     /// Takes `count` blocks for one charge, or as many as the pool has, and passes each to `keep`.
     pub(super) fn take_several(&self, size: BlockSize, count: usize, keep: impl Fn(Block)) {
         let missing = charged(self.account(), count * size.bytes(), Mode::Optional, || {
-            let blocks = (0..count).map_while(|_| self.take_charged(size, Mode::Optional).ok());
-            Ok(count - blocks.map(|(block, _)| keep(block)).count())
+            let mut missing = count;
+            self.pool.take_run(size, count, |addr| {
+                // SAFETY: the pool has just given us the block.
+                keep(unsafe { self.adopt(addr, size) });
+                missing -= 1;
+            });
+            let rest = (0..missing).map_while(|_| self.take_charged(size, Mode::Optional).ok());
+            Ok(missing - rest.map(|(block, _)| keep(block)).count())
         });
         self.release(missing.unwrap_or(0) * size.bytes());
     }
@@ -240,10 +258,9 @@ impl Store {
     #[inline]
     pub(crate) unsafe fn give_all(&self, keep: Option<Block>) -> usize {
         self.spare.set(None);
-        for block in self.blocks.drain(Block::links).filter(|&block| Some(block) != keep) {
-            // SAFETY: the caller's promise, and `drain` has read the block's link.
-            unsafe { self.pool.give(block.addr(), block.size()) };
-        }
+        let blocks = self.blocks.drain(Block::links).filter(|&block| Some(block) != keep);
+        // SAFETY: the caller's promise, and `drain` reads a block's link before it yields the block.
+        unsafe { self.pool.give_all(blocks.map(|block| (block.addr(), block.size()))) };
         let mut held = MIN_BLOCK;
         if let Some(block) = keep {
             self.blocks.push(block, Block::links);

@@ -26,10 +26,16 @@ use crate::{
     sync::{AtomicUsize, Mutex, MutexGuard, Ordering::Relaxed, lock},
 };
 
-pub(super) const SHARDS: usize = if cfg!(memctx_loom) { 2 } else { 16 };
+pub(super) const SHARDS: usize = if cfg!(memctx_loom) { 2 } else { usize::BITS as usize };
 
 /// A shard draws this much allowance ahead, so that it seldom touches the shared counter.
 const ALLOWANCE_STEP: usize = 1 << 20;
+
+/// The most blocks that are given back for one taking of a lock.
+const RUN: usize = 64;
+
+/// The most that one theft from another shard brings over.
+const STEAL: usize = 1 << 20;
 
 /// Keeps a value off its neighbours' cache lines.
 #[repr(align(128))]
@@ -44,6 +50,8 @@ pub(super) struct Cache {
     drawn: AtomicUsize,
     cap: AtomicUsize,
     misses: AtomicUsize,
+    /// Hits in thread caches. Shards count their own.
+    thread_hits: AtomicU64,
     returned: AtomicU64,
     /// The clock's reading when blocks were last aged.
     second: AtomicUsize,
@@ -67,6 +75,7 @@ impl Cache {
             drawn: AtomicUsize::new(0),
             cap: AtomicUsize::new(cap),
             misses: AtomicUsize::new(0),
+            thread_hits: AtomicU64::new(0),
             returned: AtomicU64::new(0),
             second: AtomicUsize::new(clock()),
             generation: AtomicUsize::new(0),
@@ -82,7 +91,8 @@ impl Cache {
 
     fn opened(&self) -> impl Iterator<Item = usize> + use<> {
         let opened = self.opened.load(Relaxed);
-        (0..SHARDS).filter(move |index| opened & (1 << index) != 0)
+        let span = (usize::BITS - opened.leading_zeros()) as usize;
+        (0..span).filter(move |index| opened & (1 << index) != 0)
     }
 
     #[inline]
@@ -100,13 +110,34 @@ impl Cache {
         let mut shard = self.shard(own);
         let (found, due) = (shard.take(size, now), shard.pace.is_due_after(size));
         drop(shard);
-        let found = found.or_else(|| {
-            self.opened().filter(|&i| i != own).find_map(|i| self.shard(i).take(size, now))
-        });
+        let found = found.or_else(|| self.steal(own, size, now));
         if due || found.is_none() {
             self.tick();
         }
         found
+    }
+
+    /// Takes a block from another shard, and brings more over so that the next requests need not.
+    #[inline(never)]
+    fn steal(&self, own: usize, size: BlockSize, now: usize) -> Option<usize> {
+        let class = size.class()?;
+        let rob = |mut other: MutexGuard<'_, Shard>| {
+            let addr = other.take(size, now)?;
+            let count = (STEAL / size.bytes()).min(other.len(class) / 2);
+            other.allowance -= (count + 1) * size.bytes();
+            self.undraw((count + 1) * size.bytes());
+            Some((addr, other.evict(class, count)))
+        };
+        // A busy shard's thread may have lost its core, so waiting for one comes last.
+        let others = || self.opened().filter(|&index| index != own);
+        let (addr, more) = others()
+            .find_map(|index| rob(self.shards[index].0.try_lock().ok()?))
+            .or_else(|| others().find_map(|index| rob(self.shard(index))))?;
+        while let Some(addr) = more.pop() {
+            // SAFETY: the block has just left the list for this size, which owned it.
+            unsafe { self.give(addr, size) };
+        }
+        Some(addr)
     }
 
     /// Adds `bytes` to the total for the memory that `obtain` gets from the source.
@@ -177,6 +208,40 @@ impl Cache {
         unsafe { self.return_to_source(addr, size) };
     }
 
+    /// Gives back many blocks, taking the lock once for each run of them.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::give`], for each block. `blocks` runs no code that uses this cache.
+    pub(super) unsafe fn give_all(&self, mut blocks: impl Iterator<Item = (usize, BlockSize)>) {
+        while let Some((addr, size)) = blocks.next() {
+            // SAFETY: the caller's promise. This also renews the allowance, and keeps time.
+            unsafe { self.give(addr, size) };
+            if self.excess(0) > 0 {
+                continue;
+            }
+            let now = self.misses.load(Relaxed);
+            let mut shard = self.shard(local::shard());
+            // SAFETY: the caller's promise.
+            let left = blocks
+                .by_ref()
+                .take(RUN)
+                .find(|&(addr, size)| !unsafe { shard.keep(addr, size, now) });
+            drop(shard);
+            if let Some((addr, size)) = left {
+                // SAFETY: the caller's promise; the shard did not take the block.
+                unsafe { self.give(addr, size) };
+            }
+        }
+    }
+
+    /// Up to `count` blocks, if this thread's shard has them, for one taking of the lock.
+    pub(super) fn take_run(&self, size: BlockSize, count: usize, mut keep: impl FnMut(usize)) {
+        let now = self.misses.load(Relaxed);
+        let mut shard = self.shard(local::shard());
+        std::iter::from_fn(|| shard.take(size, now)).take(count).for_each(&mut keep);
+    }
+
     #[cold]
     fn extend_allowance(&self, index: usize, bytes: usize) -> bool {
         let step = ALLOWANCE_STEP.min(self.cap.load(Relaxed) / 64);
@@ -213,22 +278,30 @@ impl Cache {
         if bytes > self.cap() {
             return false;
         }
-        while !self.draw(bytes) {
+        if self.draw(bytes) {
+            return true;
+        }
+        loop {
+            self.reclaim_allowances();
+            if self.draw(bytes) {
+                return true;
+            }
             if !self.evict(bytes, self.misses.load(Relaxed)) {
-                return self.draw(bytes);
+                return false;
             }
         }
-        true
     }
 
-    /// Takes back unused allowances, and evicts about `bytes` of the class that has waited longest,
-    /// if it was last used before `before`. `false` if there is no such class.
+    /// Takes back the allowances that no block uses.
+    fn reclaim_allowances(&self) {
+        self.undraw(self.opened().map(|index| self.shard(index).shed_allowance()).sum());
+    }
+
+    /// Evicts about `bytes` of the class that has waited longest, if it was last used before
+    /// `before`. `false` if there is no such class.
     fn evict(&self, bytes: usize, before: usize) -> bool {
-        let stalest = |index| {
-            let mut shard = self.shard(index);
-            self.undraw(shard.shed_allowance());
-            shard.stalest().map(|(last_used, class)| (last_used, index, class))
-        };
+        let stalest =
+            |index| self.shard(index).stalest().map(|(last_used, class)| (last_used, index, class));
         let Some((last_used, index, class)) = self.opened().filter_map(stalest).min() else {
             return false;
         };
@@ -326,7 +399,7 @@ impl Cache {
 
     pub(super) fn set_cap(&self, bytes: usize) {
         self.cap.store(bytes, Relaxed);
-        self.evict(0, 0);
+        self.reclaim_allowances();
         self.evict_while(|| self.drawn.load(Relaxed).saturating_sub(bytes));
     }
 
@@ -345,14 +418,15 @@ impl Cache {
     }
 
     pub(super) fn count_hits(&self, hits: u64) {
-        self.shard(local::shard()).hits += hits;
+        self.thread_hits.fetch_add(hits, Relaxed);
     }
 
     pub(super) fn stats(&self) -> PoolStats {
-        let (cached, hits) = (0..SHARDS).fold((0, 0), |(cached, hits), index| {
-            let shard = self.shard(index);
-            (cached + shard.cached, hits + shard.hits)
-        });
+        let (cached, hits) =
+            self.opened().fold((0, self.thread_hits.load(Relaxed)), |(cached, hits), index| {
+                let shard = self.shard(index);
+                (cached + shard.cached, hits + shard.hits)
+            });
         PoolStats {
             in_use: self.total.load(Relaxed).saturating_sub(cached),
             cached,

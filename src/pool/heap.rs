@@ -83,7 +83,7 @@ impl Heap {
         // A process that has filled one huge page's worth will probably fill the next.
         if self.taken + len > HUGE_PAGE {
             for (bit, stretch) in stretches(offset, len) {
-                if mapping.region.is_free(stretch.clone()) {
+                if mapping.huge & bit == 0 && mapping.region.is_free(stretch.clone()) {
                     os::use_huge_pages(mapping.base + stretch.start, HUGE_PAGE, true);
                     mapping.huge |= bit;
                 }
@@ -98,9 +98,11 @@ impl Heap {
         let region = Box::try_new(Region::EMPTY).ok()?;
         self.mappings.try_reserve(1).ok()?;
         let base = os::map(REGION)?;
-        os::use_huge_pages(base, REGION, false);
+        let is_huge = self.taken > HUGE_PAGE;
+        os::use_huge_pages(base, REGION, is_huge);
+        let huge = if is_huge { u32::MAX } else { 0 };
         let index = self.mappings.partition_point(|mapping| mapping.base > base);
-        self.mappings.insert(index, Mapping { base, huge: 0, region });
+        self.mappings.insert(index, Mapping { base, huge, region });
         Some(index)
     }
 }

@@ -100,7 +100,7 @@ pub(super) fn take(size: BlockSize) -> Option<usize> {
 ///
 /// The caller owns the block, which the global pool gave with this size, and gives it up if this
 /// returns `true`.
-#[inline]
+#[inline(always)]
 pub(super) unsafe fn give(addr: usize, size: BlockSize) -> bool {
     let Some(class) = size.class().filter(|_| size.bytes() <= MAX_BLOCK) else { return false };
     let give = |local: &Local| {

@@ -25,7 +25,7 @@ mod source;
 mod tests;
 
 use std::{
-    fmt,
+    fmt, iter,
     sync::{Arc, LazyLock},
 };
 
@@ -174,12 +174,18 @@ impl Pool {
     /// Takes a block, poisoned throughout. `overdraft` lets it pass the limit.
     #[inline]
     pub(crate) fn take(&self, size: BlockSize, overdraft: bool) -> Result<Taken, Shortage> {
-        let taken = match self.0.is_none().then(|| local::take(size)).flatten() {
+        let taken = match self.take_at_hand(size) {
             Some(addr) => Taken { addr, zero_from: size.bytes() },
             None => self.take_shared(size, overdraft)?,
         };
         sanitizer::poison(taken.addr, size.bytes());
         Ok(taken)
+    }
+
+    /// Takes a block if this thread's cache has one. It is poisoned but for its first word.
+    #[inline(always)]
+    pub(crate) fn take_at_hand(&self, size: BlockSize) -> Option<usize> {
+        self.0.is_none().then(|| local::take(size)).flatten()
     }
 
     #[inline(never)]
@@ -196,7 +202,7 @@ impl Pool {
     /// # Safety
     ///
     /// The caller owns the block at `addr`, which this pool gave with this size, and is done with it.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn give(&self, addr: usize, size: BlockSize) {
         sanitizer::poison(addr, size.bytes());
         // SAFETY: the caller's promise. Thread caches get only the global pool's blocks.
@@ -214,6 +220,33 @@ impl Pool {
     unsafe fn give_shared(&self, addr: usize, size: BlockSize) {
         // SAFETY: the caller's promise.
         unsafe { self.cache().give(addr, size) }
+    }
+
+    /// Gives back many blocks. Each taking of a lock waits for the processor's pending stores, so
+    /// those that the thread's cache has no room for go in runs.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::give`], for each block. `blocks` does not use any pool.
+    #[inline]
+    pub(crate) unsafe fn give_all(&self, blocks: impl Iterator<Item = (usize, BlockSize)>) {
+        let mut blocks = blocks.inspect(|&(addr, size)| sanitizer::poison(addr, size.bytes()));
+        // SAFETY: the caller's promise. Thread caches get only the global pool's blocks.
+        unsafe {
+            if let Some(first) =
+                blocks.find(|&(addr, size)| self.0.is_some() || !local::give(addr, size))
+            {
+                self.cache().give_all(iter::once(first).chain(blocks));
+            }
+        }
+    }
+
+    /// Takes up to `count` cached blocks at once. `keep` does not use any pool.
+    pub(crate) fn take_run(&self, size: BlockSize, count: usize, mut keep: impl FnMut(usize)) {
+        self.cache().take_run(size, count, |addr| {
+            sanitizer::poison(addr, size.bytes());
+            keep(addr);
+        });
     }
 
     /// Whether [`Self::resize`] applies, so that the old and the new block never coexist.

@@ -105,6 +105,10 @@ impl Shard {
         true
     }
 
+    pub(super) fn len(&self, class: usize) -> usize {
+        self.classes.get(class).map_or(0, |class| class.len)
+    }
+
     /// Which classes have blocks. An empty one has no idle blocks to age.
     pub(super) fn stocked(&self) -> [bool; CLASSES] {
         std::array::from_fn(|index| self.classes.get(index).is_some_and(|class| class.len > 0))
