@@ -58,6 +58,8 @@ impl Host {
     #[inline(never)]
     pub(super) fn draw(&self, bytes: usize, mode: Mode) -> bool {
         match mode {
+            // No such memory can exist, and a host's own sums might wrap.
+            Mode::Strict | Mode::Optional if bytes > isize::MAX as usize => false,
             Mode::Strict | Mode::Optional => contain(|| self.0.try_grow(bytes)) == Some(true),
             Mode::Overdraft => {
                 contain(|| self.0.force_grow(bytes));

@@ -28,11 +28,9 @@ struct Prefix {
     size: BlockSize,
 }
 
-#[repr(C)]
-struct Header<T> {
-    prefix: Prefix,
-    extra: T,
-}
+/// Where the kind's own part of a header starts.
+const EXTRA: usize = 32;
+const _: () = assert!(size_of::<Prefix>() <= EXTRA);
 
 /// The address of a block that a context holds.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -96,10 +94,22 @@ impl Block {
     /// No reference from [`Self::extra`] is in use.
     #[inline]
     pub(super) unsafe fn set_extra<T>(self, extra: T) {
-        const { assert!(size_of::<Header<T>>() <= BLOCK_HEADER) };
-        sanitizer::unpoison(self.addr(), size_of::<Header<T>>());
+        // SAFETY: the caller's promise.
+        unsafe { self.set_extra_at(0, extra) }
+    }
+
+    /// Like [`Self::set_extra`], but `shift` bytes further on.
+    ///
+    /// # Safety
+    ///
+    /// `shift` is a multiple of the header's size, and no chunk starts before that plus one header.
+    /// No reference from [`Self::extra_at`] is in use.
+    #[inline]
+    pub(super) unsafe fn set_extra_at<T>(self, shift: usize, extra: T) {
+        const { assert!(size_of::<T>() <= BLOCK_HEADER - EXTRA && align_of::<T>() <= EXTRA) };
+        sanitizer::unpoison(self.addr() + shift + EXTRA, size_of::<T>());
         // SAFETY: invariants 1 and 2, and the caller's promise.
-        unsafe { (&raw mut (*raw::pointer::<Header<T>>(self.addr()).as_ptr()).extra).write(extra) };
+        unsafe { raw::pointer(self.addr() + shift + EXTRA).write(extra) };
     }
 
     /// # Safety
@@ -107,8 +117,17 @@ impl Block {
     /// [`Self::set_extra`] was called with this `T`.
     #[inline(always)]
     pub(super) unsafe fn extra<T>(&self) -> &T {
+        // SAFETY: the caller's promise.
+        unsafe { self.extra_at(0) }
+    }
+
+    /// # Safety
+    ///
+    /// [`Self::set_extra_at`] was called with this `shift` and `T`.
+    #[inline(always)]
+    pub(super) unsafe fn extra_at<T>(&self, shift: usize) -> &T {
         // SAFETY: invariants 1 and 2, and the caller's promise.
-        unsafe { &raw::pointer::<Header<T>>(self.addr()).as_ref().extra }
+        unsafe { raw::pointer(self.addr() + shift + EXTRA).as_ref() }
     }
 }
 

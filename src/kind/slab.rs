@@ -6,7 +6,7 @@
 //!
 //! # Invariants
 //!
-//! 1. Every aligned block of the store has a [`Slots`] in its header, or is a reserve.
+//! 1. Every aligned block of the store has a [`Slots`] before its first slot, or is a reserve.
 //! 2. `hand`, and a block's `free`, is 0 or a free slot whose first word is the next. `fresh` is
 //!    slots that have never been used.
 //! 3. A block in bucket `b` has `threshold(b) - countdown` slots on its `free` list, and its
@@ -31,6 +31,8 @@ use crate::{
 const PARTIAL: usize = 4;
 /// By default a block is large enough for this many slots, if any block is.
 const MIN_SLOTS: usize = 8;
+const SMALL_SLOT: usize = 256;
+const MAX_STAGGER: usize = 1 << 10;
 
 /// The kind for chunks of one size, freed in any order: the nodes of a tree, a list or a cache.
 ///
@@ -85,16 +87,6 @@ struct Slots {
     links: Links,
 }
 
-#[inline(always)]
-fn slots(block: &Block) -> &Slots {
-    // SAFETY: invariant 1: this module passes only aligned blocks that are not reserves.
-    unsafe { block.extra() }
-}
-
-fn bucket_links(block: &Block) -> &Links {
-    &slots(block).links
-}
-
 #[repr(C)]
 #[allow(missing_debug_implementations)]
 pub struct SlabState {
@@ -104,6 +96,8 @@ pub struct SlabState {
     slot_size: usize,
     slot_align: usize,
     block_mask: usize,
+    stagger_shift: u32,
+    stagger_mask: u32,
 
     block_size: BlockSize,
     /// Slots in a block. They end where it does, which aligns them.
@@ -113,6 +107,35 @@ pub struct SlabState {
 }
 
 impl SlabState {
+    /// How far into a block its [`Slots`] is shifted. Blocks are aligned to their size, so headers
+    /// at one offset would all share a set or two of the processor's caches, and frees in random
+    /// order would miss on each.
+    #[inline(always)]
+    fn stagger(&self, block: &Block) -> usize {
+        (block.addr() >> self.stagger_shift) & self.stagger_mask as usize
+    }
+
+    #[inline(always)]
+    fn slots<'b>(&self, block: &'b Block) -> &'b Slots {
+        // SAFETY: invariant 1: this module passes only aligned blocks that are not reserves.
+        unsafe { block.extra_at(self.stagger(block)) }
+    }
+
+    fn bucket_links(&self) -> impl Fn(&Block) -> &Links + Copy {
+        |block| &self.slots(block).links
+    }
+
+    /// Gives a block the header of one with no slot on its free list.
+    ///
+    /// # Safety
+    ///
+    /// `block` is ours and on no list, and no reference to its header is in use.
+    unsafe fn mark_full(&self, block: Block) {
+        let full = Slots { countdown: Cell::new(1), ..Slots::default() };
+        // SAFETY: the caller's promise, and `new` leaves room for the stagger before the slots.
+        unsafe { block.set_extra_at(self.stagger(&block), full) }
+    }
+
     /// The number of free slots at which a block leaves `bucket`.
     fn threshold(&self, bucket: usize) -> usize {
         (self.capacity * bucket / PARTIAL).max(1)
@@ -125,16 +148,16 @@ impl SlabState {
     /// `block` is one of ours, and keeps invariant 3 but for its countdown.
     #[inline(never)]
     unsafe fn promote(&self, store: &Store, block: Block) {
-        let from = slots(&block).bucket.get() as usize;
+        let from = self.slots(&block).bucket.get() as usize;
         if from > 0 {
-            self.partial[from - 1].remove(block, bucket_links);
+            self.partial[from - 1].remove(block, self.bucket_links());
         }
         let free = self.threshold(from);
         match (from + 1..=PARTIAL).find(|&bucket| self.threshold(bucket) > free) {
             Some(to) => {
-                slots(&block).bucket.set(to as u32);
-                slots(&block).countdown.set((self.threshold(to) - free) as u32);
-                self.partial[to - 1].push(block, bucket_links);
+                self.slots(&block).bucket.set(to as u32);
+                self.slots(&block).countdown.set((self.threshold(to) - free) as u32);
+                self.partial[to - 1].push(block, self.bucket_links());
             }
             // SAFETY: every slot is on its free list, so none is live or in the hand.
             None => unsafe { self.reserve.put(store, block) },
@@ -171,7 +194,7 @@ impl SlabState {
         // SAFETY: the caller's promise, and blocks are aligned to their size.
         unsafe {
             let block = Block::at(slot & self.block_mask);
-            let slots = slots(&block);
+            let slots = self.slots(&block);
             raw::write_word(slot, slots.free.replace(slot));
             let countdown = slots.countdown.get() - 1;
             slots.countdown.set(countdown);
@@ -190,11 +213,6 @@ impl SlabState {
     }
 }
 
-/// The header of a block with no slot on its free list.
-fn full() -> Slots {
-    Slots { countdown: Cell::new(1), ..Slots::default() }
-}
-
 // SAFETY: a slot is on one list or in `fresh` exactly while it is free, and a block is retired only
 // when all its slots are on its own list.
 unsafe impl State for SlabState {
@@ -209,13 +227,23 @@ unsafe impl State for SlabState {
             let fitting = BlockSize::aligned(wanted.max(DEFAULT_BLOCK));
             if slots_in(fitting) >= MIN_SLOTS { fitting } else { BlockSize::aligned(DEFAULT_BLOCK) }
         });
-        let capacity = slots_in(block_size);
+        // Small slots give up some room to the stagger. Others lend it what they leave unused.
+        let bytes = block_size.bytes();
+        let front = if size <= SMALL_SLOT {
+            (bytes / 32).clamp(BLOCK_HEADER, MAX_STAGGER)
+        } else {
+            BLOCK_HEADER
+        };
+        let capacity = (bytes - front) / size;
+        let stagger_room = (bytes - capacity * size).min(MAX_STAGGER);
         Self {
             hand: Cell::new(0),
             fresh: Span::default(),
             slot_size: if capacity == 0 { 0 } else { size },
             slot_align: 1 << size.trailing_zeros(),
-            block_mask: !(block_size.bytes() - 1),
+            block_mask: !(bytes - 1),
+            stagger_shift: (bytes / BLOCK_HEADER).ilog2(),
+            stagger_mask: (1 << stagger_room.ilog2()) - BLOCK_HEADER as u32,
             block_size,
             capacity,
             partial: Default::default(),
@@ -247,13 +275,13 @@ unsafe impl State for SlabState {
             }
             // The hand is empty, and nothing runs between that test and its being filled.
             if let Some((list, block)) = self.partial.iter().find_map(|l| Some((l, l.first()?))) {
-                list.remove(block, bucket_links);
-                self.hand.set(slots(&block).free.get());
+                list.remove(block, self.bucket_links());
+                self.hand.set(self.slots(&block).free.get());
                 // SAFETY: no reference to the header is in use.
-                unsafe { block.set_extra(full()) };
+                unsafe { self.mark_full(block) };
             } else if let Some(block) = self.reserve.take() {
                 // SAFETY: as above.
-                unsafe { block.set_extra(full()) };
+                unsafe { self.mark_full(block) };
                 let end = block.room().end;
                 self.fresh.replace(end - self.capacity * self.slot_size..end);
             } else {
@@ -290,8 +318,8 @@ unsafe impl State for SlabState {
     fn visit_free(&self, _: &Store, visit: Visit<'_>) -> usize {
         visit(self.fresh.room().start, self.fresh.room().len());
         self.visit_list(self.hand.get(), visit);
-        for block in self.partial.iter().flat_map(|list| list.iter(bucket_links)) {
-            self.visit_list(slots(&block).free.get(), visit);
+        for block in self.partial.iter().flat_map(|list| list.iter(self.bucket_links())) {
+            self.visit_list(self.slots(&block).free.get(), visit);
         }
         self.reserve.iter().for_each(|block| visit(block.room().start, block.room().len()));
         0

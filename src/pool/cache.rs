@@ -11,13 +11,16 @@
 //!    more than its allowance. It rises only within `cap`.
 //! 3. A thread holds at most one shard's lock.
 
-use std::sync::atomic::AtomicU64;
+use std::{
+    sync::atomic::{AtomicU32, AtomicU64},
+    time::Duration,
+};
 
 use super::{
     BlockSize, PoolStats, Shortage, Taken,
     list::List,
     local,
-    shard::Shard,
+    shard::{Now, Shard},
     size::CLASSES,
     source::{self, Source},
 };
@@ -53,20 +56,21 @@ pub(super) struct Cache {
     /// Hits in thread caches. Shards count their own.
     thread_hits: AtomicU64,
     returned: AtomicU64,
-    /// The clock's reading when blocks were last aged.
+    /// The second in which blocks were last aged.
     second: AtomicUsize,
+    millis: AtomicU32,
     /// Rises whenever thread caches should empty themselves.
     generation: AtomicUsize,
     pub(super) source: Source,
-    clock: fn() -> usize,
+    clock: fn() -> Duration,
 }
 
 impl Cache {
     pub(super) fn new(source: Source, cap: usize) -> Self {
-        Self::with_clock(source, cap, source::seconds)
+        Self::with_clock(source, cap, source::time)
     }
 
-    pub(super) fn with_clock(source: Source, cap: usize, clock: fn() -> usize) -> Self {
+    pub(super) fn with_clock(source: Source, cap: usize, clock: fn() -> Duration) -> Self {
         Self {
             shards: std::array::from_fn(|_| Apart(Mutex::new(Shard::new()))),
             opened: AtomicUsize::new(0),
@@ -77,7 +81,8 @@ impl Cache {
             misses: AtomicUsize::new(0),
             thread_hits: AtomicU64::new(0),
             returned: AtomicU64::new(0),
-            second: AtomicUsize::new(clock()),
+            second: AtomicUsize::new(clock().as_secs() as usize),
+            millis: AtomicU32::new(clock().as_millis() as u32),
             generation: AtomicUsize::new(0),
             source,
             clock,
@@ -87,6 +92,11 @@ impl Cache {
     #[inline]
     fn shard(&self, index: usize) -> MutexGuard<'_, Shard> {
         lock(&self.shards[index % SHARDS].0)
+    }
+
+    #[inline]
+    fn now(&self) -> Now {
+        Now { misses: self.misses.load(Relaxed), millis: self.millis.load(Relaxed) }
     }
 
     fn opened(&self) -> impl Iterator<Item = usize> + use<> {
@@ -106,33 +116,41 @@ impl Cache {
     #[inline]
     fn take_cached(&self, size: BlockSize) -> Option<usize> {
         size.class()?;
-        let (own, now) = (local::shard(), self.misses.load(Relaxed));
+        let (own, now) = (local::shard(), self.now());
         let mut shard = self.shard(own);
         let (found, due) = (shard.take(size, now), shard.pace.is_due_after(size));
         drop(shard);
-        let found = found.or_else(|| self.steal(own, size, now));
-        if due || found.is_none() {
+        if due && found.is_some() {
             self.tick();
         }
-        found
+        found.or_else(|| self.steal(own, size))
     }
 
     /// Takes a block from another shard, and brings more over so that the next requests need not.
+    ///
+    /// While the cache has room for both, a thread that is working with these blocks keeps them.
+    /// Two that took each other's would end up with their blocks interleaved, which the processor's
+    /// prefetching turns into contention: each then runs a third slower.
     #[inline(never)]
-    fn steal(&self, own: usize, size: BlockSize, now: usize) -> Option<usize> {
-        let class = size.class()?;
-        let rob = |mut other: MutexGuard<'_, Shard>| {
-            let addr = other.take(size, now)?;
-            let count = (STEAL / size.bytes()).min(other.len(class) / 2);
+    fn steal(&self, own: usize, size: BlockSize) -> Option<usize> {
+        self.tick();
+        let (class, now) = (size.class()?, self.now());
+        let rob = |mut other: MutexGuard<'_, Shard>, even_if_working: bool| {
+            if !even_if_working && other.is_working_with(class, now) {
+                return None;
+            }
+            let addr = other.surrender(size, now)?;
+            let count = (STEAL / size.bytes()).min(other.len(class));
             other.allowance -= (count + 1) * size.bytes();
             self.undraw((count + 1) * size.bytes());
             Some((addr, other.evict(class, count)))
         };
         // A busy shard's thread may have lost its core, so waiting for one comes last.
         let others = || self.opened().filter(|&index| index != own);
+        let is_crowded = self.drawn.load(Relaxed) > self.cap() / 2 || self.excess(size.bytes()) > 0;
         let (addr, more) = others()
-            .find_map(|index| rob(self.shards[index].0.try_lock().ok()?))
-            .or_else(|| others().find_map(|index| rob(self.shard(index))))?;
+            .find_map(|index| rob(self.shards[index].0.try_lock().ok()?, false))
+            .or_else(|| others().find_map(|index| rob(self.shard(index), is_crowded)))?;
         while let Some(addr) = more.pop() {
             // SAFETY: the block has just left the list for this size, which owned it.
             unsafe { self.give(addr, size) };
@@ -188,7 +206,7 @@ impl Cache {
     pub(super) unsafe fn give(&self, addr: usize, size: BlockSize) {
         let own = local::shard();
         while size.class().is_some() && self.excess(0) == 0 {
-            let now = self.misses.load(Relaxed);
+            let now = self.now();
             let mut shard = self.shard(own);
             // SAFETY: the caller's promise.
             if unsafe { shard.keep(addr, size, now) } {
@@ -220,7 +238,7 @@ impl Cache {
             if self.excess(0) > 0 {
                 continue;
             }
-            let now = self.misses.load(Relaxed);
+            let now = self.now();
             let mut shard = self.shard(local::shard());
             // SAFETY: the caller's promise.
             let left = blocks
@@ -237,7 +255,7 @@ impl Cache {
 
     /// Up to `count` blocks, if this thread's shard has them, for one taking of the lock.
     pub(super) fn take_run(&self, size: BlockSize, count: usize, mut keep: impl FnMut(usize)) {
-        let now = self.misses.load(Relaxed);
+        let now = self.now();
         let mut shard = self.shard(local::shard());
         std::iter::from_fn(|| shard.take(size, now)).take(count).for_each(&mut keep);
     }
@@ -383,7 +401,11 @@ impl Cache {
 
     /// Ages the cache by the time that has passed.
     pub(super) fn tick(&self) {
-        let (last, now) = (self.second.load(Relaxed), (self.clock)());
+        let time = (self.clock)();
+        if self.millis.load(Relaxed) != time.as_millis() as u32 {
+            self.millis.store(time.as_millis() as u32, Relaxed);
+        }
+        let (last, now) = (self.second.load(Relaxed), time.as_secs() as usize);
         if now > last && self.second.compare_exchange(last, now, Relaxed, Relaxed).is_ok() {
             self.sweep(|shard, class| shard.decay(class, now - last));
         }

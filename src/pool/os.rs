@@ -1,6 +1,6 @@
 //! Linux's calls for memory and time.
 
-use std::ptr;
+use std::{ptr, time::Duration};
 
 use libc::c_void;
 
@@ -22,12 +22,12 @@ pub(super) fn page_size() -> usize {
 }
 
 /// The coarse clock takes a fifth of the time of the precise one.
-pub(super) fn coarse_seconds() -> usize {
+pub(super) fn coarse_time() -> Duration {
     // SAFETY: zeroes are a valid `timespec`, which the call only writes to.
     unsafe {
         let mut now: libc::timespec = std::mem::zeroed();
         libc::clock_gettime(libc::CLOCK_MONOTONIC_COARSE, &mut now);
-        now.tv_sec as usize
+        Duration::new(now.tv_sec as u64, now.tv_nsec as u32)
     }
 }
 

@@ -8,6 +8,18 @@ use super::{BlockSize, list::List, size::CLASSES};
 /// A block goes back once it has been idle for this many whole seconds.
 pub(super) const IDLE_SECONDS: usize = 4;
 
+/// A class that a thread has asked for in this many milliseconds is part of its working set.
+const WORKING_MILLIS: u32 = 10;
+
+/// The present, by two clocks that need only a load to read.
+#[derive(Clone, Copy)]
+pub(super) struct Now {
+    /// The pool's count of misses.
+    pub(super) misses: usize,
+    /// The time when the pool last looked, wrapping.
+    pub(super) millis: u32,
+}
+
 /// Tells when enough has happened that the clock is worth reading.
 #[derive(Clone, Copy)]
 pub(super) struct Pace(usize);
@@ -35,8 +47,10 @@ struct Class {
     len: usize,
     /// `idle[n]` blocks have gone untouched in this second and the `n` before it.
     idle: [usize; IDLE_SECONDS],
-    /// The pool's count of misses when the class was last used, as a clock that needs no reading.
+    /// The pool's count of misses when the class was last used.
     last_used: usize,
+    /// The millisecond in which the shard's own threads last asked for the class.
+    last_wanted: Option<u32>,
 }
 
 impl Class {
@@ -77,11 +91,27 @@ impl Shard {
         !self.classes.is_empty()
     }
 
+    /// Takes a block for one of the shard's own threads.
     #[inline]
-    pub(super) fn take(&mut self, size: BlockSize, now: usize) -> Option<usize> {
+    pub(super) fn take(&mut self, size: BlockSize, now: Now) -> Option<usize> {
+        self.classes.get_mut(size.class()?)?.last_wanted = Some(now.millis);
+        self.surrender(size, now)
+    }
+
+    pub(super) fn is_working_with(&self, class: usize, now: Now) -> bool {
+        let last_wanted = self.classes.get(class).and_then(|class| class.last_wanted);
+        // Another thread's `now` may be a little later than ours.
+        last_wanted.is_some_and(|then| {
+            (now.millis.wrapping_sub(then) as i32).unsigned_abs() <= WORKING_MILLIS
+        })
+    }
+
+    /// Takes a block for any thread.
+    #[inline]
+    pub(super) fn surrender(&mut self, size: BlockSize, now: Now) -> Option<usize> {
         let class = self.classes.get_mut(size.class()?)?;
         let addr = class.pop()?;
-        class.last_used = now;
+        class.last_used = now.misses;
         self.cached -= size.bytes();
         self.hits += 1;
         Some(addr)
@@ -93,14 +123,14 @@ impl Shard {
     ///
     /// The caller owns the block, which has this size, and gives it up if this returns `true`.
     #[inline]
-    pub(super) unsafe fn keep(&mut self, addr: usize, size: BlockSize, now: usize) -> bool {
+    pub(super) unsafe fn keep(&mut self, addr: usize, size: BlockSize, now: Now) -> bool {
         let covered = size.bytes() <= self.allowance - self.cached;
         let class = size.class().and_then(|class| self.classes.get_mut(class));
         let Some(class) = class.filter(|_| covered) else { return false };
         // SAFETY: the caller's promise.
         unsafe { class.list.push(addr) };
         class.len += 1;
-        class.last_used = now;
+        class.last_used = now.misses;
         self.cached += size.bytes();
         true
     }

@@ -1,6 +1,9 @@
 //! Where a pool gets memory that it does not have.
 
-use std::alloc::{self, Layout};
+use std::{
+    alloc::{self, Layout},
+    time::Duration,
+};
 
 use super::{BlockSize, Taken};
 #[cfg(memctx_mmap)]
@@ -15,19 +18,19 @@ pub(super) enum Source {
     GlobalAllocator,
 }
 
-/// Whole seconds on a clock that never goes back.
-pub(super) fn seconds() -> usize {
+/// A clock that never goes back, good to a few milliseconds.
+pub(super) fn time() -> Duration {
     #[cfg(memctx_mmap)]
-    return os::coarse_seconds();
+    return os::coarse_time();
     #[cfg(all(not(memctx_mmap), not(memctx_loom)))]
     {
         use std::{sync::LazyLock, time::Instant};
         static START: LazyLock<Instant> = LazyLock::new(Instant::now);
-        START.elapsed().as_secs() as usize
+        START.elapsed()
     }
     // A model must do the same thing each time that it runs.
     #[cfg(memctx_loom)]
-    0
+    Duration::ZERO
 }
 
 fn layout(size: BlockSize) -> Layout {

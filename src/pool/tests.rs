@@ -1,6 +1,6 @@
 //! What the cache keeps as time passes, against an injected clock.
 
-use std::cell::Cell;
+use std::{cell::Cell, time::Duration};
 
 use super::{BlockSize, cache::Cache, shard::IDLE_SECONDS, source::Source};
 
@@ -12,7 +12,7 @@ const SMALL: usize = 4 << 10;
 const LARGE: usize = 256 << 10;
 
 fn cache() -> Cache {
-    Cache::with_clock(Source::best(), usize::MAX / 2, || NOW.get())
+    Cache::with_clock(Source::best(), usize::MAX / 2, || Duration::from_secs(NOW.get() as u64))
 }
 
 fn wait(seconds: usize) {

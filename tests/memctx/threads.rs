@@ -34,9 +34,10 @@ fn race(count: u64, work: impl Fn(SmallRng, usize) + Sync, watch: impl Fn() + Sy
 fn racing_requests_never_pass_a_limit_at_any_level() {
     let server = Account::new("server", Limit::hard(3 * MIB));
     let queries = [
-        server.child("plain", Limit::hard(2 * MIB)),
-        server.guaranteed_child("floored", Limit::hard(2 * MIB), MIB + 1).unwrap(),
+        server.child("plain", Limit::hard(3 * MIB)),
+        server.guaranteed_child("floored", Limit::hard(MIB + 100 * KIB), MIB + 1).unwrap(),
     ];
+    // The first query meets the server's limit before its own, and the second its own first.
     let accounts = [&server, &queries[0], &queries[1]];
     let work = |mut rng: SmallRng, thread: usize| {
         let query = &queries[thread % 2];
