@@ -82,7 +82,7 @@ def digest(case, rows):
     with duckdb.connect() as db:
         db.register("result", rows)
         query = f"SELECT count(*), sum(hash({', '.join(keys)}, {value})) FROM result"
-        return list(db.sql(query).fetchone())
+        return list(db.sql(query).fetchall()[0])
 
 
 def duckdb_sessions(table, limit, spill_dir):

@@ -139,11 +139,30 @@ impl Fixed for Decimal {
 pub struct Total;
 
 type SumAndCount = (Option<Decimal>, u64);
+/// Units, places and count, for the many totals that are small.
+type Short = (i32, u8, u8);
 
 impl Total {
     fn add((sum, count): &mut SumAndCount, (more, more_count): SumAndCount) {
         *sum = sum.zip(more).and_then(|(sum, more)| sum.checked_add(more));
         *count += more_count;
+    }
+
+    fn write((sum, count): SumAndCount, out: &mut impl Sink) {
+        let short =
+            |sum: Decimal| Some((sum.units.try_into().ok()?, sum.places, count.try_into().ok()?));
+        match sum.and_then::<Short, _>(short) {
+            Some(short) => out.write_fixed(short),
+            None => out.write_fixed((sum, count)),
+        }
+    }
+
+    fn read(piece: &[u8]) -> SumAndCount {
+        if piece.len() != Short::SIZE {
+            return Fixed::decode(piece);
+        }
+        let (units, places, count) = Short::decode(piece);
+        (Some(Decimal { units: units.into(), places }), count.into())
     }
 }
 
@@ -161,11 +180,11 @@ impl Aggregate for Total {
     }
 
     fn save<A: Allocator + Copy>(&self, total: &SumAndCount, out: &mut impl Sink) {
-        out.write_fixed(*total);
+        Self::write(*total, out);
     }
 
     fn merge<A: Allocator + Copy>(&self, total: &mut SumAndCount, piece: &[u8]) {
-        Self::add(total, Fixed::decode(piece));
+        Self::add(total, Self::read(piece));
     }
 
     fn output<A: Allocator + Copy>(&self, total: &SumAndCount) -> Result<SumAndCount, Error> {
@@ -177,6 +196,6 @@ impl Aggregate for Total {
     }
 
     fn save_input(&self, value: Decimal, out: &mut impl Sink) {
-        out.write_fixed((Some(value), 1u64));
+        Self::write((Some(value), 1), out);
     }
 }

@@ -52,7 +52,7 @@ impl Aggregate for Count {
         true
     }
 
-    #[inline]
+    #[inline(always)]
     fn save_input(&self, (): (), out: &mut impl Sink) {
         out.write(&[]);
     }

@@ -63,7 +63,7 @@ macro_rules! append_entries {
             true
         }
 
-        #[inline]
+        #[inline(always)]
         fn save_input(&self, value: Self::Input<'_>, out: &mut impl Sink) {
             out.put(self.entry(value));
         }

@@ -75,6 +75,10 @@ impl Budget {
         self.table.limit().hard_bytes().unwrap_or(usize::MAX)
     }
 
+    pub(super) fn table_is_over(&self) -> bool {
+        self.table.used() > self.table_limit()
+    }
+
     pub(super) fn pages_are_over(&self) -> bool {
         self.pages.limit().hard_bytes().is_some_and(|limit| self.pages.used() > limit)
     }

@@ -141,11 +141,12 @@ impl<C: KeyCodec, G: Aggregate> Engine<C, G> {
             && typical >= fanout
         {
             self.start_level(fanout)?;
-            self.budget.split(0);
+            self.budget.split(self.budget.table.used());
             self.bypass = usize::MAX;
             return Ok(());
         }
         self.budget.favour_table(false);
+        self.table.take_if(|_| self.budget.table_is_over());
         let expected = (typical + typical / 4).min(self.affordable_groups());
         self.sizing = Sizing { expected, most: MAX_GROUPS };
         Ok(())

@@ -135,7 +135,11 @@ impl<C: KeyCodec, G: Aggregate> Engine<C, G> {
             self.bypass = 0;
             let table = match &mut self.table {
                 Some(table) => table,
-                none => none.insert(Table::new(&self.budget.table)?),
+                none => none.insert(Table::new(&self.budget.table).or_else(|_| {
+                    // A large read buffer may have left nothing under the ceiling.
+                    self.budget.favour_table(true);
+                    Table::new(&self.budget.table)
+                })?),
             };
             let Some(rejected) = table.fill(aggregate, (&self.hasher, &self.sizing), item, items)
             else {
@@ -146,7 +150,7 @@ impl<C: KeyCodec, G: Aggregate> Engine<C, G> {
     }
 
     /// Writes items straight to the partitions.
-    #[inline]
+    #[inline(never)]
     fn pass<'a, I: Item<'a, C, G>>(
         &mut self,
         aggregate: &G,
@@ -295,8 +299,7 @@ impl<C: KeyCodec, G: Aggregate> Engine<C, G> {
             }
         }
         self.budget.split(bytes.saturating_add(self.buffer_held()));
-        let oversized = self.budget.table.used() > self.budget.table_limit();
-        if oversized || self.sizing.expected > self.sizing.most {
+        if self.budget.table_is_over() || self.sizing.expected > self.sizing.most {
             self.table = None;
         }
         self.sizing.expected = self.sizing.expected.min(self.affordable_groups());
@@ -329,8 +332,8 @@ impl<C: KeyCodec, G: Aggregate> Engine<C, G> {
     /// Moves all that it can to the file, and releases the memory.
     pub(super) fn spill(&mut self, aggregate: &G) -> Result<(), Error> {
         self.evict()?;
-        // A table that is being output has no level to go to.
-        if matches!(self.phase, Phase::Output { .. }) {
+        // A table that holds a whole partition is about to be output and emptied anyway.
+        if !matches!(self.phase, Phase::Input) && self.out.is_none() {
             return Ok(());
         }
         self.flush(aggregate)?;

@@ -44,6 +44,9 @@ fn split_piece(bytes: &[u8]) -> Option<(Option<&[u8]>, bool, &[u8])> {
 
 /// Something to add to the state of one key.
 pub(in crate::aggregate) trait Item<'a, C: Codec, G: Aggregate> {
+    /// Whether it is common for neighbouring items to have one key.
+    const COMES_IN_RUNS: bool;
+
     fn key(&self) -> C::Raw<'a>;
 
     /// Adds the item to `state`. After a refusal, the item is what is still to be added.
@@ -62,6 +65,8 @@ pub(in crate::aggregate) trait Item<'a, C: Codec, G: Aggregate> {
 pub(in crate::aggregate) struct Row<K, I>(pub(in crate::aggregate) K, pub(in crate::aggregate) I);
 
 impl<'a, 'r, C: Codec, G: Aggregate> Item<'a, C, G> for Row<C::Raw<'a>, G::Input<'r>> {
+    const COMES_IN_RUNS: bool = true;
+
     #[inline(always)]
     fn key(&self) -> C::Raw<'a> {
         self.0
@@ -109,6 +114,8 @@ impl<'a, C: Codec> Record<'a, C> {
 }
 
 impl<'a, C: Codec, G: Aggregate> Item<'a, C, G> for Record<'a, C> {
+    const COMES_IN_RUNS: bool = false;
+
     #[inline(always)]
     fn key(&self) -> C::Raw<'a> {
         self.key

@@ -15,6 +15,8 @@ use crate::{
     aggregate::{Aggregate, Error, codec::KeyCodec},
 };
 
+const MANY_GROUPS: usize = 64;
+
 struct Indexes<C, G>(PhantomData<(C, G)>);
 
 impl<C: KeyCodec, G: Aggregate> Family for Indexes<C, G> {
@@ -68,7 +70,7 @@ impl<C: KeyCodec, G: Aggregate> Table<C, G> {
     }
 
     /// Adds `first` and then `rest`, until one is rejected.
-    #[inline]
+    #[inline(never)]
     pub(super) fn fill<'a, I: Item<'a, C, G>>(
         &mut self,
         aggregate: &G,
@@ -78,18 +80,30 @@ impl<C: KeyCodec, G: Aggregate> Table<C, G> {
     ) -> Option<Rejected<I>> {
         let mut added = 0;
         let rejected = self.index.with_mut(|arena, index| {
+            // Comparing with the previous key pays where equal keys come together. Among few
+            // groups they also do so by chance, and the branch could not be predicted.
+            let follow_runs = index.len() >= MANY_GROUPS;
             let mut item = first;
             loop {
-                let state = match index.state(item.key(), hasher, sizing, || aggregate.init(arena))
-                {
+                let key = item.key();
+                let state = match index.state(key, hasher, sizing, || aggregate.init(arena)) {
                     Ok(state) => state,
                     Err(why) => return Some(Rejected { item, why, alone: index.len() == 0 }),
                 };
-                if let Err(refusal) = item.apply(aggregate, state) {
-                    return Some(Rejected { item, why: refusal.into(), alone: index.len() == 1 });
+                loop {
+                    if let Err(refusal) = item.apply(aggregate, state) {
+                        return Some(Rejected {
+                            item,
+                            why: refusal.into(),
+                            alone: index.len() == 1,
+                        });
+                    }
+                    added += 1;
+                    item = rest.next()?;
+                    if !(I::COMES_IN_RUNS && follow_runs && C::equal(item.key(), key)) {
+                        break;
+                    }
                 }
-                added += 1;
-                item = rest.next()?;
             }
         });
         self.items += added;
