@@ -34,7 +34,8 @@ impl Decimal {
             None => Some(0),
         };
         let (sign, digits) = match digits {
-            [b'-', digits @ ..] => (-1, digits),
+            // A hyphen, or Unicode's minus sign.
+            [b'-', digits @ ..] | [0xe2, 0x88, 0x92, digits @ ..] => (-1, digits),
             [b'+', digits @ ..] | digits => (1, digits),
         };
         let (whole, fraction) = split_at_first(digits, |byte| byte == point);

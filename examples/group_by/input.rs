@@ -26,6 +26,7 @@ pub fn parse_delimiter(text: &str) -> Result<u8, &'static str> {
 pub struct Input {
     path: PathBuf,
     reader: csv::Reader<Source>,
+    delimiter: u8,
     header: ByteRecord,
     pub row: ByteRecord,
     empty_rows: u64,
@@ -49,7 +50,7 @@ impl Input {
         if start.starts_with(b"\xff\xfe") || start.starts_with(b"\xfe\xff") {
             return Err(failed(&"the file is in UTF-16; save it as UTF-8").into());
         }
-        let delimiter = match delimiter {
+        let delimiter = match delimiter.or(take_sep_line(&mut start)) {
             Some(delimiter) => delimiter,
             None => guess_delimiter(&start, columns).map_err(|why| failed(&why))?,
         };
@@ -65,6 +66,7 @@ impl Input {
         let mut input = Self {
             path: path.into(),
             reader: reader(delimiter, source),
+            delimiter,
             header,
             row,
             empty_rows: 0,
@@ -76,6 +78,11 @@ impl Input {
         Ok(input)
     }
 
+    /// Whether commas separate the fields, and so are unlikely to be decimal points.
+    pub fn has_commas(&self) -> bool {
+        self.delimiter == b','
+    }
+
     /// Finds a column. Call this before the first [`next_row`](Self::next_row).
     pub fn column(&self, name: &str) -> Result<usize> {
         match matching(&self.header, name)[..] {
@@ -83,7 +90,7 @@ impl Input {
             [] => {
                 let names: Vec<_> = self.header.iter().map(quoted).collect();
                 Err(self.error(format!(
-                    "no column {name:?} in the header, which has {}",
+                    "no column {name:?} in the header (the first row), which has {}",
                     names.join(", ")
                 )))
             }
@@ -153,6 +160,14 @@ fn matching(header: &ByteRecord, name: &str) -> Vec<usize> {
     };
     let exact: Vec<_> = find(&|cell| cell == name.as_bytes());
     if exact.is_empty() { find(&|cell| fold(cell) == fold(name.as_bytes())) } else { exact }
+}
+
+/// The delimiter that Excel's first line `sep=;` names. The line is made blank.
+fn take_sep_line(start: &mut [u8]) -> Option<u8> {
+    let mark = if start.starts_with("\u{feff}".as_bytes()) { 3 } else { 0 };
+    let [b's', b'e', b'p', b'=', delimiter, b'\r' | b'\n', ..] = start[mark..] else { return None };
+    start[mark..mark + 5].fill(b'\r');
+    Some(delimiter)
 }
 
 /// The delimiter that gives a header with all of `columns`, or else the one that comes nearest.

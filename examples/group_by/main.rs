@@ -5,6 +5,7 @@
 //! cargo run --release --example group_by -- sales.csv --by shop,day --agg count --agg sum:price
 //! ```
 
+mod column;
 mod decimal;
 mod input;
 mod query;
@@ -48,7 +49,7 @@ pub(crate) struct Args {
     #[arg(long, value_name = "CHAR", value_parser = input::parse_delimiter, requires = "file")]
     delimiter: Option<u8>,
 
-    /// Read 1,5 as one and a half
+    /// Read a comma in a number as its decimal point, even in 1,234
     #[arg(long, requires = "file")]
     decimal_comma: bool,
 }

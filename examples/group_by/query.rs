@@ -10,7 +10,8 @@ use smallvec::SmallVec;
 
 use super::{
     Args, Result,
-    decimal::{Decimal, ParseError, Total},
+    column::Column,
+    decimal::{Decimal, Total},
     input::{Input, quoted},
 };
 
@@ -75,52 +76,6 @@ fn aggregates(specs: &[Spec]) -> Aggregates {
     all
 }
 
-/// A column that an aggregate reads.
-struct Column<'a> {
-    function: Function,
-    name: &'a str,
-    index: usize,
-    point: u8,
-    /// Whether the values so far were numbers.
-    numeric: Option<bool>,
-}
-
-impl Column<'_> {
-    fn text<'r>(&self, input: &'r Input) -> Option<&'r [u8]> {
-        Some(&input.row[self.index]).filter(|cell| !cell.is_empty())
-    }
-
-    /// The cell as a number, or as text if the column may hold text and has held no number.
-    fn value<'r>(&mut self, input: &'r Input) -> Result<(Option<Decimal>, Option<&'r [u8]>)> {
-        let cell = &input.row[self.index];
-        if cell.trim_ascii().is_empty() {
-            return Ok((None, None));
-        }
-        let number = Decimal::parse(cell.trim_ascii(), self.point);
-        let other_point = if self.point == b'.' { b',' } else { b'.' };
-        let why = match (number, self.numeric) {
-            (Ok(number), None | Some(true)) => {
-                self.numeric = Some(true);
-                return Ok((Some(number), None));
-            }
-            (Ok(_), Some(false)) => "is a number, but an earlier value is not a number",
-            (Err(ParseError::TooManyDigits), _) => "overflows: a number may have 38 digits",
-            (Err(_), _) if Decimal::parse(cell.trim_ascii(), other_point).is_ok() => match self
-                .point
-            {
-                b'.' => "is not a number; if its comma is a decimal point, pass --decimal-comma",
-                _ => "is not a number with a decimal comma",
-            },
-            (Err(_), Some(true)) => "is not a number",
-            (Err(_), _) => {
-                self.numeric = Some(false);
-                return Ok((None, Some(cell)));
-            }
-        };
-        Err(input.error(format!("{} in column {:?} {why}", quoted(cell), self.name)))
-    }
-}
-
 pub fn run(path: &Path, args: &Args, limit: usize, out: impl Write) -> Result<Stats> {
     let mut aggregator = Aggregator::<[u8], _>::new(aggregates(&args.agg), limit)?;
     let read = args.agg.iter().filter_map(|spec| Some((spec.function, spec.column.as_deref()?)));
@@ -129,11 +84,11 @@ pub fn run(path: &Path, args: &Args, limit: usize, out: impl Write) -> Result<St
     let mut input = Input::open(path, args.delimiter, &names, (limit / 4).max(2 << 20))?;
 
     let keys = args.by.iter().map(|name| input.column(name)).collect::<Result<Vec<_>>>()?;
-    let point = if args.decimal_comma { b',' } else { b'.' };
+
     let mut columns = Vec::new();
     for (function, name) in read {
-        let numeric = matches!(function, Function::Sum | Function::Avg).then_some(true);
-        columns.push(Column { function, name, index: input.column(name)?, point, numeric });
+        let numbers_only = matches!(function, Function::Sum | Function::Avg);
+        columns.push((function, Column::new(&input, name, numbers_only, args.decimal_comma)?));
     }
 
     let mut key = Vec::new();
@@ -172,14 +127,14 @@ fn split_key(mut key: &[u8], cells: usize) -> impl Iterator<Item = &[u8]> {
 fn push_row(
     aggregator: &mut Aggregator<[u8], Aggregates>,
     key: &[u8],
-    columns: &mut [Column<'_>],
+    columns: &mut [(Function, Column<'_>)],
     input: &Input,
 ) -> Result<()> {
     let mut totals = SmallVec::<[_; 4]>::new();
     let (mut mins, mut maxes) = (SmallVec::<[_; 4]>::new(), SmallVec::<[_; 4]>::new());
     let (mut lists, mut sets) = (SmallVec::<[_; 4]>::new(), SmallVec::<[_; 4]>::new());
-    for column in columns {
-        match column.function {
+    for (function, column) in columns {
+        match function {
             Function::Count => {}
             Function::Sum | Function::Avg => totals.push(column.value(input)?.0),
             Function::Min => mins.push(column.value(input)?),

@@ -2,7 +2,9 @@
 
 use std::{fmt, iter::once};
 
-use super::{Aggregate, Builder, Error, Groups, Key, Stats, engine::Row, operator::Operator};
+use super::{
+    Aggregate, Builder, Error, Groups, Key, Stats, codec::Codec, engine::Row, operator::Operator,
+};
 use crate::Account;
 
 /// How many rows are added between looks at the spill flag.
@@ -55,7 +57,7 @@ impl<K: Key + ?Sized, G: Aggregate> Aggregator<K, G> {
             let key = K::to_raw(key);
             engines.main.feed(aggregate, &mut once(Row(key, input)))?;
             match &mut engines.distinct {
-                Some(distinct) => distinct.push(&mut engines.main, aggregate, key, input),
+                Some(distinct) => distinct.push(aggregate, K::Codec::framed(key), input),
                 None => Ok(()),
             }
         })
@@ -83,7 +85,7 @@ impl<K: Key + ?Sized, G: Aggregate> Aggregator<K, G> {
                     count += 1;
                     Some(Row(K::to_raw(key), input))
                 });
-                engines.main.feed(aggregate, &mut batch)?;
+                engines.main.feed_batch(aggregate, &mut batch)?;
                 stats.rows += count as u64;
                 if count < POLL_ROWS {
                     return Ok(());

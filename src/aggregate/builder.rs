@@ -11,7 +11,7 @@ use std::{
 
 use super::{
     Aggregate, Aggregator, Error, Key, MIN_LIMIT, Storage,
-    distinct::{Distinct, PAIR_FLOOR},
+    distinct::Distinct,
     engine::{Engine, Space},
     operator::{Engines, Operator},
     storage::TempFiles,
@@ -137,9 +137,9 @@ impl<K: Key + ?Sized, G: Aggregate> Builder<K, G> {
         let mut part = (floor, limit);
         let mut distinct = None;
         if self.aggregate.has_distinct() {
-            part = ((floor - PAIR_FLOOR) / 2, (limit - PAIR_FLOOR) / 2);
+            part = (floor / 2, limit / 2);
             let engine = Engine::new(&account, part, space.clone(), !seed)?;
-            distinct = Some(Box::new(Distinct::new(engine, &account)?));
+            distinct = Some(Box::new(Distinct::new(engine)));
         }
         let main = Engine::new(&account, part, space, seed)?;
         Ok(Aggregator(Operator::new(self.aggregate, account, Engines { main, distinct })))

@@ -8,60 +8,45 @@ use super::{
     engine::{Engine, Progress, Record, Row},
     function::Put,
 };
-use crate::{Account, AllocSet, OutOfMemory, Root, Shared};
+use crate::Shared;
 
-/// The part of the operator's floor that is left for [`Distinct::pair`].
-pub(super) const PAIR_FLOOR: usize = 8 << 10;
 /// How many pairs are handed over in one step.
 const STEP: usize = 1024;
 
 pub(super) struct Distinct {
     pub(super) engine: Engine<Bytes, ()>,
     /// Where a framed key and a piece are put together.
-    pair: Vec<u8, Shared>,
+    pair: Option<Vec<u8, Shared>>,
 }
 
 impl Distinct {
-    pub(super) fn new(engine: Engine<Bytes, ()>, operator: &Account) -> Result<Self, OutOfMemory> {
-        let root = Root::builder("distinct pair", AllocSet::new()).account(operator).build()?;
-        let mut pair = Vec::new_in(root.into_shared());
-        pair.try_reserve_exact(PAIR_FLOOR / 8)?;
-        Ok(Self { engine, pair })
+    pub(super) fn new(engine: Engine<Bytes, ()>) -> Self {
+        Self { engine, pair: None }
     }
 
-    /// Adds the distinct pieces of one row.
+    /// Adds the distinct pieces of one row, whose framed key is `key`.
     #[inline]
-    pub(super) fn push<C: KeyCodec, G: Aggregate>(
+    pub(super) fn push<G: Aggregate>(
         &mut self,
-        main: &mut Engine<C, G>,
         aggregate: &G,
-        key: C::Raw<'_>,
+        key: impl Encode,
         input: G::Input<'_>,
     ) -> Result<(), Error> {
-        let grow = |distinct: &mut Self, size| distinct.grow_pair(size, main, aggregate);
-        let mut sink = Pairs { distinct: self, key: C::framed(key), grow, result: Ok(()) };
+        let mut sink = Pairs { distinct: self, key, result: Ok(()) };
         aggregate.save_distinct(input, &mut sink);
         sink.result
     }
 
-    #[cold]
-    fn grow_pair<C: KeyCodec, G: Aggregate>(
-        &mut self,
-        size: usize,
-        main: &mut Engine<C, G>,
-        aggregate: &G,
-    ) -> Result<(), Error> {
-        self.pair = Vec::new_in(self.pair.allocator().clone());
-        if self.pair.try_reserve_exact(size.next_power_of_two()).is_ok() {
-            return Ok(());
-        }
-        main.spill(aggregate)?;
-        self.engine.spill(&())?;
-        let refusal = self.pair.try_reserve_exact(size).map_err(OutOfMemory::from);
-        refusal.map_err(|refusal| match (refusal.reason(), refusal.limit()) {
-            (crate::Reason::Limit, Some(limit)) => Error::RowTooLarge { size, limit },
-            _ => refusal.into(),
-        })
+    #[inline]
+    fn feed(&mut self, pair: impl Encode) -> Result<(), Error> {
+        let size = pair.size();
+        self.pair.take_if(|bytes| bytes.len() < size);
+        let bytes = match &mut self.pair {
+            Some(bytes) => bytes,
+            none => none.insert(self.engine.new_buffer(&(), size + size / 8 + 256)?),
+        };
+        pair.copy_to(&mut bytes[..size]);
+        self.engine.feed(&(), &mut std::iter::once(Row(&bytes[..size], ())))
     }
 
     /// Does one step towards merging each remaining piece into `main`. False once all are.
@@ -70,6 +55,7 @@ impl Distinct {
         main: &mut Engine<C, G>,
         aggregate: &G,
     ) -> Result<bool, Error> {
+        self.pair = None;
         if let Progress::Done = self.engine.advance(&())? {
             return Ok(false);
         }
@@ -84,31 +70,17 @@ impl Distinct {
 }
 
 /// Feeds each piece to the engine, after `key`.
-struct Pairs<'a, K, F> {
+struct Pairs<'a, K> {
     distinct: &'a mut Distinct,
     key: K,
-    grow: F,
     result: Result<(), Error>,
 }
 
-impl<K: Encode, F: FnMut(&mut Distinct, usize) -> Result<(), Error>> Pairs<'_, K, F> {
-    #[inline]
-    fn feed(&mut self, pair: impl Encode) -> Result<(), Error> {
-        if self.distinct.pair.capacity() < pair.size() {
-            (self.grow)(self.distinct, pair.size())?;
-        }
-        let Distinct { engine, pair: bytes } = self.distinct;
-        bytes.clear();
-        pair.append_to(bytes);
-        engine.feed(&(), &mut std::iter::once(Row(&bytes[..], ())))
-    }
-}
-
-impl<K: Encode, F: FnMut(&mut Distinct, usize) -> Result<(), Error>> Put for Pairs<'_, K, F> {
+impl<K: Encode> Put for Pairs<'_, K> {
     #[inline]
     fn put(&mut self, piece: impl Encode) {
         if self.result.is_ok() {
-            self.result = self.feed((self.key, piece));
+            self.result = self.distinct.feed((self.key, piece));
         }
     }
 }

@@ -14,6 +14,6 @@ pub struct Stats {
     pub spilled_bytes: u64,
     /// The most times that any row was partitioned: 0 if one table held every group.
     pub depth: usize,
-    /// The most bytes that the operator's account was charged at once. Its floor counts.
+    /// The most bytes that the operator's account was charged at once. Some of its floor always is.
     pub peak: usize,
 }

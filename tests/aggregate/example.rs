@@ -94,17 +94,21 @@ fn files_as_people_save_them_give_the_same_result() {
         "k;v;note\na;1;x,y\nb;2;\na;3;\n",
         "k\tv\na\t1\nb\t2\na\t3\n",
         "\n,\nk,v\n\na,1\n  \nb,2\n,\na,3\n\n",
+        "sep=;\r\nk;v\r\na;1\r\nb;2\r\na;3\r\n",
         " K , V\na,1\nb,2\na,3\n",
     ] {
         assert_eq!(lines(csv, "--by k --agg sum:v"), ["k,sum(v)", "a,4", "b,2"], "{csv:?}");
     }
-    assert_eq!(lines("k;v\na;1,5\na;1,25\n", "--by k --agg sum:v --decimal-comma")[1], "a,2.75");
+    assert_eq!(lines("k;v\na;2\na;1,5\na;\u{2212}1,125\n", "--by k --agg sum:v")[1], "a,2.375");
+    assert_eq!(lines("k;v\na;1,250\n", "--by k --agg sum:v --decimal-comma")[1], "a,1.250");
     assert_eq!(lines("k,v\n", "--by k --agg sum:v"), ["k,sum(v)"]);
 }
 
 #[test]
 fn ambiguous_files_are_refused_with_the_cause() {
     assert_fails("k;v\na;1,234\n", "--by k --agg sum:v", &["line 2", "1,234", "--decimal-comma"]);
+    assert_fails("k;v\na;1.234\na;0,5\n", "--by k --agg sum:v", &["line 3", "--decimal-comma"]);
+    assert_fails("k;v\na;0,5\na;1.234\n", "--by k --agg sum:v", &["line 3", "decimal commas"]);
     assert_fails("k,v,v\na,1,2\n", "--by k --agg sum:v", &["\"v\"", "ambiguous"]);
     assert_fails("k,x;k\n1,2;3\n", "--by k", &["ambiguous", "--delimiter"]);
     assert_eq!(lines("k,x;k\n1,2;3\n", "--by k --delimiter ;")[1], "3,1");

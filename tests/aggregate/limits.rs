@@ -2,8 +2,11 @@
 
 use std::hash::{Hash, Hasher};
 
-use memctx::aggregate::{
-    Aggregator, Concat, Count, CountDistinct, Error, Fixed, List, MIN_LIMIT, Max, Sum,
+use memctx::{
+    Account, Limit,
+    aggregate::{
+        Aggregator, Concat, Count, CountDistinct, Error, Fixed, List, MIN_LIMIT, Max, Sum,
+    },
 };
 
 use crate::{
@@ -118,6 +121,13 @@ fn keys_longer_than_a_page_survive_spills() -> Result<(), Error> {
 }
 
 #[test]
+fn long_distinct_values_fit_the_smallest_limit() -> Result<(), Error> {
+    let mut counts = seeded::<u64, _>(CountDistinct::<[u8]>::new(), MIN_LIMIT).build()?;
+    (0..2000).try_for_each(|row| counts.push(row % 2, &vec![b'x'; row as usize / 4 * 20]))?;
+    expect_each_key(&mut counts.finish(), 2, |_, count| assert_eq!(count, 500))
+}
+
+#[test]
 fn passes_grow_logarithmically_at_the_smallest_limit() -> Result<(), Error> {
     for (keys, most_passes) in [(10_000, 1), (100_000, 2), (scaled(1_000_000), 3)] {
         off_the_heap(1, || {
@@ -201,6 +211,19 @@ fn memory_follows_the_groups_and_not_the_rows() -> Result<(), Error> {
     counts.push_batch((0..2_000_000).map(|row| (row % 50_000, ())))?;
     assert_eq!(counts.account().used(), used);
     expect_each_key(&mut counts.finish(), 50_000, |_, count| assert_eq!(count, 80))
+}
+
+#[test]
+fn partitions_larger_than_the_cache_give_the_same_result() -> Result<(), Error> {
+    // A limit that is small at first makes few partitions, and then lets each have a large table.
+    let parent = Account::new("query", Limit::hard(MIN_LIMIT));
+    let mut counts = Aggregator::<u64, _>::builder(Count).parent(&parent).seed(1).build()?;
+    counts.push_batch((0..2_000_000).map(|row| (row % 1_000_000, ())))?;
+    parent.set_limit(Limit::NONE);
+    let mut groups = counts.finish();
+    expect_each_key(&mut groups, 1_000_000, |_, count| assert_eq!(count, 2))?;
+    assert_eq!(groups.stats().depth, 1);
+    Ok(())
 }
 
 #[test]

@@ -38,7 +38,7 @@ fn a_sibling_that_takes_all_spare_memory_leaves_the_floor() -> Result<(), Error>
                 grab();
                 counts.push_batch((start..start + 1000).map(|key| (key, ())))?;
             }
-            assert_eq!(counts.account().used(), MIN_LIMIT);
+            assert!(counts.account().used() <= MIN_LIMIT);
             let mut groups = counts.finish();
             expect_each_key(&mut groups, keys, |_, count| assert_eq!(count, 1))?;
             assert_no_tiny_spills(groups.stats());

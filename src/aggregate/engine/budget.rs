@@ -5,14 +5,17 @@
 //! no more than the engine can have, so it is these accounts that refuse, and the ancestors ask
 //! nobody to spill on our behalf.
 
-use crate::{Account, Limit, OutOfMemory};
+use crate::{Account, Limit, OutOfMemory, aggregate::MIN_LIMIT};
+
+/// The floor of each of the two accounts. An operator with two engines needs four.
+const PART: usize = MIN_LIMIT / 4;
 
 pub(super) struct Budget {
     operator: Account,
-    /// Holds the table, and the buffer that partitions are read into.
+    /// Holds the table, and the buffers that items are fed from.
     pub(super) table: Account,
     pub(super) pages: Account,
-    /// The floor of each of the two.
+    /// The part of the operator's floor that is this engine's.
     floor: usize,
     /// The part of the operator's limit that is this engine's.
     pub(super) share: usize,
@@ -23,11 +26,10 @@ pub(super) struct Budget {
 
 impl Budget {
     pub(super) fn new(operator: &Account, floor: usize, share: usize) -> Result<Self, OutOfMemory> {
-        let floor = floor / 2;
         Ok(Self {
             operator: operator.clone(),
-            table: operator.guaranteed_child("table", Limit::NONE, floor)?,
-            pages: operator.guaranteed_child("partitions", Limit::NONE, floor)?,
+            table: operator.guaranteed_child("table", Limit::NONE, PART)?,
+            pages: operator.guaranteed_child("partitions", Limit::NONE, PART)?,
             floor,
             share,
             ceiling: usize::MAX,
@@ -35,7 +37,7 @@ impl Budget {
     }
 
     pub(super) fn charged(&self) -> usize {
-        self.table.used().max(self.floor) + self.pages.used().max(self.floor)
+        self.table.used().max(PART) + self.pages.used().max(PART)
     }
 
     /// The operator's own hard limit.
@@ -50,7 +52,7 @@ impl Budget {
 
     /// What the engine means to hold at most.
     pub(super) fn total(&self) -> usize {
-        self.limit().min(self.ceiling).max(2 * self.floor)
+        self.limit().min(self.ceiling).max(2 * PART)
     }
 
     /// Gives the table about `table` bytes, and the pages the rest.
@@ -65,7 +67,7 @@ impl Budget {
     }
 
     fn divide(&self, total: usize, table: usize) {
-        let table = table.clamp(self.floor, total - self.floor);
+        let table = table.clamp(PART, total - PART);
         self.table.set_limit(Limit::hard(table));
         self.pages.set_limit(Limit::hard(total - table));
     }
@@ -85,9 +87,9 @@ impl Budget {
 
     /// Lowers the ceiling, unless the engine holds only its floor, which spilling would not release.
     pub(super) fn back_off(&mut self) -> bool {
-        let above_floor = self.charged() > 2 * self.floor;
+        let above_floor = self.charged() > self.floor;
         if above_floor {
-            self.ceiling = self.charged() / 2;
+            self.ceiling = self.floor.max(self.charged() / 2);
         }
         above_floor
     }

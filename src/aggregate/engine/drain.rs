@@ -6,13 +6,13 @@ use allocator_api2::vec::Vec;
 
 use super::{
     Engine, Table,
-    index::{KeyHasher, MAX_GROUPS, Sizing},
+    index::{KeyHasher, MAX_GROUPS},
     level::FRAME,
     pages::filled,
     record::Records,
 };
 use crate::{
-    Account, AllocSet, OutOfMemory, Root, Shared,
+    Account, AllocSet, Root, Shared,
     aggregate::{Aggregate, Error, codec::KeyCodec},
 };
 
@@ -43,13 +43,6 @@ pub(super) struct ReadBuffer {
     carried: usize,
 }
 
-impl ReadBuffer {
-    fn new(account: &Account, size: usize) -> Result<Self, OutOfMemory> {
-        let root = Root::builder("read buffer", AllocSet::new()).account(account).build()?;
-        Ok(Self { bytes: filled(0, size, root.into_shared())?, carried: 0 })
-    }
-}
-
 impl<C: KeyCodec, G: Aggregate> Engine<C, G> {
     /// Ends the input if it is still open, and does one step of work: at most a frame of records,
     /// with any flush or spill that they cause.
@@ -69,9 +62,9 @@ impl<C: KeyCodec, G: Aggregate> Engine<C, G> {
                 self.phase = Phase::Next;
             }
             Phase::Next if self.levels.is_empty() => return Ok(Progress::Done),
-            Phase::Next => self.next_partition()?,
+            Phase::Next => self.next_partition(aggregate)?,
             Phase::Read => {
-                if !self.read(|engine, records| engine.feed(aggregate, records))? {
+                if !self.read(|engine, records| engine.feed_batch(aggregate, records))? {
                     self.end_input(aggregate)?;
                 }
             }
@@ -124,7 +117,7 @@ impl<C: KeyCodec, G: Aggregate> Engine<C, G> {
     }
 
     /// Starts on the next partition of the innermost level, or drops that level.
-    fn next_partition(&mut self) -> Result<(), Error> {
+    fn next_partition(&mut self, aggregate: &G) -> Result<(), Error> {
         let Some(level) = self.levels.last_mut() else { return Ok(()) };
         if !level.start_partition() {
             self.levels.pop().expect("there is a level").discard(&mut self.disk);
@@ -135,7 +128,7 @@ impl<C: KeyCodec, G: Aggregate> Engine<C, G> {
         let (typical, overflows) = (level.groups / level.fanout, level.overflows);
         let longest_record = level.longest_record;
         self.budget.recover();
-        self.prepare_buffer(longest_record)?;
+        self.prepare_buffer(aggregate, longest_record)?;
         (self.phase, self.bytes_read) = (Phase::Read, 0);
         if let (OVERFLOWS_TO_GIVE_UP.., fanout) = overflows
             && typical >= fanout
@@ -147,31 +140,39 @@ impl<C: KeyCodec, G: Aggregate> Engine<C, G> {
         }
         self.budget.favour_table(false);
         self.table.take_if(|_| self.budget.table_is_over());
-        let expected = (typical + typical / 4).min(self.affordable_groups());
-        self.sizing = Sizing { expected, most: MAX_GROUPS };
+        self.set_sizing(typical + typical / 4, MAX_GROUPS);
         Ok(())
     }
 
-    fn prepare_buffer(&mut self, longest_record: usize) -> Result<(), Error> {
+    fn prepare_buffer(&mut self, aggregate: &G, longest_record: usize) -> Result<(), Error> {
         let size = longest_record + FRAME;
         if self.buffer.as_ref().is_some_and(|buffer| buffer.bytes.len() >= size) {
             return Ok(());
         }
         (self.buffer, self.table) = (None, None);
         self.budget.favour_table(true);
-        if self.budget.table_limit() < 2 * size {
-            self.evict()?;
-            self.budget.favour_table(true);
-        }
-        match ReadBuffer::new(&self.budget.table, size) {
-            Ok(buffer) => self.buffer = Some(buffer),
-            Err(refusal) => {
-                return Err(
-                    self.too_large(refusal, |size, limit| Error::RowTooLarge { size, limit })
-                );
-            }
-        }
+        self.buffer = Some(ReadBuffer { bytes: self.new_buffer(aggregate, size)?, carried: 0 });
         Ok(())
+    }
+
+    /// Allocates a buffer to feed items from, and spills to make room for it if need be.
+    #[cold]
+    pub(in crate::aggregate) fn new_buffer(
+        &mut self,
+        aggregate: &G,
+        size: usize,
+    ) -> Result<Vec<u8, Shared>, Error> {
+        let allocate = |account: &Account| {
+            let root = Root::builder("buffer", AllocSet::new()).account(account).build()?;
+            filled(0, size, root.into_shared())
+        };
+        allocate(&self.budget.table).or_else(|_| {
+            self.spill(aggregate)?;
+            self.budget.favour_table(true);
+            allocate(&self.budget.table).map_err(|refusal| {
+                self.too_large(refusal, |size, limit| Error::RowTooLarge { size, limit })
+            })
+        })
     }
 
     /// Gives `consume` the records of the current partition's next frame. False at its end.
@@ -213,8 +214,8 @@ impl<C: KeyCodec, G: Aggregate> Engine<C, G> {
             && level.start_partition()
         {
             let longest_record = level.longest_record;
-            self.prepare_buffer(longest_record)?;
-            while self.read(|_, records| target.feed(aggregate, records))? {}
+            self.prepare_buffer(aggregate, longest_record)?;
+            while self.read(|_, records| target.feed_batch(aggregate, records))? {}
         }
         Ok(())
     }

@@ -4,7 +4,7 @@
 //! scan, can be reserved to any length, and survive the index being dropped to make room for a
 //! larger one.
 
-use std::hash::Hasher;
+use std::{hash::Hasher, hint::black_box};
 
 use allocator_api2::{alloc::Allocator, vec::Vec};
 use foldhash::{SharedSeed, quality::FoldHasher};
@@ -16,9 +16,11 @@ use crate::{OutOfMemory, aggregate::codec::KeyCodec};
 pub(super) const MAX_GROUPS: usize = 1 << 30;
 /// The capacity at which a table starts, unless it is told to expect more.
 pub(super) const MIN_GROUPS: usize = 16;
-/// Up to this many groups, the index is kept a quarter full rather than half. It fits the cache
-/// either way, and each collision costs a mispredicted branch.
-const SPARSE_GROUPS: usize = 32 << 10;
+/// The index may be half full, but each collision costs a mispredicted branch. So where memory
+/// allows it is kept a quarter full, and up to this many slots, which stay in the cache, a 32nd.
+const CACHED_SLOTS: usize = 64 << 10;
+/// How many lookups are prepared together.
+pub(super) const PRELOAD: usize = 64;
 /// A search that goes further has met keys with one hash, and would make the work quadratic.
 const MAX_PROBES: usize = 8 << 10;
 
@@ -65,6 +67,8 @@ pub(super) struct Sizing {
     /// The capacity to try first.
     pub(super) expected: usize,
     pub(super) most: usize,
+    /// The most bytes for an index that has more slots than it needs.
+    pub(super) sparse_bytes: usize,
 }
 
 pub(super) struct Index<C: KeyCodec, S, A: Allocator> {
@@ -104,6 +108,27 @@ impl<C: KeyCodec, S, A: Allocator + Copy> Index<C, S, A> {
     pub(super) fn get(&self, index: usize) -> (C::Raw<'_>, &S) {
         let (key, state) = &self.entries[index];
         (C::load(*key, &self.heap), state)
+    }
+
+    /// Reads the first slot for each of at most [`PRELOAD`] hashes, and then the entries that those
+    /// point to. No branch depends on what is read, so the cache misses overlap, as those of
+    /// lookups do not.
+    #[inline]
+    pub(super) fn preload(&self, hashes: impl Iterator<Item = u64>) {
+        let (Some(mask), Some(last)) = (self.slots.len().checked_sub(1), self.len().checked_sub(1))
+        else {
+            return;
+        };
+        let mut slots = [0; PRELOAD];
+        slots
+            .iter_mut()
+            .zip(hashes)
+            .for_each(|(slot, hash)| *slot = self.slots[hash as usize & mask]);
+        for slot in slots {
+            let index = (slot as usize & mask).wrapping_sub(1).min(last);
+            // The next entry's key is in the cache line where this entry's state ends.
+            black_box((self.entries[index].0, self.entries[(index + 1).min(last)].0));
+        }
     }
 
     /// Finds the state of `key`, or adds the one that `init` makes.
@@ -157,16 +182,27 @@ impl<C: KeyCodec, S, A: Allocator + Copy> Index<C, S, A> {
         }
         let doubled = (2 * len).max(MIN_GROUPS).min(sizing.most);
         let expected = if len < sizing.expected { sizing.expected.max(doubled) } else { doubled };
-        self.resize(expected.min(sizing.most), hasher)
-            .or_else(|_| self.resize(doubled.min(len + len / 4 + 1), hasher))
+        self.resize(expected.min(sizing.most), sizing.sparse_bytes, hasher)
+            .or_else(|_| self.resize(doubled.min(len + len / 4 + 1), 0, hasher))
             .map_err(Full::Refused)
     }
 
-    fn resize(&mut self, capacity: usize, hasher: &KeyHasher) -> Result<(), OutOfMemory> {
+    fn resize(
+        &mut self,
+        capacity: usize,
+        sparse_bytes: usize,
+        hasher: &KeyHasher,
+    ) -> Result<(), OutOfMemory> {
         let alloc = *self.entries.allocator();
         self.entries.try_reserve_exact(capacity - self.entries.len())?;
         let dense = (2 * capacity).next_power_of_two();
-        let wanted = if capacity <= SPARSE_GROUPS { 2 * dense } else { dense };
+        let affordable = 1 << (sparse_bytes / size_of::<u32>()).clamp(1, 2 * MAX_GROUPS).ilog2();
+        let wanted = dense
+            .saturating_mul(16)
+            .min(CACHED_SLOTS)
+            .max(dense.saturating_mul(2))
+            .min(affordable)
+            .max(dense);
         if self.slots.len() < wanted {
             // The entries are enough to rebuild the slots, so the old ones can go first.
             (self.slots, self.room) = (Vec::new_in(alloc), 0);
@@ -213,7 +249,8 @@ mod tests {
     /// The mean distance of an entry from its first slot.
     fn displacement(keys: &[u64], hasher: &KeyHasher) -> f64 {
         let mut index = Index::<Inline<u64>, (), _>::new(Global);
-        let sizing = Sizing { expected: keys.len(), most: MAX_GROUPS };
+        let sizing =
+            Sizing { expected: keys.len(), most: MAX_GROUPS, sparse_bytes: 16 * keys.len() };
         for &key in keys {
             assert!(index.state(Inline(key), hasher, &sizing, || Ok(())).is_ok());
         }

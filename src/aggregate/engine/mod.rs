@@ -26,7 +26,7 @@ use self::{
     budget::Budget,
     disk::Disk,
     drain::{Phase, ReadBuffer},
-    index::{Full, KeyHasher, MAX_GROUPS, Sizing},
+    index::{Full, KeyHasher, MAX_GROUPS, PRELOAD, Sizing},
     level::{Level, MAX_FANOUT},
     pages::Pages,
     partitioner::Partitioner,
@@ -43,6 +43,8 @@ use crate::{Account, OutOfMemory, Reason};
 
 /// The most groups in the table in front of partitions, which should stay in the level 2 cache.
 const FRONT_GROUPS: usize = 16 << 10;
+/// From this many groups, lookups mostly miss the cache.
+const UNCACHED_GROUPS: usize = 40 << 10;
 /// How many items skip the table, for each group it held, after it merged fewer than two a group.
 const BYPASS_FACTOR: usize = 32;
 /// Each level divides the keys by at least 8, so only equal hashes go deeper than this.
@@ -90,7 +92,11 @@ impl<C: KeyCodec, G: Aggregate> Engine<C, G> {
         budget.split(budget.total() / 2);
         Ok(Self {
             table: None,
-            sizing: Sizing { expected: 0, most: FRONT_GROUPS },
+            sizing: Sizing {
+                expected: 0,
+                most: FRONT_GROUPS,
+                sparse_bytes: budget.table_limit() / 4,
+            },
             hasher: KeyHasher::new(seed, 0),
             out: None,
             bypass: 0,
@@ -120,6 +126,24 @@ impl<C: KeyCodec, G: Aggregate> Engine<C, G> {
     }
 
     /// Adds every item. There should be at most a few thousand, as plans change between calls.
+    #[inline]
+    pub(super) fn feed_batch<'a, I: Item<'a, C, G>>(
+        &mut self,
+        aggregate: &G,
+        items: &mut impl Iterator<Item = I>,
+    ) -> Result<(), Error> {
+        while let Some(table) = self.table.as_ref().filter(|table| table.len() >= UNCACHED_GROUPS) {
+            let few: SmallVec<[I; PRELOAD]> = items.take(PRELOAD).collect();
+            if few.is_empty() {
+                return Ok(());
+            }
+            table.preload(&self.hasher, &few);
+            self.feed(aggregate, &mut few.into_iter())?;
+        }
+        self.feed(aggregate, items)
+    }
+
+    /// As [`feed_batch`](Self::feed_batch), without looking ahead.
     #[inline]
     pub(super) fn feed<'a, I: Item<'a, C, G>>(
         &mut self,
@@ -283,26 +307,26 @@ impl<C: KeyCodec, G: Aggregate> Engine<C, G> {
         self.budget.recover();
         let total = self.budget.total();
         let mut bytes = total / 4;
-        self.sizing.most = FRONT_GROUPS;
+        let (mut expected, mut most) = (self.sizing.expected, FRONT_GROUPS);
         if let Some(out) = &self.out {
             let groups = out.groups();
             let needed = (groups + groups / 4).saturating_mul(self.group_size);
-            // Partitioning is as fast as a table that misses the cache, so such a table is worth
+            // Partitioning is faster than a table that misses the cache, so such a table is worth
             // having only to keep the partitions from growing with the input.
-            let repeats = if needed <= 4 << 20 { 2 } else { 8 };
+            let repeats = if needed <= 8 << 20 { 2 } else { 32 };
             let may_fit = needed <= total / 4 * 3 && !(refused && Table::<C, G>::STATES_GROW);
             if may_fit && out.items >= repeats * groups as u64 && self.group_size > 0 {
                 bytes = bytes.max(needed.saturating_mul(2).min(total / 4 * 3));
-                let most = (2 * groups).clamp(FRONT_GROUPS, MAX_GROUPS);
-                self.sizing = Sizing { expected: groups + groups / 4, most };
+                (expected, most) =
+                    (groups + groups / 4, (2 * groups).clamp(FRONT_GROUPS, MAX_GROUPS));
                 self.bypass = 0;
             }
         }
         self.budget.split(bytes.saturating_add(self.buffer_held()));
-        if self.budget.table_is_over() || self.sizing.expected > self.sizing.most {
+        if self.budget.table_is_over() || expected > most {
             self.table = None;
         }
-        self.sizing.expected = self.sizing.expected.min(self.affordable_groups());
+        self.set_sizing(expected, most);
         match &mut self.out {
             Some(out) if self.budget.pages_are_over() => out.release(&mut self.disk),
             _ => Ok(()),
@@ -314,11 +338,12 @@ impl<C: KeyCodec, G: Aggregate> Engine<C, G> {
         self.budget.table.used() - self.table.as_ref().map_or(0, Table::held)
     }
 
-    /// The most groups to reserve entries for, so that there is room for their keys and states.
-    fn affordable_groups(&self) -> usize {
-        let parts = if C::USES_HEAP || Table::<C, G>::STATES_GROW { 4 } else { 7 };
-        self.budget.table_limit().saturating_sub(self.buffer_held()) / 8 * parts
-            / Table::<C, G>::GROUP_SIZE
+    /// Sizes the table for its account's limit, leaving room for keys and states.
+    fn set_sizing(&mut self, expected: usize, most: usize) {
+        let bytes = self.budget.table_limit().saturating_sub(self.buffer_held());
+        let eighths = if C::USES_HEAP || Table::<C, G>::STATES_GROW { 4 } else { 7 };
+        let affordable = bytes / 8 * eighths / Table::<C, G>::GROUP_SIZE;
+        self.sizing = Sizing { expected: expected.min(affordable), most, sparse_bytes: bytes / 4 };
     }
 
     /// Moves the innermost complete level to the file, if it is in memory.

@@ -32,14 +32,16 @@ impl Header {
     }
 }
 
-/// Takes a header and its piece, if it has one, from the front of `bytes`, unless they end first.
-/// Also tells whether the record goes on.
+/// The piece after a header, if it has one, and whether the record goes on.
+type Piece<'a> = (Option<&'a [u8]>, bool);
+
+/// Takes a header and its piece from the front of `bytes`, unless they end first.
 #[inline(always)]
-fn split_piece(bytes: &[u8]) -> Option<(Option<&[u8]>, bool, &[u8])> {
+fn split_piece(bytes: &[u8]) -> Option<(Piece<'_>, &[u8])> {
     let (header, rest) = Varint::split(bytes)?;
-    let Some(size) = (header >> 1).checked_sub(1) else { return Some((None, false, rest)) };
+    let Some(size) = (header >> 1).checked_sub(1) else { return Some(((None, false), rest)) };
     let (piece, rest) = rest.split_at_checked(size)?;
-    Some((Some(piece), header & usize::from(Header::MORE) != 0, rest))
+    Some(((Some(piece), header & usize::from(Header::MORE) != 0), rest))
 }
 
 /// Something to add to the state of one key.
@@ -109,7 +111,7 @@ impl<'a, C: Codec> Record<'a, C> {
 
     #[inline(always)]
     fn advance(&mut self) {
-        (self.piece, _, self.rest) = split_piece(self.rest).unwrap_or_default();
+        ((self.piece, _), self.rest) = split_piece(self.rest).unwrap_or_default();
     }
 }
 
@@ -171,10 +173,10 @@ impl<'a, C: Codec> Iterator for Records<'a, C> {
     #[inline(always)]
     fn next(&mut self) -> Option<Self::Item> {
         let (key, body) = C::split(self.bytes)?;
-        let (piece, mut more, later) = split_piece(body)?;
+        let ((piece, mut more), later) = split_piece(body)?;
         let mut after = later;
         while more {
-            (_, more, after) = split_piece(after)?;
+            ((_, more), after) = split_piece(after)?;
         }
         self.bytes = after;
         Some(Record { key, piece, rest: &later[..later.len() - after.len()] })

@@ -43,7 +43,7 @@ pub(super) struct Table<C: KeyCodec, G: Aggregate> {
 impl<C: KeyCodec, G: Aggregate> Table<C, G> {
     /// Whether states seem to own memory, and so may grow.
     pub(super) const STATES_GROW: bool = std::mem::needs_drop::<SampleState<G>>();
-    /// What a group takes of the entries and, at most, of the slots.
+    /// What a group takes of the entries and, at most, of the slots that it needs.
     pub(super) const GROUP_SIZE: usize = size_of::<(C::Stored, SampleState<G>)>() + 16;
 
     pub(super) fn new(account: &Account) -> Result<Self, OutOfMemory> {
@@ -67,6 +67,13 @@ impl<C: KeyCodec, G: Aggregate> Table<C, G> {
     /// Whether a rejected item can be offered again without clearing the table.
     pub(super) fn can_resume(&self) -> bool {
         self.index.with(|_, index| index.is_searchable())
+    }
+
+    /// Brings what these items will need into the cache.
+    #[inline]
+    pub(super) fn preload<'a>(&self, hasher: &KeyHasher, items: &[impl Item<'a, C, G>]) {
+        self.index
+            .with(|_, index| index.preload(items.iter().map(|item| hasher.hash::<C>(item.key()))));
     }
 
     /// Adds `first` and then `rest`, until one is rejected.
