@@ -117,7 +117,7 @@ def run_peer(peer, case, limit, runs):
     keys, aggregate, consume = CASES[case]
     query = f"SELECT {', '.join(keys)}, {aggregate} AS v FROM lineitem GROUP BY {', '.join(keys)}"
     sessions = {"DuckDB": duckdb_sessions, "DataFusion": datafusion_sessions}[peer]
-    times = []
+    times, result = [], {"failure": "fails"}
     with tempfile.TemporaryDirectory() as spill_dir:
         try:
             for execute in sessions(table, limit, spill_dir):
@@ -128,12 +128,14 @@ def run_peer(peer, case, limit, runs):
                     times.append(time.perf_counter() - start)
                     if time.perf_counter() > deadline:
                         break
+                result = {"seconds": min(times)}
+            result["digest"] = digest(case, execute(query))
         except Exception as error:
-            if not any(words in str(error) for words in ["Out of Memory", "Resources exhausted"]):
+            if limit == AMPLE:
                 raise
-            return print(json.dumps({"failure": "fails"}))
-        result = execute(query)
-    print(json.dumps({"seconds": min(times), "digest": digest(case, result)}))
+            why = str(error).splitlines()[0][:160]
+            print(f"{peer}, {case}, {label(limit)}: {why}", file=sys.stderr)
+    print(json.dumps(result))
 
 
 def measure_peer(peer, case, limit, runs):
@@ -243,7 +245,8 @@ def main():
         if len(set(digests.values())) != 1:
             sys.exit(f"the answers differ: {digests}")
     print_table(results, args.cases, limits)
-    print("\nAll answers agree.")
+    unchecked = [k for k, r in results.items() if k[1] in PEERS and r.keys() == {"seconds"}]
+    print("\nAll answers agree." + (f" No answer could be fetched for {unchecked}." if unchecked else ""))
     draw(results, args.cases, limits, args.chart)
 
 

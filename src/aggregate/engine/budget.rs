@@ -7,8 +7,9 @@
 
 use crate::{Account, Limit, OutOfMemory, aggregate::MIN_LIMIT};
 
-/// The floor of each of the two accounts. An operator with two engines needs four.
-const PART: usize = MIN_LIMIT / 4;
+/// The floors of the two accounts. Those of two engines must fit the smallest limit.
+const TABLE_FLOOR: usize = MIN_LIMIT / 4;
+const PAGES_FLOOR: usize = MIN_LIMIT / 8;
 
 pub(super) struct Budget {
     operator: Account,
@@ -28,8 +29,8 @@ impl Budget {
     pub(super) fn new(operator: &Account, floor: usize, share: usize) -> Result<Self, OutOfMemory> {
         Ok(Self {
             operator: operator.clone(),
-            table: operator.guaranteed_child("table", Limit::NONE, PART)?,
-            pages: operator.guaranteed_child("partitions", Limit::NONE, PART)?,
+            table: operator.guaranteed_child("table", Limit::NONE, TABLE_FLOOR)?,
+            pages: operator.guaranteed_child("partitions", Limit::NONE, PAGES_FLOOR)?,
             floor,
             share,
             ceiling: usize::MAX,
@@ -37,7 +38,7 @@ impl Budget {
     }
 
     pub(super) fn charged(&self) -> usize {
-        self.table.used().max(PART) + self.pages.used().max(PART)
+        self.table.used().max(TABLE_FLOOR) + self.pages.used().max(PAGES_FLOOR)
     }
 
     /// The operator's own hard limit.
@@ -52,7 +53,7 @@ impl Budget {
 
     /// What the engine means to hold at most.
     pub(super) fn total(&self) -> usize {
-        self.limit().min(self.ceiling).max(2 * PART)
+        self.limit().min(self.ceiling).max(TABLE_FLOOR + PAGES_FLOOR)
     }
 
     /// Gives the table about `table` bytes, and the pages the rest.
@@ -67,7 +68,7 @@ impl Budget {
     }
 
     fn divide(&self, total: usize, table: usize) {
-        let table = table.clamp(PART, total - PART);
+        let table = table.clamp(TABLE_FLOOR, total - PAGES_FLOOR);
         self.table.set_limit(Limit::hard(table));
         self.pages.set_limit(Limit::hard(total - table));
     }
