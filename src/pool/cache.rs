@@ -12,6 +12,7 @@
 //! 3. A thread holds at most one shard's lock.
 
 use std::{
+    array,
     sync::atomic::{AtomicU32, AtomicU64},
     time::Duration,
 };
@@ -43,6 +44,14 @@ const STEAL: usize = 1 << 20;
 /// Keeps a value off its neighbours' cache lines.
 #[repr(align(128))]
 struct Apart<T>(T);
+
+/// What to do about another thread's shard that is locked. That thread may have lost its core, and
+/// waiting for it once a block can take minutes in all, so work that can be left undone skips it.
+#[derive(Clone, Copy)]
+enum IfBusy {
+    Wait,
+    Skip,
+}
 
 pub(super) struct Cache {
     shards: [Apart<Mutex<Shard>>; SHARDS],
@@ -94,12 +103,19 @@ impl Cache {
         lock(&self.shards[index % SHARDS].0)
     }
 
+    fn shard_unless(&self, index: usize, busy: IfBusy) -> Option<MutexGuard<'_, Shard>> {
+        match busy {
+            IfBusy::Wait => Some(self.shard(index)),
+            IfBusy::Skip => self.shards[index].0.try_lock().ok(),
+        }
+    }
+
     #[inline]
     fn now(&self) -> Now {
         Now { misses: self.misses.load(Relaxed), millis: self.millis.load(Relaxed) }
     }
 
-    fn opened(&self) -> impl Iterator<Item = usize> + use<> {
+    fn opened(&self) -> impl Iterator<Item = usize> + Clone + use<> {
         let opened = self.opened.load(Relaxed);
         let span = (usize::BITS - opened.leading_zeros()) as usize;
         (0..span).filter(move |index| opened & (1 << index) != 0)
@@ -135,27 +151,32 @@ impl Cache {
     fn steal(&self, own: usize, size: BlockSize) -> Option<usize> {
         self.tick();
         let (class, now) = (size.class()?, self.now());
-        let rob = |mut other: MutexGuard<'_, Shard>, even_if_working: bool| {
-            if !even_if_working && other.is_working_with(class, now) {
-                return None;
-            }
-            let addr = other.surrender(size, now)?;
-            let count = (STEAL / size.bytes()).min(other.len(class));
-            other.allowance -= (count + 1) * size.bytes();
-            self.undraw((count + 1) * size.bytes());
-            Some((addr, other.evict(class, count)))
-        };
-        // A busy shard's thread may have lost its core, so waiting for one comes last.
-        let others = || self.opened().filter(|&index| index != own);
-        let is_crowded = self.drawn.load(Relaxed) > self.cap() / 2 || self.excess(size.bytes()) > 0;
-        let (addr, more) = others()
-            .find_map(|index| rob(self.shards[index].0.try_lock().ok()?, false))
-            .or_else(|| others().find_map(|index| rob(self.shard(index), is_crowded)))?;
-        while let Some(addr) = more.pop() {
-            // SAFETY: the block has just left the list for this size, which owned it.
-            unsafe { self.give(addr, size) };
+        let mut others = self.opened().filter(|&index| index != own).peekable();
+        if others.peek().is_none() || !self.open(own) {
+            return None;
         }
-        Some(addr)
+        let rob = |index: usize, spare_working_set: bool| {
+            let spare = spare_working_set && local::is_in_use(index);
+            let most = STEAL.div_ceil(size.bytes()).min(4 * RUN);
+            Some(self.shard_unless(index, IfBusy::Skip)?.surrender(class, most, now, spare))
+                .filter(|batch| batch.count > 0)
+        };
+        let is_crowded = self.drawn.load(Relaxed) > self.cap() / 2 || self.excess(size.bytes()) > 0;
+        let batch = others.clone().find_map(|index| rob(index, true));
+        let batch = batch.or_else(|| others.find_map(|index| rob(index, !is_crowded)))?;
+        self.shard(own).receive(class, batch, now)
+    }
+
+    /// Gets a shard ready to keep blocks. `false` if there is no memory for that.
+    fn open(&self, index: usize) -> bool {
+        if self.opened.load(Relaxed) & (1 << index) != 0 {
+            return true;
+        }
+        let mut shard = self.shard(index);
+        shard.second = self.second.load(Relaxed);
+        let is_open = shard.open();
+        self.opened.fetch_or(usize::from(is_open) << index, Relaxed);
+        is_open
     }
 
     /// Adds `bytes` to the total for the memory that `obtain` gets from the source.
@@ -173,7 +194,7 @@ impl Cache {
         };
         while !raise_within(limit) {
             let worth_evicting = overdraft || bytes <= limit;
-            if worth_evicting && self.evict(self.excess(bytes), usize::MAX) {
+            if worth_evicting && self.evict(self.excess(bytes), usize::MAX, IfBusy::Wait) {
                 continue;
             }
             // A racer may have made room by evicting what this thread did not find.
@@ -257,26 +278,23 @@ impl Cache {
     pub(super) fn take_run(&self, size: BlockSize, count: usize, mut keep: impl FnMut(usize)) {
         let now = self.now();
         let mut shard = self.shard(local::shard());
-        std::iter::from_fn(|| shard.take(size, now)).take(count).for_each(&mut keep);
+        let count = count.min(size.class().map_or(0, |class| shard.len(class)));
+        (0..count).filter_map(|_| shard.take(size, now)).for_each(&mut keep);
     }
 
     #[cold]
     fn extend_allowance(&self, index: usize, bytes: usize) -> bool {
         let step = ALLOWANCE_STEP.min(self.cap.load(Relaxed) / 64);
-        let drawn = if self.draw(bytes + step) {
+        let drawn = if !self.open(index) {
+            return false;
+        } else if self.draw(bytes + step) {
             bytes + step
         } else if self.claim(bytes) {
             bytes
         } else {
             return false;
         };
-        let mut shard = self.shard(index);
-        if !shard.open() {
-            self.undraw(drawn);
-            return false;
-        }
-        shard.allowance += drawn;
-        self.opened.fetch_or(1 << index, Relaxed);
+        self.shard(index).allowance += drawn;
         true
     }
 
@@ -300,59 +318,65 @@ impl Cache {
             return true;
         }
         loop {
-            self.reclaim_allowances();
+            self.reclaim_allowances(IfBusy::Skip);
             if self.draw(bytes) {
                 return true;
             }
-            if !self.evict(bytes, self.misses.load(Relaxed)) {
+            if !self.evict(bytes, self.misses.load(Relaxed), IfBusy::Skip) {
                 return false;
             }
         }
     }
 
+    /// The opened shards in turn, each locked.
+    fn each_shard(&self, busy: IfBusy) -> impl Iterator<Item = (usize, MutexGuard<'_, Shard>)> {
+        self.opened().filter_map(move |index| Some((index, self.shard_unless(index, busy)?)))
+    }
+
     /// Takes back the allowances that no block uses.
-    fn reclaim_allowances(&self) {
-        self.undraw(self.opened().map(|index| self.shard(index).shed_allowance()).sum());
+    fn reclaim_allowances(&self, busy: IfBusy) {
+        self.undraw(self.each_shard(busy).map(|(_, mut shard)| shard.shed_allowance()).sum());
     }
 
     /// Evicts about `bytes` of the class that has waited longest, if it was last used before
     /// `before`. `false` if there is no such class.
-    fn evict(&self, bytes: usize, before: usize) -> bool {
-        let stalest =
-            |index| self.shard(index).stalest().map(|(last_used, class)| (last_used, index, class));
-        let Some((last_used, index, class)) = self.opened().filter_map(stalest).min() else {
+    fn evict(&self, bytes: usize, before: usize, busy: IfBusy) -> bool {
+        let stalest = self
+            .each_shard(busy)
+            .filter_map(|(index, shard)| Some((shard.stalest()?, index)))
+            .min();
+        let Some(((_, class), index)) = stalest.filter(|&((last_used, _), _)| last_used < before)
+        else {
             return false;
         };
-        if last_used < before {
-            let count = bytes.div_ceil(BlockSize::of_class(class).bytes());
-            self.remove(index, class, |shard| shard.evict(class, count));
-        }
-        last_used < before
+        let Some(mut shard) = self.shard_unless(index, busy) else { return false };
+        let evicted = shard.evict(class, bytes.div_ceil(BlockSize::of_class(class).bytes()));
+        self.discard(shard, [(class, evicted)]);
+        true
     }
 
-    /// Returns to the source the blocks of `class` that `choose` takes out of a shard.
-    fn remove(&self, index: usize, class: usize, choose: impl FnOnce(&mut Shard) -> List) {
-        let mut shard = self.shard(index);
-        let removed = choose(&mut shard);
-        let unused = shard.shed_allowance();
+    /// Unlocks a shard, and returns to the source these blocks, by class, that have just left it.
+    fn discard(
+        &self,
+        mut shard: MutexGuard<'_, Shard>,
+        lists: impl IntoIterator<Item = (usize, List)>,
+    ) {
+        self.undraw(shard.shed_allowance());
         drop(shard);
-        if unused > 0 {
-            self.undraw(unused);
-        }
-        while let Some(addr) = removed.pop() {
-            // SAFETY: the block has just left the list for `class`, which owned it.
-            unsafe { self.return_to_source(addr, BlockSize::of_class(class)) };
+        for (class, list) in lists {
+            while let Some(addr) = list.pop() {
+                // SAFETY: the block has just left a list for `class`, which owned it.
+                unsafe { self.return_to_source(addr, BlockSize::of_class(class)) };
+            }
         }
     }
 
-    /// Applies [`Self::remove`] to every list, and tells thread caches to join them.
-    fn sweep(&self, choose: impl Fn(&mut Shard, usize) -> List) {
+    /// Discards what `choose` takes out of each shard, and tells thread caches to join the shards.
+    fn sweep(&self, busy: IfBusy, choose: impl Fn(&mut Shard) -> [List; CLASSES]) {
         self.generation.fetch_add(1, Relaxed);
-        for index in self.opened() {
-            let stocked = self.shard(index).stocked();
-            for class in (0..CLASSES).filter(|&class| stocked[class]) {
-                self.remove(index, class, |shard| choose(shard, class));
-            }
+        for (_, mut shard) in self.each_shard(busy) {
+            let chosen = choose(&mut shard);
+            self.discard(shard, chosen.into_iter().enumerate());
         }
     }
 
@@ -407,12 +431,16 @@ impl Cache {
         }
         let (last, now) = (self.second.load(Relaxed), time.as_secs() as usize);
         if now > last && self.second.compare_exchange(last, now, Relaxed, Relaxed).is_ok() {
-            self.sweep(|shard, class| shard.decay(class, now - last));
+            self.sweep(IfBusy::Skip, |shard| {
+                let seconds = now.saturating_sub(shard.second);
+                shard.second += seconds;
+                array::from_fn(|class| shard.decay(class, seconds))
+            });
         }
     }
 
     pub(super) fn trim(&self) {
-        self.sweep(|shard, class| shard.evict(class, usize::MAX));
+        self.sweep(IfBusy::Wait, |shard| array::from_fn(|class| shard.evict(class, usize::MAX)));
     }
 
     pub(super) fn cap(&self) -> usize {
@@ -421,7 +449,7 @@ impl Cache {
 
     pub(super) fn set_cap(&self, bytes: usize) {
         self.cap.store(bytes, Relaxed);
-        self.reclaim_allowances();
+        self.reclaim_allowances(IfBusy::Wait);
         self.evict_while(|| self.drawn.load(Relaxed).saturating_sub(bytes));
     }
 
@@ -432,7 +460,7 @@ impl Cache {
 
     fn evict_while(&self, excess: impl Fn() -> usize) {
         self.generation.fetch_add(1, Relaxed);
-        while excess() > 0 && self.evict(excess(), usize::MAX) {}
+        while excess() > 0 && self.evict(excess(), usize::MAX, IfBusy::Wait) {}
     }
 
     pub(super) fn generation(&self) -> usize {

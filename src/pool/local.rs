@@ -77,6 +77,11 @@ pub(super) fn shard() -> usize {
     LOCAL.try_with(|local| local.shard.get().unwrap_or_else(|| join(local))).unwrap_or(0)
 }
 
+/// Whether any live thread uses this shard.
+pub(super) fn is_in_use(shard: usize) -> bool {
+    SHARD_USERS[shard].load(Relaxed) > 0
+}
+
 #[inline]
 pub(super) fn take(size: BlockSize) -> Option<usize> {
     let take = |local: &Local| {

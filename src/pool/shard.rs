@@ -50,10 +50,21 @@ struct Class {
     /// The pool's count of misses when the class was last used.
     last_used: usize,
     /// The millisecond in which the shard's own threads last asked for the class.
-    last_wanted: Option<u32>,
+    last_wanted: u32,
+    /// Blocks that they have asked for and not given back, and those that they have given back.
+    lent: usize,
+    working: usize,
 }
 
 impl Class {
+    /// How many of the blocks the shard's own threads will probably want again at once.
+    #[inline]
+    fn working_set(&self, now: Now) -> usize {
+        // Another thread's `now` may be a little later than ours.
+        let age = (now.millis.wrapping_sub(self.last_wanted) as i32).unsigned_abs();
+        if age <= WORKING_MILLIS { self.working } else { 0 }
+    }
+
     fn pop(&mut self) -> Option<usize> {
         let addr = self.list.pop()?;
         self.len -= 1;
@@ -68,6 +79,12 @@ impl Class {
     }
 }
 
+/// Blocks of one class on their way between shards.
+pub(super) struct Batch {
+    list: List,
+    pub(super) count: usize,
+}
+
 pub(super) struct Shard {
     /// Empty until the first block arrives.
     classes: Vec<Class>,
@@ -76,11 +93,13 @@ pub(super) struct Shard {
     pub(super) allowance: usize,
     pub(super) hits: u64,
     pub(super) pace: Pace,
+    /// The second in which its blocks were last aged.
+    pub(super) second: usize,
 }
 
 impl Shard {
     pub(super) fn new() -> Self {
-        Self { classes: Vec::new(), cached: 0, allowance: 0, hits: 0, pace: Pace::new() }
+        Self { classes: Vec::new(), cached: 0, allowance: 0, hits: 0, pace: Pace::new(), second: 0 }
     }
 
     /// Gets the lists ready. `false` if there is no memory for them.
@@ -91,30 +110,52 @@ impl Shard {
         !self.classes.is_empty()
     }
 
-    /// Takes a block for one of the shard's own threads.
+    /// Takes a block for one of the shard's own threads, which gets one elsewhere if this fails.
     #[inline]
     pub(super) fn take(&mut self, size: BlockSize, now: Now) -> Option<usize> {
-        self.classes.get_mut(size.class()?)?.last_wanted = Some(now.millis);
-        self.surrender(size, now)
-    }
-
-    pub(super) fn is_working_with(&self, class: usize, now: Now) -> bool {
-        let last_wanted = self.classes.get(class).and_then(|class| class.last_wanted);
-        // Another thread's `now` may be a little later than ours.
-        last_wanted.is_some_and(|then| {
-            (now.millis.wrapping_sub(then) as i32).unsigned_abs() <= WORKING_MILLIS
-        })
-    }
-
-    /// Takes a block for any thread.
-    #[inline]
-    pub(super) fn surrender(&mut self, size: BlockSize, now: Now) -> Option<usize> {
         let class = self.classes.get_mut(size.class()?)?;
+        class.working = class.working_set(now).saturating_sub(1);
+        class.lent += 1;
+        class.last_wanted = now.millis;
         let addr = class.pop()?;
         class.last_used = now.misses;
         self.cached -= size.bytes();
         self.hits += 1;
         Some(addr)
+    }
+
+    /// Gives up to `most` blocks, and their allowance, to a thread of another shard. With
+    /// `spare_working_set` it keeps those that its own threads are working with.
+    pub(super) fn surrender(
+        &mut self,
+        class: usize,
+        most: usize,
+        now: Now,
+        spare_working_set: bool,
+    ) -> Batch {
+        let kept =
+            self.classes.get(class).filter(|_| spare_working_set).map_or(0, |c| c.working_set(now));
+        let count = self.len(class).saturating_sub(kept).min(most);
+        self.allowance -= count * BlockSize::of_class(class).bytes();
+        Batch { list: self.evict(class, count), count }
+    }
+
+    /// Takes over what another shard has surrendered, and returns one block of it. The shard is
+    /// [open](Self::open).
+    pub(super) fn receive(&mut self, class: usize, batch: Batch, now: Now) -> Option<usize> {
+        let (first, size) = (batch.list.pop()?, BlockSize::of_class(class).bytes());
+        let to = &mut self.classes[class];
+        while let Some(addr) = batch.list.pop() {
+            // SAFETY: the block has just left the list that owned it.
+            unsafe { to.list.push(addr) };
+        }
+        to.len += batch.count - 1;
+        to.working += batch.count - 1;
+        to.last_used = now.misses;
+        self.cached += (batch.count - 1) * size;
+        self.allowance += batch.count * size;
+        self.hits += 1;
+        Some(first)
     }
 
     /// Keeps a block, if it has a class and the allowance covers it.
@@ -130,6 +171,10 @@ impl Shard {
         // SAFETY: the caller's promise.
         unsafe { class.list.push(addr) };
         class.len += 1;
+        if class.lent > 0 {
+            class.lent -= 1;
+            class.working += 1;
+        }
         class.last_used = now.misses;
         self.cached += size.bytes();
         true
@@ -137,11 +182,6 @@ impl Shard {
 
     pub(super) fn len(&self, class: usize) -> usize {
         self.classes.get(class).map_or(0, |class| class.len)
-    }
-
-    /// Which classes have blocks. An empty one has no idle blocks to age.
-    pub(super) fn stocked(&self) -> [bool; CLASSES] {
-        std::array::from_fn(|index| self.classes.get(index).is_some_and(|class| class.len > 0))
     }
 
     /// The last use, and the index, of the stocked class that has waited longest.
@@ -169,6 +209,8 @@ impl Shard {
     /// Lets `seconds` pass for a class, and removes what has then been idle long enough.
     pub(super) fn decay(&mut self, class: usize, seconds: usize) -> List {
         let Some(aging) = self.classes.get_mut(class) else { return List::new() };
+        // What was lent for good, to a thread that frees it elsewhere, is forgotten by halves.
+        aging.lent /= 2;
         let expired = (0..seconds.min(IDLE_SECONDS + 1)).map(|_| aging.end_second()).max();
         self.evict(class, expired.unwrap_or(0))
     }

@@ -186,3 +186,18 @@ mod mapped {
         assert!(touched <= 512, "{touched}");
     }
 }
+
+#[test]
+fn blocks_freed_on_a_busy_thread_go_back_to_the_thread_that_needs_them() {
+    let pool = &Pool::new();
+    let (send, receive) = std::sync::mpsc::sync_channel(0);
+    thread::scope(|scope| {
+        scope.spawn(move || {
+            receive.into_iter().for_each(|theirs: Root| drop((theirs, query(pool))))
+        });
+        (0..100).for_each(|_| send.send(query(pool)).unwrap());
+        drop(send);
+    });
+    // At most three queries are alive at once. Without reuse there would be a hundred.
+    assert!(pool.stats().cached() <= 8 * query(pool).held(), "{pool:?}");
+}
