@@ -1,6 +1,12 @@
 use std::{rc::Rc, thread};
 
-use memctx::{Child, Root};
+use memctx::{Child, Context, Root};
+
+fn context(context: &Context) {
+    thread::scope(|scope| {
+        scope.spawn(|| *context.alloc(1));
+    });
+}
 
 fn child(child: Child<'static>) {
     thread::spawn(move || drop(child));
