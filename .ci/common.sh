@@ -1,0 +1,38 @@
+# What the checks share. Each runs in a shell of its own, from the top of the checkout.
+
+checkout=$PWD
+cache=${MEMCTX_CACHE:-$HOME/.cache/memctx}
+host=$(rustc --print host-tuple)
+export PATH=$cache/tools/bin:$PATH
+export CARGO_INCREMENTAL=0
+
+# Builds in the named folder of the cache.
+build_in() {
+    export CARGO_TARGET_DIR=$cache/$1
+    mkdir -p "$CARGO_TARGET_DIR"
+    # Cargo goes by file times, so it could take another checkout's build for this one's.
+    local stamp=$CARGO_TARGET_DIR/checkout
+    if [[ ! -f $stamp || $(<"$stamp") != "$checkout" ]]; then
+        find "$CARGO_TARGET_DIR" -path '*/.fingerprint/memctx-*' -prune -exec rm -r {} +
+        echo "$checkout" >"$stamp"
+    fi
+}
+
+# Lets the stable compiler take unstable flags and features.
+allow_unstable() {
+    export RUSTC_BOOTSTRAP=1
+}
+
+# Makes the standard library's source available to -Zbuild-std.
+need_rust_src() {
+    local library=lib/rustlib/src/rust/library version
+    [[ -d $(rustc --print sysroot)/$library ]] && return
+    version=$(rustc -V | cut -d' ' -f2)
+    local prefix=$cache/rust-src-$version
+    [[ -d $prefix/$library ]] ||
+        micromamba create -q -y -p "$prefix" --override-channels -c conda-forge --no-deps "rust-src=$version"
+    export __CARGO_TESTS_ONLY_SRC_ROOT=$prefix/$library
+}
+
+# Most development dependencies serve only the benchmarks, and build far sooner unoptimised.
+quick_dependencies=(--config 'profile.dev.package."*".opt-level=0')
