@@ -140,7 +140,14 @@ impl<K: Kind> Context<K> {
             unsafe { (&raw mut (*link.cast::<Record<T>>().as_ptr()).value).drop_in_place() }
         }
 
-        let record = self.try_alloc_layout(Layout::new::<Record<T>>())?.cast::<Record<T>>();
+        let record = match self.try_alloc_layout(Layout::new::<Record<T>>()) {
+            Ok(chunk) => chunk.cast::<Record<T>>(),
+            Err(error) => {
+                // Dropped on the way out instead, a value that panics would leak the error.
+                drop(value);
+                return Err(error);
+            }
+        };
         let next = self.node.cleanups.0.replace(Some(record.cast()));
         // SAFETY: the chunk is new and fits a record, which this makes keep invariant 1. The
         // reference covers only the value, and ends before any reset.

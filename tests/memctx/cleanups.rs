@@ -8,11 +8,11 @@ use std::{
 };
 
 use memctx::{
-    Account, AllocSet, Budget, Bump, Child, Context, Kind, Limit, Reason, Root,
+    Account, AllocSet, Budget, Bump, Child, Context, Kind, Limit, Pool, Reason, Root,
     allocator_api2::boxed::Box as CxBox,
 };
 
-use crate::support::{KIB, Log, for_each_kind, limited};
+use crate::support::{KIB, Log, for_each_kind, heap_leaks, limited};
 
 for_each_kind!(
     cleanups_run_newest_first_and_children_before_parents,
@@ -89,7 +89,8 @@ fn dropping_a_shared_never_unwinds() {
     struct Bomb;
     impl Drop for Bomb {
         fn drop(&mut self) {
-            panic!("from the payload");
+            // This second payload is leaked on purpose, so it is one that needs no memory.
+            panic::panic_any(());
         }
     }
     let log = Log::default();
@@ -105,6 +106,21 @@ fn a_cleanup_that_cannot_be_recorded_runs_at_once() {
     while root.try_alloc(0u8).is_ok() {}
     assert!(root.on_reset(log.entry("refused")).is_err());
     assert_eq!(log.take(), ["refused"]);
+}
+
+#[test]
+fn a_refused_cleanup_that_panics_leaks_nothing() {
+    let refuse = || {
+        let account = Account::new("budget", Limit::hard(512));
+        let pool = Pool::over_global_allocator();
+        let root = Root::builder("work", Bump::new()).account(&account).pool(&pool);
+        let root = root.build().unwrap();
+        while root.try_alloc(0u8).is_ok() {}
+        let register = || root.on_reset(|| panic::resume_unwind(Box::new(())));
+        assert!(panic::catch_unwind(AssertUnwindSafe(register)).is_err());
+    };
+    refuse();
+    assert_eq!(heap_leaks(refuse), 0);
 }
 
 thread_local! {

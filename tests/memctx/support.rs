@@ -98,6 +98,7 @@ pub fn alone(body: impl FnOnce()) {
 
 thread_local! {
     static HEAP_CALLS: Cell<usize> = const { Cell::new(0) };
+    static HEAP_FREES: Cell<usize> = const { Cell::new(0) };
 }
 
 struct Counting;
@@ -111,6 +112,7 @@ unsafe impl GlobalAlloc for Counting {
     }
 
     unsafe fn dealloc(&self, chunk: *mut u8, layout: Layout) {
+        HEAP_FREES.set(HEAP_FREES.get() + 1);
         // SAFETY: the caller's promise.
         unsafe { System.dealloc(chunk, layout) }
     }
@@ -124,4 +126,10 @@ pub fn heap_allocations(work: impl FnOnce()) -> usize {
     let before = HEAP_CALLS.get();
     work();
     HEAP_CALLS.get() - before
+}
+
+/// How many of its heap allocations `work` does not free.
+pub fn heap_leaks(work: impl FnOnce()) -> usize {
+    let before = HEAP_FREES.get();
+    heap_allocations(work) - (HEAP_FREES.get() - before)
 }
