@@ -61,6 +61,8 @@ impl Denial<'_> {
         if !self.is_final() {
             account.refusals.fetch_add(1, Relaxed);
             account.ask_to_spill(match self.reason {
+                // No spilling would make room for it.
+                Reason::Limit if self.amount > limit => 0,
                 Reason::Limit => self.used.saturating_add(self.amount).saturating_sub(limit),
                 _ => self.amount,
             });

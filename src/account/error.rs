@@ -26,6 +26,9 @@ pub enum Reason {
     Overflow,
     /// A test [asked for it to fail](Account::fail_nth_request).
     Injected,
+    /// A collection's error was converted after its details were gone: on another thread, or after
+    /// a later refusal. [`Context::last_refusal`](crate::Context::last_refusal) may still know.
+    Unknown,
 }
 
 /// An [`OutOfMemory`] without its requester: what a context remembers.
@@ -143,7 +146,7 @@ impl OutOfMemory {
     fn recall(size: Option<usize>) -> Self {
         let last = LAST.try_with(Cell::take).ok().flatten();
         last.filter(|last| size.is_none_or(|size| size == last.requested()))
-            .unwrap_or_else(|| Self::of_collection(Reason::System, size.unwrap_or(0)))
+            .unwrap_or_else(|| Self::of_collection(Reason::Unknown, size.unwrap_or(0)))
     }
 
     fn overflow() -> Self {
@@ -194,6 +197,7 @@ impl fmt::Display for OutOfMemory {
             Reason::Host => write!(f, "the budget that account {account:?} draws on refused"),
             Reason::PoolLimit => f.write_str("the pool is at its limit"),
             Reason::Injected => write!(f, "a failure was injected under account {account:?}"),
+            Reason::Unknown => f.write_str("its allocator refused"),
             Reason::System | Reason::Overflow => f.write_str("the system refused"),
         }
     }

@@ -1,6 +1,6 @@
 //! Drawing on a budget that the host program already has.
 
-use std::panic::AssertUnwindSafe;
+use std::{panic::AssertUnwindSafe, sync::Arc};
 
 use super::Mode;
 use crate::sync::contain;
@@ -46,6 +46,26 @@ pub trait Budget: Send + Sync + 'static {
     /// Returns bytes taken earlier.
     fn shrink(&self, bytes: usize);
 }
+
+macro_rules! forward {
+    ($($pointer:ident),*) => {$(
+        impl<B: Budget + ?Sized> Budget for $pointer<B> {
+            fn try_grow(&self, bytes: usize) -> bool {
+                (**self).try_grow(bytes)
+            }
+
+            fn force_grow(&self, bytes: usize) {
+                (**self).force_grow(bytes);
+            }
+
+            fn shrink(&self, bytes: usize) {
+                (**self).shrink(bytes);
+            }
+        }
+    )*};
+}
+
+forward!(Box, Arc);
 
 /// A budget that cannot unwind into an allocation.
 pub(super) struct Host(AssertUnwindSafe<Box<dyn Budget>>);

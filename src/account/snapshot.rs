@@ -45,7 +45,7 @@ impl Account {
             soft_limit: limit.soft_bytes(),
             floor: self.floor(),
             refusals: self.refusals(),
-            ..ReportEntry::default()
+            ..ReportEntry::BLANK
         }
     }
 }

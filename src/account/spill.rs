@@ -42,6 +42,9 @@ pub struct SpillFlag {
 
 impl Account {
     /// Declares that what this account holds can be spilled on request.
+    ///
+    /// Declare it on an operator's own account and not also on one above or below that, or the same
+    /// bytes count twice towards what has been asked for.
     pub fn spillable(&self) -> SpillFlag {
         let spiller =
             Arc::new(Spiller { account: self.clone(), requested: AtomicBool::new(false) });
@@ -100,15 +103,32 @@ impl Node {
             let matching = spillers.iter().filter(move |s| s.requested.load(Relaxed) == requested);
             matching.map(|spiller| (spiller.relief(self), spiller))
         };
-        let mut promised = with_flag(true).map(|(relief, _)| relief).fold(0, usize::saturating_add);
-        while promised < excess {
-            match with_flag(false).max_by_key(|&(relief, _)| relief) {
-                Some((relief @ 1.., largest)) => {
-                    largest.requested.store(true, Relaxed);
-                    promised = promised.saturating_add(relief);
-                }
-                _ => break,
+        let total = |sum: usize, (relief, _)| sum.saturating_add(relief);
+        let mut missing = excess.saturating_sub(with_flag(true).fold(0, total));
+        if missing == 0 {
+            return;
+        }
+
+        // The least relief that has to be asked for, found by bisection since sorting would allocate.
+        let largest = with_flag(false).map(|(relief, _)| relief).max().unwrap_or(0);
+        let (mut least, mut most) = (if largest >= missing { largest } else { 1 }, largest);
+        while least < most {
+            let middle = most - (most - least) / 2;
+            if with_flag(false).filter(|&(relief, _)| relief >= middle).fold(0, total) >= missing {
+                least = middle;
+            } else {
+                most = middle - 1;
             }
+        }
+        let larger = with_flag(false).filter(|&(relief, _)| relief > least);
+        for (relief, spiller) in
+            larger.chain(with_flag(false).filter(|&(relief, _)| relief >= least))
+        {
+            if missing == 0 {
+                break;
+            }
+            spiller.requested.store(true, Relaxed);
+            missing = missing.saturating_sub(relief);
         }
     }
 }

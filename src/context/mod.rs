@@ -62,7 +62,7 @@ pub use vec_ext::VecExt;
 #[repr(C)]
 pub struct Context<K: Kind = AllocSet> {
     node: Node,
-    state: OwnLine<K::State>,
+    state: OwnLine<K::__State>,
 }
 
 /// Starts a kind's state, whose first fields are all that its fast paths read, on a cache line.
@@ -76,7 +76,7 @@ impl<K: Kind> Context<K> {
     }
 
     #[inline(always)]
-    fn state(&self) -> &K::State {
+    fn state(&self) -> &K::__State {
         &self.state.0
     }
 
@@ -176,7 +176,7 @@ impl<K: Kind> fmt::Debug for Context<K> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Context")
             .field("name", &self.name())
-            .field("kind", &K::State::NAME)
+            .field("kind", &K::__State::NAME)
             .field("held", &self.held())
             .field("account", &self.account())
             .finish()

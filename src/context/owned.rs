@@ -37,7 +37,8 @@ type Data<'a, F, K> = <F as Family>::Of<'a, Arena<'a, K>>;
 /// A [`Root`] and data that borrows from it, as one `'static` value: the state of an operator.
 ///
 /// It allocates with no lock, and is `Send` if the data would be with a `Send` allocator. The data
-/// is reached through closures, and is dropped before the tree.
+/// is reached through closures, and is dropped before the tree. Generic code that sends one writes
+/// `where Owned<F, K>: Send`.
 ///
 /// ```
 /// use memctx::allocator_api2::{alloc::Allocator, vec::Vec};

@@ -42,7 +42,7 @@ impl<K: Kind> Context<K> {
                 total: usage.held,
                 free: Some(usage.free),
                 blocks: Some(usage.blocks),
-                ..own_account.map(Account::budget_entry).unwrap_or_default()
+                ..own_account.map_or(ReportEntry::BLANK, Account::budget_entry)
             });
         });
         for (index, parent) in report::parents(&entries).into_iter().enumerate().rev() {

@@ -3,9 +3,10 @@
 //! # Invariants
 //!
 //! 1. Every link points to a live [`Node`], and the sibling lists agree with the parent links.
-//! 2. That holds whenever user code runs: a cleanup, or a host's budget. Such code cannot reach the
-//!    subtree being torn down, but can add and drop children of a leaked ancestor. So a context is
-//!    unlinked before any runs, and no link is remembered across one.
+//! 2. That holds whenever user code runs: a cleanup, or a host's budget. Such code has no handle to
+//!    the subtree being torn down, but through a leaked ancestor can add and drop other contexts,
+//!    and can take a report that reads a subtree being reset. So a context is unlinked before any
+//!    of its memory goes, a kind's state is whole at each release, and no link is remembered.
 //! 3. Nothing recurses over the depth of the tree.
 
 use std::{
@@ -97,7 +98,7 @@ pub(super) fn take_home(
 
 impl<K: Kind> Context<K> {
     const KIND: &'static KindInfo = &KindInfo {
-        name: K::State::NAME,
+        name: K::__State::NAME,
         visit_free: |header, visit| {
             // SAFETY: the caller passes a live context of this kind.
             let context = unsafe { header.cast::<Self>().as_ref() };
@@ -144,7 +145,7 @@ impl<K: Kind> Context<K> {
             #[cfg(feature = "checks")]
             (&raw mut (*node).live).write(Default::default());
             let state = &raw mut (*context.as_ptr()).state;
-            (&raw mut (*state).0).write(K::State::new(kind, &(*node).store));
+            (&raw mut (*state).0).write(K::__State::new(kind, &(*node).store));
             context
         }
     }
@@ -259,7 +260,7 @@ unsafe fn delete_with_dependants(top: NonNull<Header>) {
 ///
 /// # Safety
 ///
-/// Nothing outside can reach `top` or its descendants.
+/// No handle to `top`'s descendants, and no chunk of theirs or `top`'s, is used again.
 unsafe fn clear(top: NonNull<Header>, panic: &mut FirstPanic) -> usize {
     let (mut current, mut owed) = (top, 0);
     // SAFETY: the caller's promise, and invariant 1. No reference is used after its context's end.

@@ -25,7 +25,8 @@ pub trait VecExt<T>: private::Sealed {
     ///
     /// # Errors
     ///
-    /// If the memory is refused. The vector is then as it was, and `value` is dropped.
+    /// If the memory is refused. The vector is then as it was, and `value` is dropped. To keep
+    /// a value for another try, call `try_reserve(1)` and then `push`.
     fn try_push(&mut self, value: T) -> Result<(), OutOfMemory>;
 
     /// Appends `items` with one `memcpy`; the vector's own method copies them one at a time.

@@ -66,7 +66,7 @@ impl AllocSet {
 impl Kind for AllocSet {}
 
 impl Sealed for AllocSet {
-    type State = AllocSetState;
+    type __State = AllocSetState;
 }
 
 #[repr(C)]
@@ -198,24 +198,29 @@ impl AllocSetState {
         }
     }
 
-    /// Removes a waiting chunk of `list`. Few wait, as the context is small.
-    fn take_waiting(&self, list: usize) -> Option<usize> {
+    /// The first waiting chunk of `list`, between the chunk before it, or 0, and the chunk after it.
+    /// Few wait, as the context is small.
+    fn find_waiting(&self, list: usize) -> Option<[usize; 3]> {
         let (mut before, mut chunk) = (0, self.waiting.get());
         while chunk != 0 {
-            // SAFETY: invariant 3, which unlinking keeps.
-            unsafe {
-                let (found, next) = Self::read_waiting(chunk);
-                if found == list {
-                    match before {
-                        0 => self.waiting.set(next),
-                        _ => raw::write_word(before, next | (raw::read_word(before) % GRAIN)),
-                    }
-                    return Some(chunk);
-                }
-                (before, chunk) = (chunk, next);
+            // SAFETY: invariant 3.
+            let (found, next) = unsafe { Self::read_waiting(chunk) };
+            if found == list {
+                return Some([before, chunk, next]);
             }
+            (before, chunk) = (chunk, next);
         }
         None
+    }
+
+    fn take_waiting(&self, list: usize) -> Option<usize> {
+        let [before, chunk, next] = self.find_waiting(list)?;
+        match before {
+            0 => self.waiting.set(next),
+            // SAFETY: invariant 3, which this keeps.
+            _ => unsafe { raw::write_word(before, next | (raw::read_word(before) % GRAIN)) },
+        }
+        Some(chunk)
     }
 
     /// Sets room aside for the table, if it is time to and `spare` bytes would be left.
@@ -318,11 +323,23 @@ unsafe impl State for AllocSetState {
     #[inline]
     unsafe fn resize(&self, chunk: usize, old: Layout, new: Layout) -> bool {
         let ((old_list, old_size), (new_list, new_size)) = (classify(old), classify(new));
-        // A free chunk of the new class is used first. Otherwise a loop that allocates, grows and
+        if old_list == new_list {
+            return true;
+        }
+        // A free chunk of the new class is used first. Otherwise a loop that allocates, resizes and
         // frees would fill that class's list without ever drawing on it.
-        let none_free = || self.head(new_list) == 0 && self.waiting.get() == 0;
-        old_list == new_list
-            || (none_free() && self.runway.span.resize_last(chunk, old_size, new_size))
+        if self.head(new_list) != 0 || self.find_waiting(new_list).is_some() {
+            return false;
+        }
+        if self.runway.span.resize_last(chunk, old_size, new_size) {
+            return true;
+        }
+        // A shrink cannot be refused, so it must not need a block.
+        if new_size <= old_size {
+            // SAFETY: the chunk no longer includes its tail.
+            unsafe { self.salvage(chunk + new_size..chunk + old_size) };
+        }
+        new_size <= old_size
     }
 
     fn shed(&self, store: &Store) {

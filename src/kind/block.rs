@@ -29,7 +29,7 @@ struct Prefix {
 }
 
 /// Where the kind's own part of a header starts.
-const EXTRA: usize = 32;
+const EXTRA: usize = 24;
 const _: () = assert!(size_of::<Prefix>() <= EXTRA);
 
 /// The address of a block that a context holds.
@@ -106,7 +106,9 @@ impl Block {
     /// No reference from [`Self::extra_at`] is in use.
     #[inline]
     pub(super) unsafe fn set_extra_at<T>(self, shift: usize, extra: T) {
-        const { assert!(size_of::<T>() <= BLOCK_HEADER - EXTRA && align_of::<T>() <= EXTRA) };
+        const {
+            assert!(size_of::<T>() <= BLOCK_HEADER - EXTRA && EXTRA.is_multiple_of(align_of::<T>()))
+        };
         sanitizer::unpoison(self.addr() + shift + EXTRA, size_of::<T>());
         // SAFETY: invariants 1 and 2, and the caller's promise.
         unsafe { raw::pointer(self.addr() + shift + EXTRA).write(extra) };

@@ -41,7 +41,7 @@ impl Bump {
 impl Kind for Bump {}
 
 impl Sealed for Bump {
-    type State = BumpState;
+    type __State = BumpState;
 }
 
 #[allow(missing_debug_implementations)]

@@ -73,7 +73,7 @@ impl Default for Generation {
 impl Kind for Generation {}
 
 impl Sealed for Generation {
-    type State = GenerationState;
+    type __State = GenerationState;
 }
 
 type InUse = Cell<usize>;

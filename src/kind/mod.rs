@@ -13,6 +13,7 @@ mod alloc_set;
 mod block;
 mod bump;
 mod class;
+mod free_slots;
 mod generation;
 pub(crate) mod large;
 mod reserve;
@@ -75,8 +76,9 @@ pub trait Kind:
 
 /// Ties a kind's settings to its working state. Outside code cannot name it.
 pub trait Sealed: Sized {
+    /// Named so as not to collide with an associated type of a user's own trait.
     #[doc(hidden)]
-    type State: State<Settings = Self>;
+    type __State: State<Settings = Self>;
 }
 
 /// A context's working state. Chunks are addresses.
@@ -137,7 +139,7 @@ pub unsafe trait State: Sized {
     ///
     /// # Safety
     ///
-    /// No chunk is used again, and nothing else can reach the context meanwhile.
+    /// No chunk is used again, and nothing else can allocate in the context meanwhile.
     unsafe fn reset(&self, store: &Store, owed: usize);
 
     /// Calls `visit` with the address and length of each piece of free memory that it knows of,

@@ -122,19 +122,22 @@ impl Runway {
             Some(kept) if store.held() == self.held_at_rest.get() && owed == 0 => kept.room(),
             _ if store.held() == MIN_BLOCK && owed == 0 => store.home_room(),
             // SAFETY: the caller's promise.
-            _ => unsafe { self.give_blocks(store, owed) },
+            _ => return unsafe { self.give_blocks(store, owed) },
         };
+        self.restart(room);
+    }
+
+    #[inline]
+    fn restart(&self, room: Range<usize>) {
         sanitizer::poison(room.start, room.len());
         self.span.replace(room);
     }
 
-    /// Returns the room to start again in.
-    ///
     /// # Safety
     ///
     /// As for [`Self::reset`].
     #[inline(never)]
-    unsafe fn give_blocks(&self, store: &Store, owed: usize) -> Range<usize> {
+    unsafe fn give_blocks(&self, store: &Store, owed: usize) {
         let taken = self.taken();
         let is_modest = taken <= MAX_BLOCK
             && store.account().is_none_or(|account| account.has_room_for(ROOM_TO_KEEP * taken));
@@ -147,9 +150,9 @@ impl Runway {
         } else {
             self.forget_blocks(if is_modest && taken > 0 { taken.next_power_of_two() } else { 0 });
         }
-        store.release(given + owed);
         sanitizer::poison(store.home_room().start, store.home_room().len());
-        keep.map_or(store.home_room(), Block::room)
+        self.restart(keep.map_or(store.home_room(), Block::room));
+        store.release(given + owed);
     }
 }
 

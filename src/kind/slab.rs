@@ -7,8 +7,7 @@
 //! # Invariants
 //!
 //! 1. Every aligned block of the store has a [`Slots`] before its first slot, or is a reserve.
-//! 2. `hand`, and a block's `free`, is 0 or a free slot whose first word is the next. `fresh` is
-//!    slots that have never been used.
+//! 2. A free slot is in `hand`, in its block's `free`, or in `fresh`, which has never been used.
 //! 3. A block in bucket `b` has `threshold(b) - countdown` slots on its `free` list, and its
 //!    countdown is above 0. Bucket 0 has none and no list; the block is on `partial[b - 1]` otherwise.
 
@@ -17,6 +16,7 @@ use std::{alloc::Layout, cell::Cell};
 use super::{
     DEFAULT_BLOCK, GRAIN, Kind, Sealed, State, Store, Visit,
     block::{BLOCK_HEADER, Block, BlockList, Links},
+    free_slots::FreeSlots,
     is_within,
     reserve::Reserve,
     span::Span,
@@ -24,7 +24,7 @@ use super::{
 use crate::{
     account::{Denial, Mode},
     pool::BlockSize,
-    raw, sanitizer,
+    sanitizer,
 };
 
 /// Buckets of partly used blocks, by the quarter of their slots that is free.
@@ -75,12 +75,12 @@ impl Slab {
 impl Kind for Slab {}
 
 impl Sealed for Slab {
-    type State = SlabState;
+    type __State = SlabState;
 }
 
 #[derive(Default)]
 struct Slots {
-    free: Cell<usize>,
+    free: FreeSlots,
     /// Frees until the block moves to the next bucket.
     countdown: Cell<u32>,
     bucket: Cell<u32>,
@@ -90,7 +90,7 @@ struct Slots {
 #[repr(C)]
 #[allow(missing_debug_implementations)]
 pub struct SlabState {
-    hand: Cell<usize>,
+    hand: FreeSlots,
     fresh: Span,
     /// 0 if no slot fits a block.
     slot_size: usize,
@@ -176,14 +176,7 @@ impl SlabState {
 
     #[inline(always)]
     fn take_slot(&self) -> Option<usize> {
-        match self.hand.get() {
-            0 => self.fresh.take(self.slot_size, GRAIN),
-            slot => {
-                // SAFETY: invariant 2.
-                self.hand.set(unsafe { raw::read_word(slot) });
-                Some(slot)
-            }
-        }
+        self.hand.pop().or_else(|| self.fresh.take(self.slot_size, GRAIN))
     }
 
     /// # Safety
@@ -195,20 +188,12 @@ impl SlabState {
         unsafe {
             let block = Block::at(slot & self.block_mask);
             let slots = self.slots(&block);
-            raw::write_word(slot, slots.free.replace(slot));
+            slots.free.push(slot);
             let countdown = slots.countdown.get() - 1;
             slots.countdown.set(countdown);
             if countdown == 0 {
                 self.promote(store, block);
             }
-        }
-    }
-
-    fn visit_list(&self, mut slot: usize, visit: Visit<'_>) {
-        while slot != 0 {
-            visit(slot, self.slot_size);
-            // SAFETY: invariant 2.
-            slot = unsafe { raw::read_word(slot) };
         }
     }
 }
@@ -237,7 +222,7 @@ unsafe impl State for SlabState {
         let capacity = (bytes - front) / size;
         let stagger_room = (bytes - capacity * size).min(MAX_STAGGER);
         Self {
-            hand: Cell::new(0),
+            hand: FreeSlots::default(),
             fresh: Span::default(),
             slot_size: if capacity == 0 { 0 } else { size },
             slot_align: 1 << size.trailing_zeros(),
@@ -276,7 +261,7 @@ unsafe impl State for SlabState {
             // The hand is empty, and nothing runs between that test and its being filled.
             if let Some((list, block)) = self.partial.iter().find_map(|l| Some((l, l.first()?))) {
                 list.remove(block, self.bucket_links());
-                self.hand.set(self.slots(&block).free.get());
+                self.hand.replace_with(&self.slots(&block).free);
                 // SAFETY: no reference to the header is in use.
                 unsafe { self.mark_full(block) };
             } else if let Some(block) = self.reserve.take() {
@@ -307,7 +292,7 @@ unsafe impl State for SlabState {
     }
 
     unsafe fn reset(&self, store: &Store, owed: usize) {
-        self.hand.set(0);
+        self.hand.replace_with(&FreeSlots::default());
         self.fresh.replace(0..0);
         self.partial.iter().for_each(BlockList::clear);
         self.reserve.forget();
@@ -317,9 +302,9 @@ unsafe impl State for SlabState {
 
     fn visit_free(&self, _: &Store, visit: Visit<'_>) -> usize {
         visit(self.fresh.room().start, self.fresh.room().len());
-        self.visit_list(self.hand.get(), visit);
+        self.hand.for_each(|slot| visit(slot, self.slot_size));
         for block in self.partial.iter().flat_map(|list| list.iter(self.bucket_links())) {
-            self.visit_list(self.slots(&block).free.get(), visit);
+            self.slots(&block).free.for_each(|slot| visit(slot, self.slot_size));
         }
         self.reserve.iter().for_each(|block| visit(block.room().start, block.room().len()));
         0

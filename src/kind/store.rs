@@ -24,6 +24,8 @@ use crate::{
 /// Where chunks may begin in the home block of a kind that puts them there.
 pub(crate) const HOME_OFFSET: usize = 256;
 
+const HUGE_CHARGE: usize = 1 << 30;
+
 pub(crate) type Link = Cell<Option<NonNull<Header>>>;
 
 /// What tree operations need to know of a kind that they cannot name.
@@ -161,7 +163,20 @@ impl Store {
 
     /// Charges for a block and takes it. Also returns the offset from which it is zeroed.
     pub(super) fn take(&self, size: BlockSize, mode: Mode) -> Result<(Block, usize), Denial<'_>> {
+        self.rule_out_absurd(size.bytes(), mode)?;
         charged(self.account(), size.bytes(), mode, || self.take_charged(size, mode))
+    }
+
+    /// A charge comes before its block, and another thread's peak can record it meanwhile. So before
+    /// a huge `charge` that no limit would stop, this sees whether the system would.
+    #[inline]
+    fn rule_out_absurd(&self, charge: usize, mode: Mode) -> Result<(), Shortage> {
+        let would_pass =
+            |account: &Account| mode == Mode::Overdraft || account.available() >= charge;
+        if charge >= HUGE_CHARGE && self.account().is_some_and(would_pass) {
+            self.pool.probe(charge)?;
+        }
+        Ok(())
     }
 
     /// Takes `count` blocks for one charge, or as many as the pool has, and passes each to `keep`.
@@ -232,20 +247,21 @@ impl Store {
         mode: Mode,
     ) -> Result<(Block, usize), Denial<'_>> {
         let old = block.size();
-        let resized =
-            charged(self.account(), new.bytes().saturating_sub(old.bytes()), mode, || {
-                self.disown(block);
-                // SAFETY: the caller's promise. Either way we then own one block, and adopt it.
-                unsafe {
-                    match self.pool.resize(block.addr(), old, new, mode == Mode::Overdraft) {
-                        Ok(taken) => Ok((self.adopt(taken.addr, new), taken.zero_from)),
-                        Err(shortage) => {
-                            self.adopt(block.addr(), old);
-                            Err(shortage)
-                        }
+        let gain = new.bytes().saturating_sub(old.bytes());
+        self.rule_out_absurd(gain, mode)?;
+        let resized = charged(self.account(), gain, mode, || {
+            self.disown(block);
+            // SAFETY: the caller's promise. Either way we then own one block, and adopt it.
+            unsafe {
+                match self.pool.resize(block.addr(), old, new, mode == Mode::Overdraft) {
+                    Ok(taken) => Ok((self.adopt(taken.addr, new), taken.zero_from)),
+                    Err(shortage) => {
+                        self.adopt(block.addr(), old);
+                        Err(shortage)
                     }
                 }
-            })?;
+            }
+        })?;
         self.release(old.bytes().saturating_sub(new.bytes()));
         Ok(resized)
     }

@@ -17,6 +17,8 @@ use std::{
     time::Duration,
 };
 
+use smallvec::SmallVec;
+
 use super::{
     BlockSize, PoolStats, Shortage, Taken,
     list::List,
@@ -33,10 +35,10 @@ use crate::{
 pub(super) const SHARDS: usize = if cfg!(memctx_loom) { 2 } else { usize::BITS as usize };
 
 /// A shard draws this much allowance ahead, so that it seldom touches the shared counter.
-const ALLOWANCE_STEP: usize = 1 << 20;
+const ALLOWANCE_STEP: usize = 4 << 20;
 
 /// The most blocks that are given back for one taking of a lock.
-const RUN: usize = 64;
+const RUN: usize = 32;
 
 /// The most that one theft from another shard brings over.
 const STEAL: usize = 1 << 20;
@@ -157,7 +159,7 @@ impl Cache {
         }
         let rob = |index: usize, spare_working_set: bool| {
             let spare = spare_working_set && local::is_in_use(index);
-            let most = STEAL.div_ceil(size.bytes()).min(4 * RUN);
+            let most = STEAL.div_ceil(size.bytes()).min(8 * RUN);
             Some(self.shard_unless(index, IfBusy::Skip)?.surrender(class, most, now, spare))
                 .filter(|batch| batch.count > 0)
         };
@@ -194,7 +196,7 @@ impl Cache {
         };
         while !raise_within(limit) {
             let worth_evicting = overdraft || bytes <= limit;
-            if worth_evicting && self.evict(self.excess(bytes), usize::MAX, IfBusy::Wait) {
+            if worth_evicting && self.evict(self.excess(bytes).max(1), usize::MAX, IfBusy::Wait) {
                 continue;
             }
             // A racer may have made room by evicting what this thread did not find.
@@ -259,18 +261,17 @@ impl Cache {
             if self.excess(0) > 0 {
                 continue;
             }
-            let now = self.now();
-            let mut shard = self.shard(local::shard());
+            // Walking to the blocks misses the processor's caches, so it is done before locking.
+            let run: SmallVec<[_; RUN]> = blocks.by_ref().take(RUN).collect();
+            let (now, mut shard) = (self.now(), self.shard(local::shard()));
             // SAFETY: the caller's promise.
-            let left = blocks
-                .by_ref()
-                .take(RUN)
-                .find(|&(addr, size)| !unsafe { shard.keep(addr, size, now) });
+            let kept = run
+                .iter()
+                .take_while(|&&(addr, size)| unsafe { shard.keep(addr, size, now) })
+                .count();
             drop(shard);
-            if let Some((addr, size)) = left {
-                // SAFETY: the caller's promise; the shard did not take the block.
-                unsafe { self.give(addr, size) };
-            }
+            // SAFETY: the caller's promise; the shard did not take these.
+            run[kept..].iter().for_each(|&(addr, size)| unsafe { self.give(addr, size) });
         }
     }
 
@@ -445,6 +446,10 @@ impl Cache {
 
     pub(super) fn cap(&self) -> usize {
         self.cap.load(Relaxed)
+    }
+
+    pub(super) fn limit(&self) -> usize {
+        self.limit.load(Relaxed)
     }
 
     pub(super) fn set_cap(&self, bytes: usize) {

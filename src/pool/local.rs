@@ -18,6 +18,8 @@ const CAPACITY: usize = 256 << 10;
 const MAX_BLOCK: usize = (64 << 10) + PAGE;
 /// Thread caches together get at most this fraction of the pool's cap, however many threads idle.
 const SHARE_OF_CAP: usize = 4;
+/// And this fraction of its limit, as a request on another thread cannot evict them.
+const SHARE_OF_LIMIT: usize = 16;
 
 static OPEN_CACHES: AtomicUsize = AtomicUsize::new(0);
 /// How many live threads use each shard.
@@ -145,7 +147,7 @@ impl Local {
         {
             return false;
         }
-        let most = GLOBAL.cap() / SHARE_OF_CAP / CAPACITY;
+        let most = (GLOBAL.cap() / SHARE_OF_CAP).min(GLOBAL.limit() / SHARE_OF_LIMIT) / CAPACITY;
         if OPEN_CACHES.fetch_add(1, Relaxed) >= most || !GLOBAL.claim(CAPACITY) {
             OPEN_CACHES.fetch_sub(1, Relaxed);
             return false;

@@ -7,7 +7,7 @@
 //!
 //! 1. A block has one owner at a time: a context, one list, or the source. It goes back to the
 //!    pool that it came from, with the size that it was taken with.
-//! 2. No lock is held while the source is called, since that may be the user's global allocator.
+//! 2. No shard is locked while the source is called, since a system call can take long.
 
 mod cache;
 #[cfg(memctx_mmap)]
@@ -96,6 +96,7 @@ impl Pool {
     /// Creates a private pool, with its own cache, limit and statistics.
     ///
     /// Its cache is emptied when the last clone, and the last root that uses it, is dropped.
+    #[allow(clippy::new_without_default)] // The default pool is the global one.
     pub fn new() -> Self {
         Self::over(Source::best())
     }
@@ -103,7 +104,7 @@ impl Pool {
     /// Creates a private pool that takes its blocks from the global allocator, where a leak checker
     /// or heap profiler can see them.
     ///
-    /// Every pool does so on platforms other than Linux, and under a sanitizer.
+    /// Every pool does so under a sanitizer, and anywhere but on Linux with 4 KiB pages.
     pub fn over_global_allocator() -> Self {
         Self::over(Source::GlobalAllocator)
     }
@@ -122,7 +123,8 @@ impl Pool {
     ///
     /// At the limit the cache is evicted, and then the request is refused with
     /// [`Reason::PoolLimit`](crate::Reason::PoolLimit). An [`Overdraft`](crate::Overdraft) may
-    /// pass it, which [`over_limit`](Self::over_limit) tells.
+    /// pass it, which [`over_limit`](Self::over_limit) tells. Other threads' caches cannot be evicted
+    /// at once; together they are kept to a sixteenth of the limit.
     pub fn set_limit(&self, bytes: Option<usize>) {
         self.with_own_thread_flushed(|cache| cache.set_limit(bytes.unwrap_or(usize::MAX)));
     }
@@ -249,6 +251,21 @@ impl Pool {
         });
     }
 
+    /// Sees whether the system would grant `bytes`, without touching or keeping them.
+    #[cold]
+    pub(crate) fn probe(&self, bytes: usize) -> Result<(), Shortage> {
+        let (source, size) =
+            (self.cache().source, BlockSize::tightest(bytes).ok_or(Shortage::System)?);
+        let trim_and_take = || {
+            self.trim();
+            source.take(size)
+        };
+        let taken = source.take(size).or_else(trim_and_take).ok_or(Shortage::System)?;
+        // SAFETY: the source has just given the block.
+        unsafe { source.give(taken.addr, size) };
+        Ok(())
+    }
+
     /// Whether [`Self::resize`] applies, so that the old and the new block never coexist.
     pub(crate) fn can_resize(&self, old: BlockSize, new: BlockSize) -> bool {
         self.cache().source.can_remap(old, new)
@@ -269,13 +286,6 @@ impl Pool {
     ) -> Result<Taken, Shortage> {
         // SAFETY: the caller's promise.
         unsafe { self.cache().resize(addr, old, new, overdraft) }
-    }
-}
-
-impl Default for Pool {
-    /// A [new](Self::new) private pool.
-    fn default() -> Self {
-        Self::new()
     }
 }
 

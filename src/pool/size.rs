@@ -1,6 +1,8 @@
 //! The sizes that blocks come in.
 #![forbid(unsafe_code)]
 
+use std::fmt;
+
 /// Blocks of this size and more are whole pages, and aligned to a page where they are mapped.
 pub(crate) const PAGE: usize = 4096;
 /// The smallest block.
@@ -23,12 +25,17 @@ const FIRST_ALIGNED: usize =
     FIRST_STEPPED + PER_DOUBLING * (MAX_PAGES / LINEAR_PAGES).ilog2() as usize;
 pub(super) const CLASSES: usize = FIRST_ALIGNED + (MAX_ALIGNED / MIN_ALIGNED).ilog2() as usize + 1;
 
-/// The size of a block, and the class that it is cached in, if any.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct BlockSize {
-    bytes: usize,
-    /// [`CLASSES`] if it has none.
-    class: u8,
+/// The size of a block, with in its low byte the class that it is cached in, or [`CLASSES`] if none.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct BlockSize(usize);
+
+const CLASS_BITS: usize = 0xFF;
+const _: () = assert!(CLASSES <= CLASS_BITS && CLASS_BITS < MIN_BLOCK);
+
+impl fmt::Debug for BlockSize {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.bytes().fmt(f)
+    }
 }
 
 impl BlockSize {
@@ -48,7 +55,7 @@ impl BlockSize {
         } else {
             MIN_ALIGNED << (class - FIRST_ALIGNED)
         };
-        Self { bytes, class: class as u8 }
+        Self(bytes | class)
     }
 
     /// The smallest class that holds `bytes`, or whole pages beyond the classes. `None` if that
@@ -74,12 +81,16 @@ impl BlockSize {
     /// Just enough pages for `bytes`, even if that is no class: for when a limit is near.
     pub(crate) fn tightest(bytes: usize) -> Option<Self> {
         let class = Self::at_least(bytes)?;
-        if class.bytes - bytes < PAGE { Some(class) } else { Self::uncached(bytes.div_ceil(PAGE)) }
+        if class.bytes() - bytes < PAGE {
+            Some(class)
+        } else {
+            Self::uncached(bytes.div_ceil(PAGE))
+        }
     }
 
     fn uncached(pages: usize) -> Option<Self> {
         let bytes = pages.checked_mul(PAGE).filter(|&bytes| bytes <= isize::MAX as usize - PAGE)?;
-        Some(Self { bytes, class: CLASSES as u8 })
+        Some(Self(bytes | CLASSES))
     }
 
     /// A block aligned to its size: `bytes` rounded up to a power of two in the supported range.
@@ -91,21 +102,21 @@ impl BlockSize {
 
     #[inline]
     pub(crate) const fn bytes(self) -> usize {
-        self.bytes
+        self.0 & !CLASS_BITS
     }
 
     #[inline]
     pub(super) fn class(self) -> Option<usize> {
-        Some(usize::from(self.class)).filter(|&class| class < CLASSES)
+        Some(self.0 & CLASS_BITS).filter(|&class| class < CLASSES)
     }
 
     #[inline]
     pub(crate) fn is_aligned(self) -> bool {
-        (FIRST_ALIGNED..CLASSES).contains(&usize::from(self.class))
+        (FIRST_ALIGNED..CLASSES).contains(&(self.0 & CLASS_BITS))
     }
 
     pub(super) fn align(self) -> usize {
-        if self.is_aligned() { self.bytes } else { BLOCK_ALIGN }
+        if self.is_aligned() { self.bytes() } else { BLOCK_ALIGN }
     }
 }
 
@@ -117,15 +128,15 @@ mod tests {
     fn a_request_gets_the_smallest_class_that_holds_it() {
         let mut below = 0;
         for class in (0..FIRST_ALIGNED).map(BlockSize::of_class) {
-            assert!(class.bytes > below);
+            assert!(class.bytes() > below);
             assert_eq!(BlockSize::at_least(below + 1), Some(class));
-            assert_eq!(BlockSize::at_least(class.bytes), Some(class));
-            assert!(below < 32 << 10 || class.bytes - below <= below / 8);
-            below = class.bytes;
+            assert_eq!(BlockSize::at_least(class.bytes()), Some(class));
+            assert!(below < 32 << 10 || class.bytes() - below <= below / 8);
+            below = class.bytes();
         }
         assert_eq!(below, 128 << 20);
         let beyond = BlockSize::at_least(below + 1).unwrap();
-        assert_eq!((beyond.bytes, beyond.class()), (below + PAGE, None));
+        assert_eq!((beyond.bytes(), beyond.class()), (below + PAGE, None));
     }
 
     #[test]

@@ -11,8 +11,8 @@ pub(crate) use print::Bytes;
 ///
 /// It prints as an indented tree, largest first. Many siblings whose names differ only in their
 /// digits share one line, and a very deep or long tree is cut short with a line that says so;
-/// [`entries`](Self::entries) is always complete. With the `serde` feature it serialises as that
-/// flat list.
+/// [`entries`](Self::entries) is always complete. With the `serde` feature it serialises as an
+/// object whose `entries` is that flat list.
 ///
 /// ```
 /// use memctx::{Account, Limit};
@@ -33,7 +33,7 @@ pub struct Report {
 }
 
 /// One account or context in a [`Report`].
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct ReportEntry {
@@ -63,6 +63,28 @@ pub struct ReportEntry {
     pub refusals: u64,
 }
 
+impl ReportEntry {
+    pub(crate) const BLANK: Self = Self {
+        name: String::new(),
+        kind: "",
+        depth: 0,
+        held: 0,
+        total: 0,
+        free: None,
+        blocks: None,
+        peak: None,
+        hard_limit: None,
+        soft_limit: None,
+        floor: 0,
+        refusals: 0,
+    };
+
+    /// What it costs the top of the report itself: what it holds, and its unspent floor.
+    fn weight(&self) -> usize {
+        self.held + if self.depth > 0 { self.floor.saturating_sub(self.total) } else { 0 }
+    }
+}
+
 impl Report {
     /// `entries` is in preorder and not empty.
     pub(crate) fn new(entries: Vec<ReportEntry>) -> Self {
@@ -86,15 +108,16 @@ impl Report {
     pub(crate) fn largest_holders(&self, count: usize) -> Vec<Holder> {
         let entries = &self.entries;
         let parents = parents(entries);
-        let mut ranked: Vec<usize> = (0..entries.len()).filter(|&i| entries[i].held > 0).collect();
-        ranked.sort_by_key(|&i| std::cmp::Reverse(entries[i].held));
+        let mut ranked: Vec<usize> =
+            (0..entries.len()).filter(|&i| entries[i].weight() > 0).collect();
+        ranked.sort_by_key(|&i| std::cmp::Reverse(entries[i].weight()));
         ranked.truncate(count);
         let holder = |index: usize| {
             let mut names: Vec<&str> = std::iter::successors(Some(index), |&i| parents[i])
                 .map(|i| &*entries[i].name)
                 .collect();
             names.reverse();
-            Holder { path: names.join("/"), bytes: entries[index].held }
+            Holder { path: names.join("/"), bytes: entries[index].weight() }
         };
         ranked.into_iter().map(holder).collect()
     }
@@ -132,7 +155,7 @@ impl Holder {
         &self.path
     }
 
-    /// Bytes charged to it directly, leaving out its descendants.
+    /// Bytes charged to it directly, and its unspent floor. Its descendants are left out.
     pub fn bytes(&self) -> usize {
         self.bytes
     }

@@ -68,7 +68,11 @@ pub(super) fn folded(entries: &[ReportEntry]) -> String {
         let separator = if entry.depth == 0 { "" } else { ";" };
         path += &format!("{separator}{}", Escaped::frame(&entry.name));
         ends.push(path.len());
-        let bytes = if entry.depth == MAX_FOLDED_DEPTH { entry.total } else { entry.held };
+        let bytes = if entry.depth == MAX_FOLDED_DEPTH {
+            entry.total.max(entry.floor)
+        } else {
+            entry.weight()
+        };
         if bytes > 0 {
             out += &format!("{path} {bytes}\n");
         }

@@ -90,3 +90,16 @@ fn two_operators_that_must_allocate_in_order_to_spill_both_finish() {
     });
     assert!(parent.used() == 0 && parent.refusals() >= 50);
 }
+
+#[test]
+fn among_thousands_only_as_many_as_needed_are_asked() {
+    let parent = Account::new("parent", Limit::hard(40_000));
+    let operators: Vec<_> = (0..4000)
+        .map(|_| parent.child("operator", Limit::NONE))
+        .map(|account| (account.spillable(), account.reserve(10).unwrap()))
+        .collect();
+    for (wanted, asked) in [(40_001, 0), (30_001, 3001)] {
+        assert!(parent.reserve(wanted).is_err());
+        assert_eq!(operators.iter().filter(|(flag, _)| flag.is_requested()).count(), asked);
+    }
+}

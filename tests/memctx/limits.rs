@@ -165,3 +165,25 @@ fn a_refusal_allocates_nothing() {
     refuse();
     assert_eq!(heap_allocations(refuse), 0);
 }
+
+#[test]
+fn shrinking_small_chunks_at_a_full_limit_takes_no_block() {
+    let (account, cx) = limited(AllocSet::new(), Limit::hard(MIB));
+    let allocate = || {
+        let mut bytes = CxVec::<u8, _>::new_in(&cx);
+        bytes.try_reserve_exact(4096).ok().map(|()| bytes)
+    };
+    let mut all: Vec<_> = iter::from_fn(allocate).collect();
+    for size in [3600, 3300, 3000, 2600, 100, 8] {
+        all.iter_mut().for_each(|bytes| bytes.shrink_to(size));
+    }
+    assert!(account.peak() <= MIB);
+}
+
+#[test]
+fn an_error_converted_too_late_does_not_claim_a_reason() {
+    let (_, cx) = limited(AllocSet::new(), Limit::hard(MIB));
+    let errors =
+        [2 * MIB, 3 * MIB].map(|size| CxVec::<u8, _>::new_in(&cx).try_reserve(size).unwrap_err());
+    assert_eq!(errors.map(OutOfMemory::from)[0].reason(), Reason::Unknown);
+}

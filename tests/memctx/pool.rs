@@ -119,11 +119,11 @@ fn the_global_limit_and_cap_cover_the_thread_cache() {
     alone(|| {
         let pool = Pool::global();
         pool.set_cache_cap(256 * MIB);
-        pool.set_limit(Some(MIB));
+        pool.set_limit(Some(4 * MIB));
         let cx = on(pool);
         drop([0; 8].map(|_| CxVec::<u8, _>::with_capacity_in(30 * KIB, &cx)));
         assert!(pool.stats().cached() > 200 * KIB);
-        cx.try_alloc_layout(layout(1000 * KIB, 8)).unwrap();
+        cx.try_alloc_layout(layout(4 * MIB - 48 * KIB, 8)).unwrap();
         pool.set_cache_cap(0);
         drop(cx);
         assert_eq!((pool.stats().in_use(), pool.stats().cached()), (0, 0));

@@ -74,3 +74,14 @@ fn names_cannot_pass_for_structure() {
         );
     }
 }
+
+#[test]
+fn an_unspent_floor_is_named_among_the_holders() {
+    let parent = Account::new("parent", Limit::hard(100));
+    let _idle = parent.guaranteed_child("idle", Limit::NONE, 99).unwrap();
+    assert_eq!(
+        parent.reserve(2).unwrap_err().largest_holders(5)[0].to_string(),
+        "parent/idle: 99 B"
+    );
+    assert_eq!(parent.report().folded(), "parent;idle 99\n");
+}

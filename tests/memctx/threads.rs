@@ -114,3 +114,19 @@ fn blocks_cross_threads_while_the_pool_is_trimmed() {
         race(4, work, || pool.trim());
     }
 }
+
+#[cfg(all(memctx_mmap, target_pointer_width = "64"))]
+#[test]
+fn a_request_that_the_system_refuses_never_shows_in_a_total() {
+    let account = Account::new("query", Limit::NONE);
+    let work = |_, _| {
+        let cx = Root::builder("work", Bump::new())
+            .account(&account)
+            .pool(&Pool::new())
+            .build()
+            .unwrap();
+        (0..scaled(5000)).for_each(|_| assert!(cx.try_alloc_layout(layout(1 << 60, 8)).is_err()));
+    };
+    race(2, work, || drop(account.reserve(100)));
+    assert!(account.peak() <= 2 * 512 + 100);
+}
