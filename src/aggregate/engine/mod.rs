@@ -231,14 +231,15 @@ impl<C: KeyCodec, G: Aggregate> Engine<C, G> {
             }
         }
 
+        self.flush(aggregate)?;
         *stuck = merged == 0;
         if *stuck {
+            self.table = None;
             self.spill(aggregate)?;
             self.budget.favour_table(true);
             self.sizing.expected = 0;
             return Ok(item);
         }
-        self.flush(aggregate)?;
         self.sizing.expected = groups;
         if merged < 2 * groups {
             self.bypass = BYPASS_FACTOR * groups;
