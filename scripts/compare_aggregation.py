@@ -27,7 +27,7 @@ AMPLE = 4096 * MIB
 PEERS = ["DuckDB", "DataFusion"]
 TIMEOUT_SECONDS = 120
 # A peer is not run again once it has had this long.
-REPEAT_SECONDS = 2.5
+REPEAT_SECONDS = 1.5
 
 # For each case: the keys, the aggregate, and what an outer query computes to consume it.
 CASES = {
@@ -101,41 +101,46 @@ def duckdb_sessions(table, limit, spill_dir):
 def datafusion_sessions(table, limit, spill_dir):
     from datafusion import RuntimeEnvBuilder, SessionConfig, SessionContext
 
-    runtime = RuntimeEnvBuilder().with_disk_manager_specified(spill_dir)
-    context = SessionContext(
-        SessionConfig().with_target_partitions(1), runtime.with_greedy_memory_pool(limit)
-    )
-    context.register_record_batches("lineitem", [table.to_batches()])
-    yield lambda query: context.sql(query).to_arrow_table()
+    # Each of its two pools finishes some cases that the other does not.
+    pools = [RuntimeEnvBuilder.with_fair_spill_pool, RuntimeEnvBuilder.with_greedy_memory_pool]
+    for with_pool in pools:
+        runtime = with_pool(RuntimeEnvBuilder().with_disk_manager_specified(spill_dir), limit)
+        context = SessionContext(SessionConfig().with_target_partitions(1), runtime)
+        context.register_record_batches("lineitem", [table.to_batches()])
+        yield lambda query: context.sql(query).to_arrow_table()
+
+
+def best_time(execute, query, runs):
+    times = []
+    while len(times) < runs and sum(times) < REPEAT_SECONDS:
+        start = time.perf_counter()
+        execute(query)
+        times.append(time.perf_counter() - start)
+    return min(times)
 
 
 def run_peer(peer, case, limit, runs):
-    """Runs in a process of its own, and prints the best time and the digest, or why it failed."""
+    """Runs in a process of its own, and prints the best time of any session, and the digest."""
     import pyarrow as pa
 
     table = pa.ipc.open_file(pa.OSFile(str(generate_lineitem()))).read_all()
     keys, aggregate, consume = CASES[case]
     query = f"SELECT {', '.join(keys)}, {aggregate} AS v FROM lineitem GROUP BY {', '.join(keys)}"
     sessions = {"DuckDB": duckdb_sessions, "DataFusion": datafusion_sessions}[peer]
-    times, result = [], {"failure": "fails"}
+    result = {}
     with tempfile.TemporaryDirectory() as spill_dir:
-        try:
-            for execute in sessions(table, limit, spill_dir):
-                deadline = time.perf_counter() + REPEAT_SECONDS
-                for _ in range(runs):
-                    start = time.perf_counter()
-                    execute(f"SELECT count(*), {consume} FROM ({query})")
-                    times.append(time.perf_counter() - start)
-                    if time.perf_counter() > deadline:
-                        break
-                result = {"seconds": min(times)}
-            result["digest"] = digest(case, execute(query))
-        except Exception as error:
-            if limit == AMPLE:
-                raise
-            why = str(error).splitlines()[0][:160]
-            print(f"{peer}, {case}, {label(limit)}: {why}", file=sys.stderr)
-    print(json.dumps(result))
+        for execute in sessions(table, limit, spill_dir):
+            try:
+                seconds = best_time(execute, f"SELECT count(*), {consume} FROM ({query})", runs)
+                result["seconds"] = min(seconds, result.get("seconds", seconds))
+                if "digest" not in result:
+                    result["digest"] = digest(case, execute(query))
+            except Exception as error:
+                if limit == AMPLE:
+                    raise
+                why = str(error).splitlines()[0][:160]
+                print(f"{peer}, {case}, {label(limit)}: {why}", file=sys.stderr)
+    print(json.dumps(result or {"failure": "fails"}))
 
 
 def measure_peer(peer, case, limit, runs):
@@ -221,7 +226,7 @@ def draw(results, cases, limits, path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--limits", nargs="+", type=int, default=[1, 4, 16, 64, AMPLE // MIB], metavar="MIB")
+    parser.add_argument("--limits", nargs="+", type=int, default=[1, 4, 16, AMPLE // MIB], metavar="MIB")
     parser.add_argument("--runs", type=int, default=5, help="each figure is the best of so many")
     parser.add_argument("--chart", type=Path, default=ROOT / "docs" / "aggregation.svg")
     parser.add_argument("--prepare", action="store_true", help="install, generate and build, then stop")

@@ -43,9 +43,12 @@ use crate::{Account, OutOfMemory, Reason};
 
 /// The most groups in the table in front of partitions, which should stay in the level 2 cache.
 const FRONT_GROUPS: usize = 16 << 10;
+/// The most bytes in a table whose states grow, until they prove smaller than their rows. Many lists
+/// that grow side by side miss the cache and hold three times their size; pages do neither.
+const HOARDING_BYTES: usize = 4 << 20;
 /// From this many groups, lookups mostly miss the cache.
 const UNCACHED_GROUPS: usize = 40 << 10;
-/// How many items skip the table, for each group it held, after it merged fewer than two a group.
+/// How many items skip the table, for each that it took, after it did not pay.
 const BYPASS_FACTOR: usize = 32;
 /// Each level divides the keys by at least 8, so only equal hashes go deeper than this.
 const MAX_DEPTH: usize = 16;
@@ -64,6 +67,8 @@ pub(super) struct Engine<C: KeyCodec, G: Aggregate> {
     bypass: usize,
     /// The bytes that the table last held for each group.
     group_size: usize,
+    /// Whether the last full table had many states that were no smaller than their rows.
+    hoarding: bool,
 
     phase: Phase,
     /// The levels that are complete and not yet all read, outermost first.
@@ -89,7 +94,8 @@ impl<C: KeyCodec, G: Aggregate> Engine<C, G> {
         seed: u64,
     ) -> Result<Self, OutOfMemory> {
         let budget = Budget::new(operator, floor, share)?;
-        budget.split(budget.total() / 2);
+        let most = if Table::<C, G>::STATES_GROW { HOARDING_BYTES } else { usize::MAX };
+        budget.split(most.min(budget.total() / 2));
         Ok(Self {
             table: None,
             sizing: Sizing {
@@ -101,6 +107,7 @@ impl<C: KeyCodec, G: Aggregate> Engine<C, G> {
             out: None,
             bypass: 0,
             group_size: 0,
+            hoarding: false,
             phase: Phase::Input,
             levels: SmallVec::new(),
             resident: None,
@@ -231,6 +238,8 @@ impl<C: KeyCodec, G: Aggregate> Engine<C, G> {
             }
         }
 
+        let written = |engine: &Self| engine.out.as_ref().map_or(0, Partitioner::bytes);
+        let before = written(self);
         self.flush(aggregate)?;
         *stuck = merged == 0;
         if *stuck {
@@ -241,8 +250,13 @@ impl<C: KeyCodec, G: Aggregate> Engine<C, G> {
             return Ok(item);
         }
         self.sizing.expected = groups;
-        if merged < 2 * groups {
-            self.bypass = BYPASS_FACTOR * groups;
+        self.hoarding = Table::<C, G>::STATES_GROW
+            && refused
+            && I::can_save(aggregate)
+            && groups >= 1024
+            && written(self) - before >= 24 * merged as u64;
+        if self.hoarding || merged < 2 * groups {
+            self.bypass = BYPASS_FACTOR.saturating_mul(merged);
         }
         self.plan(refused)?;
         Ok(item)
@@ -307,7 +321,7 @@ impl<C: KeyCodec, G: Aggregate> Engine<C, G> {
     fn plan(&mut self, refused: bool) -> Result<(), Error> {
         self.budget.recover();
         let total = self.budget.total();
-        let mut bytes = total / 4;
+        let mut bytes = if self.hoarding { HOARDING_BYTES.min(total / 4) } else { total / 4 };
         let (mut expected, mut most) = (self.sizing.expected, FRONT_GROUPS);
         if let Some(out) = &self.out {
             let groups = out.groups();
@@ -315,7 +329,8 @@ impl<C: KeyCodec, G: Aggregate> Engine<C, G> {
             // Partitioning is faster than a table that misses the cache, so such a table is worth
             // having only to keep the partitions from growing with the input.
             let repeats = if needed <= 8 << 20 { 2 } else { 32 };
-            let may_fit = needed <= total / 4 * 3 && !(refused && Table::<C, G>::STATES_GROW);
+            let unbounded = self.hoarding || (refused && Table::<C, G>::STATES_GROW);
+            let may_fit = needed <= total / 4 * 3 && !unbounded;
             if may_fit && out.items >= repeats * groups as u64 && self.group_size > 0 {
                 bytes = bytes.max(needed.saturating_mul(2).min(total / 4 * 3));
                 (expected, most) =

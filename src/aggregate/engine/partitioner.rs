@@ -33,6 +33,10 @@ impl Partitioner {
         Self { level, pages: None, account, limit, sketch: Sketch::new(), items: 0, error: None }
     }
 
+    pub(super) fn bytes(&self) -> u64 {
+        self.level.bytes
+    }
+
     pub(super) fn groups(&self) -> usize {
         self.sketch.estimate()
     }
@@ -112,7 +116,7 @@ impl Partitioner {
             }
             self.pages.take_if(|pages| pages.size() != size);
         }
-        self.level.bytes += size as u64;
+
         Ok(())
     }
 
@@ -150,6 +154,7 @@ impl<K: Encode> RecordWriter<'_, K> {
         let record = (self.key, (header.encoded(), piece));
         let size = record.size();
         self.written = true;
+        self.out.level.bytes += size as u64;
         if size <= SHORT_RECORD
             && let Some(pages) = &mut self.out.pages
             && let Some((page, start)) = pages.extend(self.partition, size)
@@ -173,6 +178,7 @@ impl<K: Encode> Put for RecordWriter<'_, K> {
             && let Some(pages) = &mut self.out.pages
             && let Some((page, _)) = pages.extend(self.partition, addition.size())
         {
+            self.out.level.bytes += addition.size() as u64;
             page[last_header] |= Header::MORE;
             addition.copy_to(&mut page[end..]);
             self.open = Some((start, end, page.len()));
