@@ -111,7 +111,7 @@ impl Build {
         let tables = (0..PARTITIONS)
             .map(|partition| Ok((partition, Table::new(&origin)?)))
             .collect::<Result<_, OutOfMemory>>()?;
-        Ok(Self { origin, tables, files: HashMap::new(), flag: account.spillable() })
+        Ok(Self { origin, tables, files: HashMap::new(), flag: account.spill_flag() })
     }
 
     fn insert(&mut self, key: &[u8], amount: u64) -> Result<(), Error> {

@@ -29,3 +29,11 @@ pub use context::{
 pub use kind::{AllocSet, Bump, Generation, Kind, Slab};
 pub use pool::{Pool, PoolStats};
 pub use report::{Holder, Report, ReportEntry, Usage};
+
+/// Runs the manual's examples as tests.
+#[cfg(doctest)]
+#[doc = include_str!("../docs/kinds.md")]
+#[doc = include_str!("../docs/budgets.md")]
+#[doc = include_str!("../docs/pool.md")]
+#[doc = include_str!("../docs/testing.md")]
+mod manual {}

@@ -207,7 +207,7 @@ impl Node {
             match (account.above_until(stop), &account.host) {
                 (Some(parent), _) => account = parent,
                 (None, Some(host)) if !host.draw(amount, mode) => {
-                    return Err(account.deny(Reason::Host, used, amount));
+                    return Err(account.deny(Reason::Budget, used, amount));
                 }
                 (None, _) => break,
             }

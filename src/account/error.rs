@@ -17,7 +17,7 @@ pub enum Reason {
     /// An account's hard limit refused it.
     Limit,
     /// The [`Budget`](crate::Budget) that an account draws on refused it.
-    Host,
+    Budget,
     /// The [pool's limit](crate::Pool::set_limit) refused it.
     PoolLimit,
     /// The operating system or the global allocator refused it.
@@ -194,7 +194,7 @@ impl fmt::Display for OutOfMemory {
             Reason::Limit => {
                 write!(f, "account {account:?} uses {used} of its hard limit of {}", Exact(limit))
             }
-            Reason::Host => write!(f, "the budget that account {account:?} draws on refused"),
+            Reason::Budget => write!(f, "the budget that account {account:?} draws on refused"),
             Reason::PoolLimit => f.write_str("the pool is at its limit"),
             Reason::Injected => write!(f, "a failure was injected under account {account:?}"),
             Reason::Unknown => f.write_str("its allocator refused"),
@@ -240,7 +240,7 @@ impl From<allocator_api2_04::collections::TryReserveError> for OutOfMemory {
     }
 }
 
-#[cfg(feature = "hashbrown")]
+#[cfg(feature = "hashbrown-017")]
 impl From<hashbrown::TryReserveError> for OutOfMemory {
     #[cold]
     fn from(error: hashbrown::TryReserveError) -> Self {

@@ -41,9 +41,9 @@ impl Account {
     /// let account = Account::new("test", Limit::NONE);
     /// for n in 1.. {
     ///     let fault = account.fail_nth_request(n);
-    ///     assert_eq!(work(&account).is_err(), fault.fired());
+    ///     assert_eq!(work(&account).is_err(), fault.has_fired());
     ///     assert_eq!(account.used(), 0);
-    ///     if !fault.fired() {
+    ///     if !fault.has_fired() {
     ///         break;
     ///     }
     /// }
@@ -64,7 +64,7 @@ impl Account {
 
 impl Fault {
     /// Whether the request has come and been failed.
-    pub fn fired(&self) -> bool {
+    pub fn has_fired(&self) -> bool {
         self.countdown.load(Relaxed) == 0
     }
 }

@@ -32,7 +32,7 @@ use crate::sync::contain;
 /// }
 ///
 /// let join = Account::drawing_on("join", Limit::NONE, Remaining(1000.into()));
-/// assert_eq!(join.reserve(1001).unwrap_err().reason(), Reason::Host);
+/// assert_eq!(join.reserve(1001).unwrap_err().reason(), Reason::Budget);
 /// ```
 pub trait Budget: Send + Sync + 'static {
     /// Takes `bytes` from the budget and returns `true`, or takes nothing and returns `false`.

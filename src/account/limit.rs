@@ -5,8 +5,8 @@ use std::fmt;
 /// An account's hard and soft limits, in bytes.
 ///
 /// A hard limit refuses a request that would pass it. A soft limit never refuses: passing it sets
-/// [`over_soft_limit`](crate::Account::over_soft_limit) and asks the largest
-/// [spillable](crate::Account::spillable) holders to spill.
+/// [`is_over_soft_limit`](crate::Account::is_over_soft_limit) and asks the largest
+/// [spillable](crate::Account::spill_flag) holders to spill.
 ///
 /// ```
 /// use memctx::Limit;

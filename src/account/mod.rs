@@ -144,7 +144,7 @@ impl Account {
 
     /// Whether it is past its own soft limit.
     #[inline]
-    pub fn over_soft_limit(&self) -> bool {
+    pub fn is_over_soft_limit(&self) -> bool {
         self.used() > self.0.soft.load(Relaxed)
     }
 

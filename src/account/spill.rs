@@ -23,7 +23,7 @@ pub(super) struct Spiller {
 ///
 /// let query = Account::new("query", Limit::hard(100).with_soft(80));
 /// let (sort, join) = (query.child("sort", Limit::NONE), query.child("join", Limit::NONE));
-/// let (sort_flag, join_flag) = (sort.spillable(), join.spillable());
+/// let (sort_flag, join_flag) = (sort.spill_flag(), join.spill_flag());
 ///
 /// let runs = sort.reserve(70)?;
 /// let table = join.reserve(20)?;
@@ -45,7 +45,7 @@ impl Account {
     ///
     /// Declare it on an operator's own account and not also on one above or below that, or the same
     /// bytes count twice towards what has been asked for.
-    pub fn spillable(&self) -> SpillFlag {
+    pub fn spill_flag(&self) -> SpillFlag {
         let spiller =
             Arc::new(Spiller { account: self.clone(), requested: AtomicBool::new(false) });
         let slots = self.0.chain().map(|node| lock(&node.spillers).insert(spiller.clone()));

@@ -55,7 +55,7 @@ pub(super) struct Operator<C: KeyCodec, G: Aggregate> {
 
 impl<C: KeyCodec, G: Aggregate> Operator<C, G> {
     pub(super) fn new(aggregate: G, account: Account, engines: Engines<C, G>) -> Self {
-        let (engines, flag) = (Some(Box::new(engines)), account.spillable());
+        let (engines, flag) = (Some(Box::new(engines)), account.spill_flag());
         Self { engines, aggregate, account, flag, stats: Stats::default(), failed: false }
     }
 

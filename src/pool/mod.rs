@@ -123,14 +123,14 @@ impl Pool {
     ///
     /// At the limit the cache is evicted, and then the request is refused with
     /// [`Reason::PoolLimit`](crate::Reason::PoolLimit). An [`Overdraft`](crate::Overdraft) may
-    /// pass it, which [`over_limit`](Self::over_limit) tells. Other threads' caches cannot be evicted
+    /// pass it, which [`is_over_limit`](Self::is_over_limit) tells. Other threads' caches cannot be evicted
     /// at once; together they are kept to a sixteenth of the limit.
     pub fn set_limit(&self, bytes: Option<usize>) {
         self.with_own_thread_flushed(|cache| cache.set_limit(bytes.unwrap_or(usize::MAX)));
     }
 
     /// Whether an overdraft, or a lowered limit, has left the pool past its limit.
-    pub fn over_limit(&self) -> bool {
+    pub fn is_over_limit(&self) -> bool {
         self.cache().excess(0) > 0
     }
 

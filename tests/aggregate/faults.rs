@@ -62,7 +62,7 @@ fn failing_the_nth_allocation_gives_the_exact_result_or_an_error() {
         let parent = parent();
         let fault = parent.fail_nth_request(nth);
         match run(&parent, &TestStorage::default(), || {}) {
-            Ok(()) if !fault.fired() => return assert!(nth > 20, "too little was allocated"),
+            Ok(()) if !fault.has_fired() => return assert!(nth > 20, "too little was allocated"),
             Ok(()) => {}
             Err(Error::OutOfMemory(refusal)) if refusal.reason() == Reason::Injected => {}
             Err(error) => panic!("request {nth} failed, and the result was {error:?}"),

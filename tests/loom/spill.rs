@@ -10,7 +10,7 @@ fn two_charges_that_pass_a_soft_limit_only_together_raise_the_flag() {
         explore(move || {
             let sort = Account::new("sort", Limit::soft(100));
             drop(sort.reserve(peak).unwrap());
-            let flag = sort.spillable();
+            let flag = sort.spill_flag();
             let _held = race(&sort, |sort| sort.reserve(60), |sort| sort.reserve(60));
             assert!(flag.is_requested());
         });
@@ -23,7 +23,7 @@ fn racing_refusals_ask_only_the_largest_holder() {
         let query = Account::new("query", Limit::hard(100));
         let holders = [60, 30].map(|bytes| {
             let holder = query.child("holder", Limit::NONE);
-            (holder.spillable(), holder.reserve(bytes).unwrap())
+            (holder.spill_flag(), holder.reserve(bytes).unwrap())
         });
         let refused = |query: Account| assert!(query.reserve(20).is_err());
         race(&query, refused, refused);
@@ -37,7 +37,7 @@ fn a_holder_that_spills_when_asked_lets_the_asker_in() {
     outcomes([false, true], || {
         let query = Account::new("query", Limit::hard(100));
         let sort = query.child("sort", Limit::NONE);
-        let (flag, mut runs) = (sort.spillable(), Some(sort.reserve(80).unwrap()));
+        let (flag, mut runs) = (sort.spill_flag(), Some(sort.reserve(80).unwrap()));
         let mut poll = || {
             let asked = flag.is_requested();
             if asked {
@@ -60,7 +60,7 @@ fn a_holder_leaves_while_it_is_being_asked() {
         let query = Account::new("query", Limit::hard(100));
         let [leaving, staying] = [50, 40].map(|bytes| {
             let holder = query.child("holder", Limit::NONE);
-            (holder.spillable(), holder.reserve(bytes).unwrap())
+            (holder.spill_flag(), holder.reserve(bytes).unwrap())
         });
         race(&query, |query| assert!(query.reserve(70).is_err()), |_| drop(leaving));
         assert_eq!((query.used(), query.report().entries().len()), (40, 2));

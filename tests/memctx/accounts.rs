@@ -99,7 +99,7 @@ fn an_account_draws_exactly_its_total_from_a_host() {
     let error = std::iter::repeat_with(|| cx.try_alloc_layout(layout(100, 8)))
         .find_map(Result::err)
         .unwrap();
-    assert_eq!((error.reason(), error.refused_by()), (Reason::Host, Some("guest")));
+    assert_eq!((error.reason(), error.refused_by()), (Reason::Budget, Some("guest")));
     let mut forced = operator.reservation();
     forced.force_grow(MIB);
     assert!(drawn.load(Relaxed) == guest.used() && guest.used() > 2 * MIB - 1024);

@@ -225,7 +225,7 @@ fn a_budget_that_panics_refuses_and_does_not_unwind() {
     }
     let account = Account::drawing_on("guest", Limit::NONE, Broken);
     let cx = Root::builder("work", Bump::new()).account(&account).build().unwrap();
-    assert_eq!(cx.try_alloc([0u8; 4000]).unwrap_err().reason(), Reason::Host);
+    assert_eq!(cx.try_alloc([0u8; 4000]).unwrap_err().reason(), Reason::Budget);
     assert_eq!(*CxBox::new_in([1u8; 4000], cx.overdraft()), [1; 4000]);
     drop(account);
     drop(cx.into_shared());

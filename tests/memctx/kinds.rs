@@ -51,7 +51,7 @@ fn a_medium_chunk_allocated_and_freed_in_a_loop_touches_no_account() {
     drop(CxVec::<u8, _>::with_capacity_in(32 * KIB, &cx));
     let fault = account.fail_nth_request(1);
     (0..100).for_each(|_| drop(CxVec::<u8, _>::with_capacity_in(32 * KIB, &cx)));
-    assert!(!fault.fired());
+    assert!(!fault.has_fired());
 }
 
 #[test]
@@ -63,7 +63,7 @@ fn scratch_space_settles_in_one_block_and_then_touches_no_account() {
     row(1000);
     let fault = account.fail_nth_request(1);
     (0..100).for_each(|_| row(1000));
-    assert!(!fault.fired() && account.used() <= 257 * KIB);
+    assert!(!fault.has_fired() && account.used() <= 257 * KIB);
     drop(fault);
     row(100_000);
     assert_eq!(account.used(), 512);

@@ -34,7 +34,7 @@ fn collections_are_refused_with_their_contents_intact(kind: impl Kind) {
         (0..MIB as u64).try_for_each(|i| map.try_reserve(1).map(|()| _ = map.insert(i, !i)));
     assert!(refused.is_err() && map.len() > 10_000);
     assert!((0..map.len() as u64).all(|i| map[&i] == !i));
-    #[cfg(feature = "hashbrown")]
+    #[cfg(feature = "hashbrown-017")]
     assert_eq!(OutOfMemory::from(refused.unwrap_err()).limit(), Some(MIB));
     assert!(account.peak() <= MIB && account.check().is_ok());
 }
@@ -97,8 +97,8 @@ fn every_request_can_be_made_to_fail(kind: impl Kind) {
     let failures = (1..).take_while(|&n| {
         let fault = top.fail_nth_request(n);
         let reason = work(&account).err().map(|error: OutOfMemory| error.reason());
-        assert_eq!((reason, account.used()), (fault.fired().then_some(Reason::Injected), 0));
-        fault.fired()
+        assert_eq!((reason, account.used()), (fault.has_fired().then_some(Reason::Injected), 0));
+        fault.has_fired()
     });
     assert!(failures.count() > 20);
 }
@@ -156,7 +156,7 @@ fn a_capacity_overflow_is_not_mistaken_for_an_earlier_refusal() {
 #[test]
 fn a_refusal_allocates_nothing() {
     let account = Account::new(String::from("query"), Limit::hard(KIB));
-    let _flag = account.spillable();
+    let _flag = account.spill_flag();
     let cx = Root::builder(String::from("agg"), AllocSet::new()).account(&account).build().unwrap();
     let refuse = || {
         assert!(cx.try_alloc([0u8; 2000]).is_err() && account.reserve(MIB).is_err());

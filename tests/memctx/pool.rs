@@ -74,9 +74,9 @@ fn a_limit_evicts_the_cache_and_then_refuses() {
         assert_eq!(cx.try_alloc_layout(layout(MIB, 8)).unwrap_err().reason(), Reason::PoolLimit);
 
         let overdraft = CxVec::<u8, _>::with_capacity_in(MIB, cx.overdraft());
-        assert!(pool.over_limit());
+        assert!(pool.is_over_limit());
         drop(overdraft);
-        assert!(!pool.over_limit());
+        assert!(!pool.is_over_limit());
     }
 }
 

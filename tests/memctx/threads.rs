@@ -76,7 +76,7 @@ fn reports_are_taken_while_accounts_come_and_go() {
                 .child("query", Limit::NONE)
                 .guaranteed_child("sort", Limit::NONE, 100)
                 .unwrap();
-            drop((operator.spillable(), operator.reserve(KIB).unwrap()));
+            drop((operator.spill_flag(), operator.reserve(KIB).unwrap()));
         }
     };
     race(3, work, || assert!(server.report().entries().iter().all(|entry| entry.depth <= 2)));

@@ -71,7 +71,7 @@ fn a_very_deep_chain_of_accounts_needs_no_stack() {
     on_a_small_stack(|| {
         let top = Account::new("top", Limit::hard(MIB));
         let deepest = (0..5000).fold(top.clone(), |above, _| above.child("link", Limit::NONE));
-        let (reservation, flag) = (deepest.reserve(1000).unwrap(), deepest.spillable());
+        let (reservation, flag) = (deepest.reserve(1000).unwrap(), deepest.spill_flag());
         assert_eq!(deepest.reserve(MIB).unwrap_err().refused_by(), Some("top"));
         assert!(flag.is_requested() && top.report().to_string().contains("cut short"));
         assert_eq!(top.largest_holders(1)[0].bytes(), 1000);

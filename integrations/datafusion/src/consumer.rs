@@ -33,7 +33,7 @@ impl Consumer {
         Self {
             id: consumer.id(),
             charged: account.reservation(),
-            spill: consumer.can_spill().then(|| account.spillable()),
+            spill: consumer.can_spill().then(|| account.spill_flag()),
             refused: false,
         }
     }

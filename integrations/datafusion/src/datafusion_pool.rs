@@ -39,7 +39,7 @@ const HOLDERS_NAMED: usize = 5;
 /// one `try_grow` refused, though the hard limits leave room for it, when
 ///
 /// - an account above it is past its soft limit, or
-/// - it is [asked to spill](Account::spillable), as one of the largest holders under an account
+/// - it is [asked to spill](Account::spill_flag), as one of the largest holders under an account
 ///   that refused someone else.
 ///
 /// A reservation is spared if it is under 1 MiB, or is only part of what its consumer holds, as

@@ -8,7 +8,7 @@ use memctx::{Account, Budget, Limit};
 /// An account whose charges are reserved in `pool` as `consumer`, whose name it takes.
 ///
 /// With this, one operator can use contexts in an engine that keeps its own pool. A request must
-/// pass `limit` and then the pool, whose refusal has the reason [`Host`](memctx::Reason::Host).
+/// pass `limit` and then the pool, whose refusal has the reason [`Host`](memctx::Reason::Budget).
 /// Overdrafts and forced charges go to the pool's infallible `grow`. The consumer stays registered
 /// until the account and all that is charged to it have dropped.
 ///
@@ -28,7 +28,7 @@ use memctx::{Account, Budget, Limit};
 /// assert_eq!(pool.reserved(), keys.held());
 ///
 /// let refusal = account.reserve(2 << 20).unwrap_err();
-/// assert_eq!(refusal.reason(), Reason::Host);
+/// assert_eq!(refusal.reason(), Reason::Budget);
 /// # Ok::<(), memctx::OutOfMemory>(())
 /// ```
 pub fn account_drawing_on(

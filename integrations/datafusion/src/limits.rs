@@ -17,8 +17,8 @@ pub(crate) fn excess(account: &Account) -> usize {
 /// Whether `account` adds to a total that is past its soft limit. Bytes within a floor do not.
 pub(crate) fn past_soft(account: &Account) -> bool {
     levels(account)
-        .find(|level| level.over_soft_limit() || level.used() <= level.floor())
-        .is_some_and(Account::over_soft_limit)
+        .find(|level| level.is_over_soft_limit() || level.used() <= level.floor())
+        .is_some_and(Account::is_over_soft_limit)
 }
 
 fn levels(account: &Account) -> impl Iterator<Item = &Account> {

@@ -125,7 +125,7 @@ pub fn run(bytes: &[u8]) {
         match choices.below(16) {
             0 | 1 if model.accounts.len() < 24 => model.add_account(choices, index),
             2 => account.set_limit(limit(choices)),
-            3 if flags.len() < 24 => flags.push(account.spillable()),
+            3 if flags.len() < 24 => flags.push(account.spill_flag()),
             4 | 5 if model.reservations.len() < 32 => {
                 model.reservations.push((index, account.reservation()));
             }

@@ -173,7 +173,7 @@ impl WithKind for Session {
             if !granted {
                 assert!(!overdraft, "an overdraft was refused");
                 let reason = cx.last_refusal().unwrap().reason();
-                let injected = fault.as_ref().is_some_and(|fault| fault.fired());
+                let injected = fault.as_ref().is_some_and(|fault| fault.has_fired());
                 assert!(reason == Reason::Limit || (reason == Reason::Injected && injected));
             }
         }

@@ -21,7 +21,7 @@ fn a_context_is_refused_by_the_pool_and_overdraws_it() {
     let row = vec![0_u8; 2 * MIB];
 
     let refusal = Vec::new_in(&root).try_extend_from_slice(&row).unwrap_err();
-    assert_eq!((refusal.reason(), refusal.refused_by()), (Reason::Host, Some("join")));
+    assert_eq!((refusal.reason(), refusal.refused_by()), (Reason::Budget, Some("join")));
     assert_eq!(pool.reserved(), 3 * MIB + root.held());
 
     let mut forced = Vec::new_in(root.overdraft());

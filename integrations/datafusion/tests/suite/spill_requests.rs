@@ -81,7 +81,7 @@ fn a_soft_limit_refuses_the_consumers_that_can_spill_unless_they_are_within_a_fl
 fn a_refused_consumer_asks_a_native_operator_to_spill() {
     let query = Account::new("query", Limit::hard(10 * MIB));
     let native = query.child("native", Limit::NONE);
-    let (flag, _held) = (native.spillable(), native.reserve(9 * MIB).unwrap());
+    let (flag, _held) = (native.spill_flag(), native.reserve(9 * MIB).unwrap());
 
     let join = MemoryConsumer::new("join").register(&pool_over(&query));
     assert!(join.try_grow(2 * MIB).is_err());
