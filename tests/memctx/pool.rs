@@ -142,16 +142,9 @@ mod mapped {
             let statm = std::fs::read_to_string("/proc/self/statm").unwrap();
             let pages: u64 = statm.split(' ').next().unwrap().parse().unwrap();
             let most = (pages * 4096 + (20 << 20)) as libc::rlim_t;
+            let limit = libc::rlimit { rlim_cur: most, rlim_max: most };
             // SAFETY: this only reads the struct.
-            assert_eq!(
-                unsafe {
-                    libc::setrlimit(
-                        libc::RLIMIT_AS,
-                        &libc::rlimit { rlim_cur: most, rlim_max: most },
-                    )
-                },
-                0
-            );
+            assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_AS, &limit) }, 0);
 
             let cx = on(Pool::global());
             cx.try_alloc_layout(layout(100 * MIB, 8)).unwrap();
@@ -177,11 +170,9 @@ mod mapped {
         let (cx, pages) = (on(&Pool::new()), 16 * KIB);
         let chunk = (&cx).allocate_zeroed(layout(pages * 4096, 4096)).unwrap();
         let mut resident = vec![0u8; pages];
+        let (start, len) = (chunk.cast().as_ptr(), chunk.len());
         // SAFETY: the chunk is mapped, and the vector has a byte for each of its pages.
-        assert_eq!(
-            unsafe { libc::mincore(chunk.cast().as_ptr(), chunk.len(), resident.as_mut_ptr()) },
-            0
-        );
+        assert_eq!(unsafe { libc::mincore(start, len, resident.as_mut_ptr()) }, 0);
         let touched = resident.iter().filter(|&&page| page & 1 == 1).count();
         assert!(touched <= 512, "{touched}");
     }
