@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use memctx::{Account, AllocSet, Limit};
+use memctx::{Account, AllocSet, Limit, Pool};
 
 use crate::{
     allocation,
@@ -20,7 +20,7 @@ use crate::{
 const RUN: Duration = Duration::from_millis(400);
 const CASES: [(&str, &str); 4] = [
     ("query", "one shared root"),
-    ("query", "separate accounts"),
+    ("query", "one shared root, with a cap of 4 GiB"),
     ("lifecycle", "separate accounts"),
     ("lifecycle", "floors under one shared root"),
 ];
@@ -67,13 +67,16 @@ impl Timer for Counting<'_> {
 /// Nanoseconds of wall time for each operation of all the threads together, while all are running.
 pub fn child(args: &[String]) -> Vec<f64> {
     let (workload, threads) = (allocation::by_name(&args[0]), args[2].parse().unwrap());
+    if args[1].ends_with("cap of 4 GiB") {
+        Pool::global().set_cache_cap(4 << 30);
+    }
     let root = Account::new("server", Limit::hard(usize::MAX / 2));
     let (warm, done, stop) = (&AtomicUsize::new(0), &AtomicUsize::new(0), &AtomicBool::new(false));
     let work = || {
         let account = match &*args[1] {
-            "one shared root" => root.child("query", Limit::hard(1 << 30)),
             "separate accounts" => nested_account(),
-            _ => allocation::floored(&root),
+            "floors under one shared root" => allocation::floored(&root),
+            _ => root.child("query", Limit::hard(1 << 30)),
         };
         workload
             .run(&Ours::under(Some(&account), AllocSet::new()), &mut Counting { warm, done, stop });

@@ -29,15 +29,17 @@ impl Span {
         self.next.replace(room.start)..self.end.replace(room.end)
     }
 
-    /// Takes `size` bytes, a multiple of [`GRAIN`]. Neither argument is near `isize::MAX`.
+    /// Takes `size` bytes, a multiple of [`GRAIN`]. With `align` that is at most the pool's `HEADROOM`.
     #[inline(always)]
     pub(super) fn take(&self, size: usize, align: usize) -> Option<usize> {
         let next = self.next.get();
         let padding = if align <= GRAIN { 0 } else { next.wrapping_neg() & (align - 1) };
-        if size + padding > self.end.get() - next {
+        // This cannot overflow, as every block leaves `HEADROOM` above it.
+        let after = next + padding + size;
+        if after > self.end.get() {
             return None;
         }
-        self.next.set(next + padding + size);
+        self.next.set(after);
         Some(next + padding)
     }
 

@@ -8,8 +8,10 @@ use super::{BlockSize, list::List, size::CLASSES};
 /// A block goes back once it has been idle for this many whole seconds.
 pub(super) const IDLE_SECONDS: usize = 4;
 
-/// A class that a thread has asked for in this many milliseconds is part of its working set.
-const WORKING_MILLIS: u32 = 10;
+/// A thread that has asked for a class within this many milliseconds is probably running.
+pub(super) const RUNNING: u32 = 10;
+/// And within this many, probably waiting for a core.
+pub(super) const RUNNABLE: u32 = 200;
 
 /// The present, by two clocks that need only a load to read.
 #[derive(Clone, Copy)]
@@ -59,10 +61,10 @@ struct Class {
 impl Class {
     /// How many of the blocks the shard's own threads will probably want again at once.
     #[inline]
-    fn working_set(&self, now: Now) -> usize {
+    fn working_set(&self, now: Now, within_millis: u32) -> usize {
         // Another thread's `now` may be a little later than ours.
         let age = (now.millis.wrapping_sub(self.last_wanted) as i32).unsigned_abs();
-        if age <= WORKING_MILLIS { self.working } else { 0 }
+        if age <= within_millis { self.working } else { 0 }
     }
 
     fn pop(&mut self) -> Option<usize> {
@@ -114,7 +116,7 @@ impl Shard {
     #[inline]
     pub(super) fn take(&mut self, size: BlockSize, now: Now) -> Option<usize> {
         let class = self.classes.get_mut(size.class()?)?;
-        class.working = class.working_set(now).saturating_sub(1);
+        class.working = class.working_set(now, RUNNABLE).saturating_sub(1);
         class.lent += 1;
         class.last_wanted = now.millis;
         let addr = class.pop()?;
@@ -124,17 +126,17 @@ impl Shard {
         Some(addr)
     }
 
-    /// Gives up to `most` blocks, and their allowance, to a thread of another shard. With
-    /// `spare_working_set` it keeps those that its own threads are working with.
+    /// Gives up to `most` blocks, and their allowance, to a thread of another shard. It keeps those
+    /// that its own threads have worked with in the last `spare_millis`.
     pub(super) fn surrender(
         &mut self,
         class: usize,
         most: usize,
         now: Now,
-        spare_working_set: bool,
+        spare_millis: Option<u32>,
     ) -> Batch {
-        let kept =
-            self.classes.get(class).filter(|_| spare_working_set).map_or(0, |c| c.working_set(now));
+        let working = |(class, millis): (&Class, u32)| class.working_set(now, millis);
+        let kept = self.classes.get(class).zip(spare_millis).map_or(0, working);
         let count = self.len(class).saturating_sub(kept).min(most);
         self.allowance -= count * BlockSize::of_class(class).bytes();
         Batch { list: self.evict(class, count), count }

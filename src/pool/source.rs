@@ -5,10 +5,13 @@ use std::{
     time::Duration,
 };
 
-use super::{BlockSize, Taken};
+use super::{BlockSize, Taken, size::MAX_ALIGNED};
 #[cfg(memctx_mmap)]
 use super::{heap, os};
 use crate::{raw, sanitizer};
+
+/// More than any chunk that is cut from a block, so that the fast paths can add before they compare.
+const HEADROOM: usize = 2 * MAX_ALIGNED;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Source {
@@ -47,8 +50,19 @@ impl Source {
         Self::GlobalAllocator
     }
 
-    /// A new block, with its provenance exposed.
+    /// A new block, with its provenance exposed, that ends at least [`HEADROOM`] below the top of
+    /// the address space.
     pub(super) fn take(self, size: BlockSize) -> Option<Taken> {
+        let taken = self.take_anywhere(size)?;
+        if taken.addr > usize::MAX - HEADROOM - size.bytes() {
+            // SAFETY: the block was just taken.
+            unsafe { self.give(taken.addr, size) };
+            return None;
+        }
+        Some(taken)
+    }
+
+    fn take_anywhere(self, size: BlockSize) -> Option<Taken> {
         match self {
             #[cfg(memctx_mmap)]
             Self::Mappings if size.bytes() >= os::HUGE_PAGE => {
