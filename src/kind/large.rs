@@ -156,13 +156,19 @@ pub(crate) unsafe fn put(store: &Store, chunk: usize) {
 #[inline(never)]
 unsafe fn put_beside_spare(store: &Store, block: Block) {
     let is_new_size = store.spare.get().is_some_and(|spare| spare.size() != block.size());
-    // SAFETY: the caller's promise, and invariant 2 for the spares that it replaces.
+    // SAFETY: the caller's promise, and invariant 2 for the spares that go.
     unsafe {
         if own(&block).may_be_spare && is_new_size {
             own(&block).next_spare.set(None);
-            give_chain(store, store.spare.replace(Some(block)));
-        } else {
-            store.give(block);
+            return give_chain(store, store.spare.replace(Some(block)));
+        }
+        store.give(block);
+        // Demand has turned, so those taken ahead go too, one with each free.
+        if let Some(spare) = store.spare.get()
+            && let Some(next) = own(&spare).next_spare.get()
+        {
+            store.spare.set(Some(next));
+            store.give(spare);
         }
     }
 }

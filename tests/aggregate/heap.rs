@@ -44,7 +44,7 @@ pub fn off_the_heap<T>(operators: isize, work: impl FnOnce() -> T) -> T {
     let result = work();
     let (_, peak) = LIVE_AND_PEAK.get();
     // Elsewhere, the pool's blocks come from the global allocator too.
-    if cfg!(all(target_os = "linux", not(memctx_asan))) {
+    if cfg!(memctx_mmap) {
         assert!(peak <= operators * ALLOWANCE, "{peak} bytes were taken outside the account");
     }
     result

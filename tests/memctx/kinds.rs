@@ -21,6 +21,7 @@ fn a_large_chunk_goes_back_when_freed(kind: impl Kind) {
         (0..500).map(|_| CxVec::<u8, _>::with_capacity_in(30 * KIB, &cx)).collect();
     assert!(account.used() <= 500 * 32 * KIB + 513 * KIB);
     drop(medium);
+    assert_eq!(account.used(), 512 + 32 * KIB, "one spare stays");
     cx.release_spare();
     assert_eq!(account.used(), 512);
 }
