@@ -255,7 +255,8 @@ fn measure(case: Case, table: &Lineitem, args: &Args) {
             0,
             path.map(|path| csv::Writer::from_path(path).expect("the dump can be created")),
         );
-        let Stats { peak, spilled_bytes, depth, .. } = with_memctx(case, table, limit, &mut digest);
+        let stats = with_memctx(case, table, limit, &mut digest);
+        let (peak, spilled_bytes, depth) = (stats.peak(), stats.spilled_bytes(), stats.depth());
         assert!(
             args.no_map || digest.0 == expected.0,
             "{name} in {limit} bytes differs from the map"

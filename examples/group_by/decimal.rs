@@ -192,7 +192,7 @@ impl Aggregate for Total {
         Ok(*total)
     }
 
-    fn saves_inputs(&self) -> bool {
+    fn has_save_input(&self) -> bool {
         true
     }
 

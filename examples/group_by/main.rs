@@ -66,13 +66,13 @@ fn summarise(stats: Stats, limit: ByteSize, start: Instant) {
     note(format_args!(
         "{} rows, {} groups\npeak memory: {} of a limit of {limit} ({} of {} bytes)\n\
          spilled: {} in {} spills\ntime: {:.2} s",
-        stats.rows,
-        stats.groups,
-        ByteSize(stats.peak as u64),
-        stats.peak,
+        stats.rows(),
+        stats.groups(),
+        ByteSize(stats.peak() as u64),
+        stats.peak(),
         limit.as_u64(),
-        ByteSize(stats.spilled_bytes),
-        stats.spills,
+        ByteSize(stats.spilled_bytes()),
+        stats.spills(),
         start.elapsed().as_secs_f64(),
     ));
 }

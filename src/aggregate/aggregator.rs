@@ -73,7 +73,7 @@ impl<K: Key + ?Sized, G: Aggregate> Aggregator<K, G> {
         rows: impl IntoIterator<Item = (K::Ref<'k>, G::Input<'r>)>,
     ) -> Result<(), Error> {
         let mut rows = rows.into_iter().fuse();
-        if self.0.aggregate.has_distinct() {
+        if self.0.aggregate.has_save_distinct() {
             return rows.try_for_each(|(key, input)| self.push(key, input));
         }
         self.0.run(|engines, aggregate, flag, stats| {
@@ -149,7 +149,8 @@ impl<K: Key + ?Sized, G: Aggregate> Aggregator<K, G> {
     /// Writes all that the operator holds to its file, and releases its memory down to the floor.
     ///
     /// While rows are being pushed, the operator spills by itself when an account above it is short
-    /// of memory. Call this for one that is idle, if [`spill_requested`](Self::spill_requested).
+    /// of memory. Call this for one that is idle, if
+    /// [`is_spill_requested`](Self::is_spill_requested).
     ///
     /// # Errors
     ///
@@ -160,7 +161,7 @@ impl<K: Key + ?Sized, G: Aggregate> Aggregator<K, G> {
 
     /// Whether an account above has asked the operator to spill, and it has not yet done so.
     #[must_use]
-    pub fn spill_requested(&self) -> bool {
+    pub fn is_spill_requested(&self) -> bool {
         self.0.flag.is_requested()
     }
 

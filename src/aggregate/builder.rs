@@ -136,7 +136,7 @@ impl<K: Key + ?Sized, G: Aggregate> Builder<K, G> {
 
         let mut part = (floor, limit);
         let mut distinct = None;
-        if self.aggregate.has_distinct() {
+        if self.aggregate.has_save_distinct() {
             part = (floor / 2, limit / 2);
             let engine = Engine::new(&account, part, space.clone(), !seed)?;
             distinct = Some(Box::new(Distinct::new(engine)));

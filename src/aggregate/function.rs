@@ -133,7 +133,7 @@ pub trait Aggregate: Send + 'static {
 
     /// Whether [`save_input`](Self::save_input) is implemented. By default, `false`.
     #[inline]
-    fn saves_inputs(&self) -> bool {
+    fn has_save_input(&self) -> bool {
         false
     }
 
@@ -143,15 +143,15 @@ pub trait Aggregate: Send + 'static {
     ///
     /// # Panics
     ///
-    /// By default. It is called only if [`saves_inputs`](Self::saves_inputs) is `true`.
+    /// By default. It is called only if [`has_save_input`](Self::has_save_input) is `true`.
     fn save_input(&self, input: Self::Input<'_>, out: &mut impl Sink) {
         let _ = (input, out);
-        unreachable!("`saves_inputs` is true, so `save_input` must be implemented");
+        unreachable!("`has_save_input` is true, so `save_input` must be implemented");
     }
 
     /// Whether [`save_distinct`](Self::save_distinct) may write anything. By default, `false`.
     #[inline]
-    fn has_distinct(&self) -> bool {
+    fn has_save_distinct(&self) -> bool {
         false
     }
 

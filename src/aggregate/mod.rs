@@ -14,8 +14,8 @@
 //! while let Some((_key, sum)) = groups.next_group()? {
 //!     assert_eq!(sum, 42);
 //! }
-//! assert_eq!(groups.stats().groups, 500_000);
-//! assert!(groups.stats().peak <= 1 << 20);
+//! assert_eq!(groups.stats().groups(), 500_000);
+//! assert!(groups.stats().peak() <= 1 << 20);
 //! # Ok::<(), memctx::aggregate::Error>(())
 //! ```
 //!

@@ -2,18 +2,49 @@
 
 /// What an operator has done so far.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Stats {
+    pub(super) rows: u64,
+    pub(super) groups: u64,
+    pub(super) spills: u64,
+    pub(super) spilled_bytes: u64,
+    pub(super) depth: usize,
+    pub(super) peak: usize,
+}
+
+impl Stats {
     /// The rows pushed.
-    pub rows: u64,
+    #[must_use]
+    pub fn rows(&self) -> u64 {
+        self.rows
+    }
+
     /// The groups given out.
-    pub groups: u64,
+    #[must_use]
+    pub fn groups(&self) -> u64 {
+        self.groups
+    }
+
     /// How many times memory was written to a spill file.
-    pub spills: u64,
+    #[must_use]
+    pub fn spills(&self) -> u64 {
+        self.spills
+    }
+
     /// The bytes written to spill files. Their space is reused, so they may never be this large.
-    pub spilled_bytes: u64,
+    #[must_use]
+    pub fn spilled_bytes(&self) -> u64 {
+        self.spilled_bytes
+    }
+
     /// The most times that any row was partitioned: 0 if one table held every group.
-    pub depth: usize,
+    #[must_use]
+    pub fn depth(&self) -> usize {
+        self.depth
+    }
+
     /// The most bytes that the operator's account was charged at once. Some of its floor always is.
-    pub peak: usize,
+    #[must_use]
+    pub fn peak(&self) -> usize {
+        self.peak
+    }
 }

@@ -27,7 +27,7 @@ fn groups_that_grow_with_no_new_keys_stay_within_the_limit() -> Result<(), Error
             assert_eq!((list[0], list.len()), (b'!', 1 + 100 * KIB));
             assert!(list[1..].chunks(KIB).zip(key..).all(|(part, byte)| part == [byte as u8; KIB]));
         })?;
-        assert!(groups.stats().peak <= 8 * MIB && groups.stats().spills > 0);
+        assert!(groups.stats().peak() <= 8 * MIB && groups.stats().spills() > 0);
         Ok(())
     })
 }
@@ -39,7 +39,7 @@ fn large_initial_states_are_charged_with_no_size_function() -> Result<(), Error>
         sketches.push_batch((0..30_000).map(|row| (row % 10_000, ())))?;
         let mut groups = sketches.finish();
         expect_each_key(&mut groups, 10_000, |_, count| assert_eq!(count, 3))?;
-        assert!((4 * MIB..=16 * MIB).contains(&groups.stats().peak));
+        assert!((4 * MIB..=16 * MIB).contains(&groups.stats().peak()));
         Ok(())
     })
 }
@@ -53,7 +53,7 @@ fn one_key_can_have_more_distinct_values_than_fit() -> Result<(), Error> {
         let mut groups = counts.finish();
         assert_eq!(groups.next_group()?, Some((7, (values, values + 1000))));
         assert_eq!(groups.next_group()?, None);
-        assert!(groups.stats().peak <= 4 * MIB);
+        assert!(groups.stats().peak() <= 4 * MIB);
         Ok(())
     })
 }
@@ -68,7 +68,7 @@ fn a_list_that_cannot_fit_is_a_prompt_error_with_its_size() -> Result<(), Error>
         let Error::GroupTooLarge { size, limit, .. } = error else { panic!("{error}") };
         assert!(size > limit && limit == 4 * MIB, "{error}");
         assert!(error.to_string().contains(&format!("{size} bytes")));
-        assert_eq!(groups.stats().depth, 1, "one group is not worth partitioning again");
+        assert_eq!(groups.stats().depth(), 1, "one group is not worth partitioning again");
         assert!(matches!(groups.next_group(), Err(Error::Failed)));
         Ok(())
     })
@@ -116,7 +116,7 @@ fn keys_longer_than_a_page_survive_spills() -> Result<(), Error> {
     while let Some((found, count)) = groups.next_group()? {
         assert!(count == 3 && found == key(found.len() / 1000));
     }
-    assert_eq!(groups.stats().groups, 100);
+    assert_eq!(groups.stats().groups(), 100);
     Ok(())
 }
 
@@ -136,8 +136,8 @@ fn passes_grow_logarithmically_at_the_smallest_limit() -> Result<(), Error> {
             let mut groups = counts.finish();
             expect_each_key(&mut groups, keys, |_, count| assert_eq!(count, 1))?;
             let stats = groups.stats();
-            assert!(stats.depth <= most_passes && stats.peak <= 256 * KIB, "{stats:?}");
-            assert!(stats.spilled_bytes <= 10 * keys * most_passes as u64, "{stats:?}");
+            assert!(stats.depth() <= most_passes && stats.peak() <= 256 * KIB, "{stats:?}");
+            assert!(stats.spilled_bytes() <= 10 * keys * most_passes as u64, "{stats:?}");
             Ok::<(), Error>(())
         })?;
     }
@@ -162,8 +162,8 @@ fn keys_with_equal_low_bits_survive_four_levels() -> Result<(), Error> {
             assert_eq!((key as u32, count), (0, 1));
             keys += key >> 32;
         }
-        assert_eq!((groups.stats().groups, keys), (20_000, (0..20_000).sum()));
-        assert!((4..=8).contains(&groups.stats().depth), "{:?}", groups.stats());
+        assert_eq!((groups.stats().groups(), keys), (20_000, (0..20_000).sum()));
+        assert!((4..=8).contains(&groups.stats().depth()), "{:?}", groups.stats());
         Ok(())
     })
 }
@@ -196,7 +196,7 @@ fn a_constant_hash_gives_the_exact_result_or_a_typed_error() {
             sums.push_batch((0..10_000).map(|row| (Colliding(row % 5000), 1)))?;
             let mut groups = sums.finish();
             while groups.next_batch(100, |_, sum| assert_eq!(sum, 2))? {}
-            Ok(groups.stats().groups)
+            Ok(groups.stats().groups())
         })
     };
     assert!(matches!(count(4 * MIB), Ok(5000)));
@@ -222,7 +222,7 @@ fn partitions_larger_than_the_cache_give_the_same_result() -> Result<(), Error> 
     parent.set_limit(Limit::NONE);
     let mut groups = counts.finish();
     expect_each_key(&mut groups, 1_000_000, |_, count| assert_eq!(count, 2))?;
-    assert_eq!(groups.stats().depth, 1);
+    assert_eq!(groups.stats().depth(), 1);
     Ok(())
 }
 
@@ -236,14 +236,14 @@ fn each_batch_does_bounded_work() -> Result<(), Error> {
         while more {
             let (before, read) = (groups.stats(), storage.files().bytes_read);
             more = groups.next_batch(500, |_, count| assert_eq!(count, 1))?;
-            assert!(groups.stats().groups - before.groups <= 500);
+            assert!(groups.stats().groups() - before.groups() <= 500);
             assert!(storage.files().bytes_read - read <= MIB + 2 * KIB);
             assert!(
-                groups.stats().spilled_bytes - before.spilled_bytes <= (MIB + MIN_LIMIT) as u64
+                groups.stats().spilled_bytes() - before.spilled_bytes() <= (MIB + MIN_LIMIT) as u64
             );
         }
         assert_eq!(
-            (groups.stats().groups, groups.account().used(), storage.files().open),
+            (groups.stats().groups(), groups.account().used(), storage.files().open),
             (keys, 0, 0)
         );
         Ok(())
@@ -258,7 +258,7 @@ fn memory_falls_as_groups_are_drained_and_a_drop_frees_the_rest() -> Result<(), 
         let (account, mut groups) = (counts.account().clone(), counts.finish());
         let mut used = account.used();
         for quarter in 1..=3 {
-            while groups.stats().groups < quarter * 250_000 {
+            while groups.stats().groups() < quarter * 250_000 {
                 assert!(groups.next_batch(1000, |_, _| {})?);
             }
             assert!(account.used() < used - MIB, "{} after {used}", account.used());

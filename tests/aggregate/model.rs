@@ -44,7 +44,7 @@ fn order_survives_a_spill_at_every_position() -> Result<(), Error> {
                     assert_eq!(all, values.join(&b'+'));
                 });
             }
-            assert!(model.is_empty() && (position == 0 || groups.stats().spills > 0));
+            assert!(model.is_empty() && (position == 0 || groups.stats().spills() > 0));
             Ok::<(), Error>(())
         })?;
     }
@@ -124,8 +124,8 @@ fn random_rows_limits_spills_and_combinations_match_the_model() -> Result<(), Er
                 "seed {seed}"
             );
         }
-        assert!(model.is_empty() && groups.stats().peak <= limit, "seed {seed}");
-        assert_eq!(groups.stats().rows, rows.len() as u64);
+        assert!(model.is_empty() && groups.stats().peak() <= limit, "seed {seed}");
+        assert_eq!(groups.stats().rows(), rows.len() as u64);
     }
     Ok(())
 }

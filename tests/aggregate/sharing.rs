@@ -17,7 +17,10 @@ use crate::{
 
 /// Asserts that spills were, on average, a good part of the smallest floor.
 fn assert_no_tiny_spills(stats: memctx::aggregate::Stats) {
-    assert!(stats.spills > 0 && stats.spilled_bytes / stats.spills >= 32 * KIB as u64, "{stats:?}");
+    assert!(
+        stats.spills() > 0 && stats.spilled_bytes() / stats.spills() >= 32 * KIB as u64,
+        "{stats:?}"
+    );
 }
 
 #[test]
@@ -54,14 +57,14 @@ fn a_sibling_can_take_the_memory_while_groups_are_drained() -> Result<(), Error>
     let parent = Account::new("query", Limit::hard(64 * MIB));
     let mut lists = seeded::<u64, _>(List::<u64>::new(), 64 * MIB).parent(&parent).build()?;
     lists.push_batch((0..600_000).map(|row| (row % 200_000, row)))?;
-    assert_eq!(lists.stats().spills, 0);
+    assert_eq!(lists.stats().spills(), 0);
     let (mut groups, mut sibling) = (lists.finish(), parent.reservation());
     expect_each_key(&mut groups, 200_000, |key, list| {
         assert!(list.eq([key, key + 200_000, key + 400_000]));
         sibling.try_grow(parent.available()).unwrap();
         assert!(sibling.try_grow(MIB).is_err());
     })?;
-    assert!(groups.stats().spills > 0 && sibling.size() > 63 * MIB);
+    assert!(groups.stats().spills() > 0 && sibling.size() > 63 * MIB);
     Ok(())
 }
 
@@ -112,11 +115,11 @@ fn an_idle_operator_releases_its_memory_when_told_to() -> Result<(), Error> {
     let parent = Account::new("query", Limit::hard(32 * MIB));
     let mut counts = Aggregator::<u64, _>::builder(Count).parent(&parent).build()?;
     counts.push_batch((0..500_000).map(|key| (key, ())))?;
-    assert!(!counts.spill_requested());
-    assert!(parent.reserve(31 * MIB).is_err() && counts.spill_requested());
+    assert!(!counts.is_spill_requested());
+    assert!(parent.reserve(31 * MIB).is_err() && counts.is_spill_requested());
     counts.spill()?;
     let _sibling = parent.reserve(31 * MIB)?;
-    assert!(!counts.spill_requested());
+    assert!(!counts.is_spill_requested());
     expect_each_key(&mut counts.finish(), 500_000, |_, count| assert_eq!(count, 1))
 }
 
@@ -147,7 +150,7 @@ fn threads_share_one_budget_and_their_results_combine_in_order() -> Result<(), E
     let mut parts = threads.into_iter().map(|thread| thread.join().unwrap());
     let mut all = parts.next().unwrap()?;
     parts.try_for_each(|part| all.combine(part?))?;
-    assert_eq!(all.stats().rows, 4 * KEYS);
+    assert_eq!(all.stats().rows(), 4 * KEYS);
     expect_each_key(&mut all.finish(), KEYS, |_, (list, distinct)| {
         assert!(list.eq(0..4) && distinct == 2)
     })?;
@@ -179,7 +182,7 @@ fn many_operators_spill_often_with_few_file_descriptors() -> Result<(), Error> {
             }
         }
         all.into_iter().try_for_each(|counts| {
-            assert_eq!(counts.stats().spills, 1000);
+            assert_eq!(counts.stats().spills(), 1000);
             expect_each_key(&mut counts.finish(), 100, |_, count| assert_eq!(count, 10))
         })
     })

@@ -39,7 +39,7 @@ pub fn expect_each_key<G: Aggregate>(
         assert!(!std::mem::replace(&mut seen[key as usize], true), "key {key} came twice");
         check(key, output);
     })? {}
-    assert_eq!(groups.stats().groups, keys);
+    assert_eq!(groups.stats().groups(), keys);
     uncounted(|| drop(seen));
     Ok(())
 }

@@ -41,7 +41,7 @@ async fn query(account: Account, storage: TestStorage, mut awaits: Awaits) -> Re
     while groups.next_batch(1000, |key, list| _ = lengths.insert(key, list.len()))? {
         awaits.next().await;
     }
-    assert!(groups.stats().spills > 0);
+    assert!(groups.stats().spills() > 0);
     Ok(lengths.values().filter(|&&length| length == 21 * batches.len() - 1).count())
 }
 

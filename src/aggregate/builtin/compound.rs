@@ -35,7 +35,7 @@ impl Aggregate for () {
     }
 
     #[inline]
-    fn saves_inputs(&self) -> bool {
+    fn has_save_input(&self) -> bool {
         true
     }
 
@@ -104,8 +104,8 @@ macro_rules! tuples {
             }
 
             #[inline]
-            fn saves_inputs(&self) -> bool {
-                $(self.$i.saves_inputs())&&+
+            fn has_save_input(&self) -> bool {
+                $(self.$i.has_save_input())&&+
             }
 
             #[inline]
@@ -114,8 +114,8 @@ macro_rules! tuples {
             }
 
             #[inline]
-            fn has_distinct(&self) -> bool {
-                $(self.$i.has_distinct())||+
+            fn has_save_distinct(&self) -> bool {
+                $(self.$i.has_save_distinct())||+
             }
 
             #[inline]
@@ -206,8 +206,8 @@ impl<G: Aggregate> Aggregate for Vec<G> {
     }
 
     #[inline]
-    fn saves_inputs(&self) -> bool {
-        self.iter().all(G::saves_inputs)
+    fn has_save_input(&self) -> bool {
+        self.iter().all(G::has_save_input)
     }
 
     #[inline]
@@ -218,8 +218,8 @@ impl<G: Aggregate> Aggregate for Vec<G> {
     }
 
     #[inline]
-    fn has_distinct(&self) -> bool {
-        self.iter().any(G::has_distinct)
+    fn has_save_distinct(&self) -> bool {
+        self.iter().any(G::has_save_distinct)
     }
 
     #[inline]

@@ -48,7 +48,7 @@ impl Aggregate for Count {
     }
 
     #[inline]
-    fn saves_inputs(&self) -> bool {
+    fn has_save_input(&self) -> bool {
         true
     }
 
@@ -104,13 +104,13 @@ impl<T: Value + ?Sized> Aggregate for CountDistinct<T> {
         Ok(*count)
     }
 
-    fn saves_inputs(&self) -> bool {
+    fn has_save_input(&self) -> bool {
         true
     }
 
     fn save_input(&self, _: T::Ref<'_>, _: &mut impl Sink) {}
 
-    fn has_distinct(&self) -> bool {
+    fn has_save_distinct(&self) -> bool {
         true
     }
 

@@ -59,7 +59,7 @@ macro_rules! append_entries {
         }
 
         #[inline]
-        fn saves_inputs(&self) -> bool {
+        fn has_save_input(&self) -> bool {
             true
         }
 

@@ -114,8 +114,8 @@ impl<G: Aggregate> Aggregate for Optional<G> {
     }
 
     #[inline]
-    fn saves_inputs(&self) -> bool {
-        self.0.saves_inputs()
+    fn has_save_input(&self) -> bool {
+        self.0.has_save_input()
     }
 
     #[inline]
@@ -126,8 +126,8 @@ impl<G: Aggregate> Aggregate for Optional<G> {
     }
 
     #[inline]
-    fn has_distinct(&self) -> bool {
-        self.0.has_distinct()
+    fn has_save_distinct(&self) -> bool {
+        self.0.has_save_distinct()
     }
 
     #[inline]

@@ -84,7 +84,7 @@ macro_rules! picker {
             }
 
             #[inline]
-            fn saves_inputs(&self) -> bool {
+            fn has_save_input(&self) -> bool {
                 true
             }
 

@@ -160,7 +160,7 @@ impl<T: Number> Aggregate for Sum<T> {
     }
 
     #[inline]
-    fn saves_inputs(&self) -> bool {
+    fn has_save_input(&self) -> bool {
         true
     }
 
@@ -220,7 +220,7 @@ impl<T: Number> Aggregate for Average<T> {
     }
 
     #[inline]
-    fn saves_inputs(&self) -> bool {
+    fn has_save_input(&self) -> bool {
         true
     }
 

@@ -87,7 +87,7 @@ impl<'a, 'r, C: Codec, G: Aggregate> Item<'a, C, G> for Row<C::Raw<'a>, G::Input
 
     #[inline(always)]
     fn can_save(aggregate: &G) -> bool {
-        aggregate.saves_inputs()
+        aggregate.has_save_input()
     }
 
     #[inline(always)]
