@@ -186,6 +186,7 @@ impl<S: Put> Sink for S {}
 
 /// The private half of [`Sink`].
 pub trait Put {
+    #[doc(hidden)]
     fn put(&mut self, piece: impl Encode);
 }
 

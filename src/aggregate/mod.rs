@@ -27,6 +27,9 @@
 //! | Skip missing inputs | [`Optional`] |
 //! | Share a budget, or choose where to spill | [`Builder`] |
 //! | Use several threads | [`Aggregator::combine`] |
+//!
+//! The `State` types of the built-in aggregates, and the pieces that they save, may change in any
+//! release. To build on one, name its state as `<G as Aggregate>::State<A>` and call its methods.
 
 #![forbid(unsafe_code)]
 

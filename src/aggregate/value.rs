@@ -169,13 +169,18 @@ pub trait Value: sealed::Sealed + 'static {
 
 /// A [`Value`] to group by: a [`Fixed`] type that is `Hash + Eq`, `[u8]` or `str`.
 ///
-/// Fixed-width keys are stored inline, and are the faster.
+/// Fixed-width keys are stored inline, and are the faster. Keys that are equal must
+/// [encode](Fixed::encode) to the same bytes, by which a distinct count compares them.
+///
+/// The trait is sealed; implement [`Fixed`] instead.
 pub trait Key: Value<Codec: KeyCodec> {}
 
 /// A [`Value`] that has a least and a greatest: a [`Fixed`] type that is `PartialOrd`, `[u8]` or
 /// `str`.
 ///
 /// A value that is not equal to itself, such as NaN, is greater than all others.
+///
+/// The trait is sealed; implement [`Fixed`] instead.
 pub trait Ordered: Value<Codec: OrderedCodec> {}
 
 mod sealed {

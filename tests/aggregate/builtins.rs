@@ -140,3 +140,11 @@ type All = (Count, Sum<i64>, Min<str>, List<[u8]>, Vec<Optional<Concat>>, CountD
 static_assertions::assert_impl_all!(Aggregator<str, All>: Send, std::any::Any, std::fmt::Debug);
 static_assertions::assert_impl_all!(Groups<(u32, i64), All>: Send, std::any::Any, std::fmt::Debug);
 static_assertions::assert_impl_all!(Error: Send, Sync, std::error::Error);
+
+#[test]
+fn a_bound_on_number_leaves_the_usual_names_free() {
+    fn twice<T: memctx::aggregate::Number + std::ops::Add<Output = T>>(value: T) -> T {
+        T::add(value, value)
+    }
+    assert_eq!(twice(21), 42);
+}

@@ -1,6 +1,6 @@
 //! No aggregate, or several at once: `()`, tuples and vectors.
 
-use std::fmt;
+use std::{fmt, iter::FusedIterator};
 
 use allocator_api2::{alloc::Allocator, boxed::Box as BoxIn, vec::Vec as VecIn};
 
@@ -270,6 +270,14 @@ impl<'s, G: Aggregate> Iterator for Outputs<'s, G> {
 }
 
 impl<G: Aggregate> ExactSizeIterator for Outputs<'_, G> {}
+
+impl<G: Aggregate> FusedIterator for Outputs<'_, G> {}
+
+impl<G: Aggregate> Clone for Outputs<'_, G> {
+    fn clone(&self) -> Self {
+        Self { members: self.members.clone(), states: self.states }
+    }
+}
 
 impl<G: Aggregate> fmt::Debug for Outputs<'_, G> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

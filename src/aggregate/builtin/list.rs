@@ -142,6 +142,7 @@ pub struct Concat {
 
 impl Concat {
     /// Makes the aggregate, which puts `separator` between values.
+    #[must_use]
     pub fn new(separator: impl AsRef<[u8]>) -> Self {
         Self { separator: separator.as_ref().into() }
     }

@@ -27,6 +27,7 @@ pub struct Optional<G>(G);
 
 impl<G> Optional<G> {
     /// Wraps `aggregate`.
+    #[must_use]
     pub const fn new(aggregate: G) -> Self {
         Self(aggregate)
     }

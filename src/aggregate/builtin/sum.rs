@@ -13,14 +13,15 @@ use crate::{
 pub trait Number: Accumulate {}
 
 /// The private half of [`Number`].
+#[doc(hidden)]
 pub trait Accumulate: Fixed {
     /// A running total, which cannot overflow.
     type Total: Fixed + Default;
 
     fn widen(self) -> Self::Total;
-    fn add(total: &mut Self::Total, more: Self::Total);
+    fn add_to_total(total: &mut Self::Total, more: Self::Total);
     fn narrow(total: Self::Total) -> Option<Self>;
-    fn to_f64(total: Self::Total) -> f64;
+    fn total_as_f64(total: Self::Total) -> f64;
     /// The total in four bytes, if it fits them.
     fn compress(total: Self::Total) -> Option<i32>;
     fn expand(total: i32) -> Self::Total;
@@ -41,7 +42,7 @@ macro_rules! integers {
             }
 
             #[inline(always)]
-            fn add(total: &mut Self::Total, (more, wraps): Self::Total) {
+            fn add_to_total(total: &mut Self::Total, (more, wraps): Self::Total) {
                 let (sum, wrapped) = total.0.overflowing_add(more);
                 total.0 = sum;
                 if wrapped || wraps != 0 {
@@ -56,7 +57,7 @@ macro_rules! integers {
             }
 
             #[inline]
-            fn to_f64((sum, wraps): Self::Total) -> f64 {
+            fn total_as_f64((sum, wraps): Self::Total) -> f64 {
                 sum as f64 + wraps as f64 * 2f64.powi(Self::BITS as i32)
             }
 
@@ -87,7 +88,7 @@ macro_rules! floats {
             }
 
             #[inline(always)]
-            fn add(total: &mut f64, more: f64) {
+            fn add_to_total(total: &mut f64, more: f64) {
                 *total += more;
             }
 
@@ -97,7 +98,7 @@ macro_rules! floats {
             }
 
             #[inline]
-            fn to_f64(total: f64) -> f64 {
+            fn total_as_f64(total: f64) -> f64 {
                 total
             }
 
@@ -135,7 +136,7 @@ impl<T: Number> Aggregate for Sum<T> {
 
     #[inline]
     fn update<A: Allocator + Copy>(&self, total: &mut T::Total, value: T) {
-        T::add(total, value.widen());
+        T::add_to_total(total, value.widen());
     }
 
     #[inline(always)]
@@ -146,8 +147,8 @@ impl<T: Number> Aggregate for Sum<T> {
     #[inline(always)]
     fn merge<A: Allocator + Copy>(&self, total: &mut T::Total, piece: &[u8]) {
         match piece.len() {
-            i32::SIZE => T::add(total, T::expand(i32::decode(piece))),
-            _ => T::add(total, Fixed::decode(piece)),
+            i32::SIZE => T::add_to_total(total, T::expand(i32::decode(piece))),
+            _ => T::add_to_total(total, Fixed::decode(piece)),
         }
     }
 
@@ -195,7 +196,7 @@ impl<T: Number> Aggregate for Average<T> {
 
     #[inline]
     fn update<A: Allocator + Copy>(&self, (total, count): &mut Self::State<A>, value: T) {
-        T::add(total, value.widen());
+        T::add_to_total(total, value.widen());
         *count += 1;
     }
 
@@ -210,13 +211,13 @@ impl<T: Number> Aggregate for Average<T> {
             return self.update::<A>(state, T::decode(piece));
         }
         let (total, count): Self::State<A> = Fixed::decode(piece);
-        T::add(&mut state.0, total);
+        T::add_to_total(&mut state.0, total);
         state.1 += count;
     }
 
     #[inline]
     fn output<A: Allocator + Copy>(&self, &(total, count): &Self::State<A>) -> Result<f64, Error> {
-        Ok(T::to_f64(total) / count as f64)
+        Ok(T::total_as_f64(total) / count as f64)
     }
 
     #[inline]
