@@ -87,7 +87,16 @@ impl fmt::Display for Error {
     }
 }
 
-impl std::error::Error for Error {}
+impl std::error::Error for Error {
+    /// A wrapped error is already in the message, so the chain goes on from its cause.
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        match self {
+            Self::Io(error) => error.source(),
+            Self::Custom(error) => error.source(),
+            _ => None,
+        }
+    }
+}
 
 impl From<OutOfMemory> for Error {
     fn from(error: OutOfMemory) -> Self {

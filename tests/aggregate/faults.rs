@@ -154,3 +154,29 @@ fn a_panic_in_a_call_ends_the_aggregation() -> Result<(), Error> {
     assert_eq!((parent.used(), storage.files().open), (0, 0));
     Ok(())
 }
+
+#[test]
+fn a_wrapped_error_keeps_its_cause() {
+    use std::{error::Error as _, fmt, io};
+
+    #[derive(Debug)]
+    struct Upload(io::Error);
+
+    impl fmt::Display for Upload {
+        fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+            f.write_str("the upload failed")
+        }
+    }
+
+    impl std::error::Error for Upload {
+        fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+            Some(&self.0)
+        }
+    }
+
+    let upload = || Upload(io::Error::other("no route"));
+    for error in [Error::Custom(upload().into()), Error::Io(io::Error::other(upload()))] {
+        assert!(error.to_string().ends_with("the upload failed"));
+        assert_eq!(error.source().unwrap().to_string(), "no route");
+    }
+}
