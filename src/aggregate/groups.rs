@@ -101,6 +101,25 @@ impl<K: Key + ?Sized, G: Aggregate> Groups<K, G> {
         Ok(true)
     }
 
+    /// Writes the partitions that are still in memory to the file, and releases their memory.
+    ///
+    /// The groups of the partition that is being given out stay in memory. While groups are being
+    /// pulled, the operator spills by itself. Call this for one whose consumer has paused, if
+    /// [`is_spill_requested`](Self::is_spill_requested).
+    ///
+    /// # Errors
+    ///
+    /// If spilling fails, which ends the aggregation.
+    pub fn spill(&mut self) -> Result<(), Error> {
+        self.0.spill()
+    }
+
+    /// Whether an account above has asked the operator to spill, and it has not yet done so.
+    #[must_use]
+    pub fn is_spill_requested(&self) -> bool {
+        self.0.flag.is_requested()
+    }
+
     /// What the operator has done so far.
     #[must_use]
     pub fn stats(&self) -> Stats {

@@ -86,10 +86,16 @@ impl<C: KeyCodec, G: Aggregate> Operator<C, G> {
         }
     }
 
+    /// Whether every group was given out.
+    #[inline]
+    fn is_done(&self) -> bool {
+        self.engines.is_none() && !self.failed
+    }
+
     /// Does one step towards the next groups.
     #[inline]
     pub(super) fn advance(&mut self) -> Result<Progress, Error> {
-        if self.engines.is_none() && !self.failed {
+        if self.is_done() {
             return Ok(Progress::Done);
         }
         let progress = self.run(|engines, aggregate, flag, stats| {
@@ -111,6 +117,10 @@ impl<C: KeyCodec, G: Aggregate> Operator<C, G> {
     }
 
     pub(super) fn spill(&mut self) -> Result<(), Error> {
+        if self.is_done() {
+            self.flag.clear();
+            return Ok(());
+        }
         self.run(|engines, aggregate, flag, _| {
             engines.main.spill(aggregate)?;
             if let Some(distinct) = &mut engines.distinct {

@@ -124,6 +124,26 @@ fn an_idle_operator_releases_its_memory_when_told_to() -> Result<(), Error> {
 }
 
 #[test]
+fn a_paused_result_releases_its_memory_when_told_to() -> Result<(), Error> {
+    let parent = Account::new("query", Limit::hard(32 * MIB));
+    let mut counts = seeded::<u64, _>(Count, 32 * MIB).parent(&parent).build()?;
+    counts.push_batch((0..500_000).map(|key| (key, ())))?;
+    let mut groups = counts.finish();
+    let mut keys = groups.next_group()?.unwrap().0;
+    assert!(parent.reserve(31 * MIB).is_err() && groups.is_spill_requested());
+    groups.spill()?;
+    let _sibling = parent.reserve(31 * MIB)?;
+    assert!(!groups.is_spill_requested());
+    while groups.next_batch(1000, |key, count| keys += key * count)? {
+        groups.spill()?;
+    }
+    assert_eq!((groups.stats().groups(), keys), (500_000, (0..500_000).sum()));
+    groups.spill()?;
+    assert_eq!(groups.next_group()?, None);
+    Ok(())
+}
+
+#[test]
 fn a_parent_with_no_room_for_the_floor_refuses_construction() {
     let parent = Account::new("query", Limit::hard(MIB));
     let built = Aggregator::<u64, _>::builder(Count).parent(&parent).floor(2 * MIB).build();
