@@ -12,6 +12,8 @@ pub struct Column<'a> {
     index: usize,
     /// The decimal point, once it is known.
     point: Option<u8>,
+    /// The error for the end of the input, if every point so far may have marked thousands.
+    doubt: Option<Box<dyn std::error::Error>>,
     /// Whether the values are numbers, once that is known.
     numeric: Option<bool>,
 }
@@ -21,10 +23,21 @@ impl<'a> Column<'a> {
         input: &Input,
         name: &'a str,
         numbers_only: bool,
-        decimal_comma: bool,
+        point: Option<u8>,
     ) -> Result<Self> {
-        let point = if decimal_comma { Some(b',') } else { input.has_commas().then_some(b'.') };
-        Ok(Self { name, index: input.column(name)?, point, numeric: numbers_only.then_some(true) })
+        let point = point.or((input.delimiter == b',').then_some(b'.'));
+        Ok(Self {
+            name,
+            index: input.column(name)?,
+            point,
+            doubt: None,
+            numeric: numbers_only.then_some(true),
+        })
+    }
+
+    /// Call this after the last row.
+    pub fn finish(self) -> Result<()> {
+        self.doubt.map_or(Ok(()), Err)
     }
 
     pub fn text<'r>(&self, input: &'r Input) -> Option<&'r [u8]> {
@@ -38,7 +51,9 @@ impl<'a> Column<'a> {
         if digits.is_empty() {
             return Ok((None, None));
         }
-        self.point = self.point.or_else(|| evident_point(digits));
+        if self.point.is_none() || self.doubt.is_some() {
+            self.learn_point(digits, input);
+        }
         let point = self.point.unwrap_or(b'.');
         let other_point = if point == b'.' { b',' } else { b'.' };
         let why = match (Decimal::parse(digits, point), self.numeric) {
@@ -64,12 +79,35 @@ impl<'a> Column<'a> {
                 return Ok((None, Some(cell)));
             }
         };
-        Err(input.error(format!("{} in column {:?} {why}", quoted(cell), self.name)))
+        Err(self.error(cell, why, input))
+    }
+
+    fn learn_point(&mut self, digits: &[u8], input: &Input) {
+        let Some(at) = digits.iter().rposition(|byte| b".,".contains(byte)) else { return };
+        if !may_mark_thousands(&digits[..at], &digits[at + 1..]) {
+            self.point.get_or_insert(digits[at]);
+            self.doubt = None;
+        } else if digits[at] == b'.'
+            && self.point.replace(b'.').is_none()
+            && input.delimiter == b';'
+        {
+            // Semicolons are what spreadsheets save where a point marks thousands.
+            let why =
+                "is ambiguous: pass --decimal-point, or remove the points that mark thousands";
+            self.doubt = Some(self.error(digits, why, input));
+        }
+    }
+
+    fn error(&self, cell: &[u8], why: &str, input: &Input) -> Box<dyn std::error::Error> {
+        input.error(format!("{} in column {:?} {why}", quoted(cell), self.name))
     }
 }
 
-/// The decimal point that a number shows. A comma before three digits may mark thousands instead.
-fn evident_point(digits: &[u8]) -> Option<u8> {
-    let at = digits.iter().rposition(|byte| b".,".contains(byte))?;
-    Some(digits[at]).filter(|&mark| mark == b'.' || digits.len() - at != 4)
+/// Whether a mark between these may separate thousands, as in `1,234` but not in `0,125` or `1,5`.
+fn may_mark_thousands(before: &[u8], after: &[u8]) -> bool {
+    let sign = before.iter().take_while(|byte| !byte.is_ascii_alphanumeric()).count();
+    let before = &before[sign..];
+    matches!((before, after), ([b'1'..=b'9', ..], [_, _, _]))
+        && before.len() <= 3
+        && before.iter().chain(after).all(u8::is_ascii_digit)
 }

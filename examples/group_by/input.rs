@@ -26,7 +26,7 @@ pub fn parse_delimiter(text: &str) -> Result<u8, &'static str> {
 pub struct Input {
     path: PathBuf,
     reader: csv::Reader<Source>,
-    delimiter: u8,
+    pub delimiter: u8,
     header: ByteRecord,
     pub row: ByteRecord,
     empty_rows: u64,
@@ -76,11 +76,6 @@ impl Input {
         }
         input.header = input.row.clone();
         Ok(input)
-    }
-
-    /// Whether commas separate the fields, and so are unlikely to be decimal points.
-    pub fn has_commas(&self) -> bool {
-        self.delimiter == b','
     }
 
     /// Finds a column. Call this before the first [`next_row`](Self::next_row).

@@ -52,6 +52,10 @@ pub(crate) struct Args {
     /// Read a comma in a number as its decimal point, even in 1,234
     #[arg(long, requires = "file")]
     decimal_comma: bool,
+
+    /// Read a point in a number as its decimal point, even in 1.234 between semicolons
+    #[arg(long, requires = "file", conflicts_with = "decimal_comma")]
+    decimal_point: bool,
 }
 
 pub(crate) fn run(args: &Args, out: impl Write) -> Result<Stats> {

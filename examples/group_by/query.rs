@@ -85,10 +85,11 @@ pub fn run(path: &Path, args: &Args, limit: usize, out: impl Write) -> Result<St
 
     let keys = args.by.iter().map(|name| input.column(name)).collect::<Result<Vec<_>>>()?;
 
+    let point = args.decimal_comma.then_some(b',').or(args.decimal_point.then_some(b'.'));
     let mut columns = Vec::new();
     for (function, name) in read {
         let numbers_only = matches!(function, Function::Sum | Function::Avg);
-        columns.push((function, Column::new(&input, name, numbers_only, args.decimal_comma)?));
+        columns.push((function, Column::new(&input, name, numbers_only, point)?));
     }
 
     let mut key = Vec::new();
@@ -96,6 +97,7 @@ pub fn run(path: &Path, args: &Args, limit: usize, out: impl Write) -> Result<St
         join_key(keys.iter().map(|&index| &input.row[index]), &mut key);
         push_row(&mut aggregator, &key, &mut columns, &input)?;
     }
+    columns.into_iter().try_for_each(|(_, column)| column.finish())?;
     drop(input);
     let mut groups = aggregator.finish();
     write_result(&mut groups, args, out)?;

@@ -174,3 +174,17 @@ fn lineitem_at_the_smallest_limit_matches_an_unbounded_map() {
         );
     }
 }
+
+#[test]
+fn a_mark_is_a_decimal_point_only_where_it_cannot_mark_thousands() {
+    let (csv, sum) = ("k;v\na;999\na;1.234\n", "--by k --agg sum:v");
+    assert_fails(csv, sum, &["line 3", "1.234", "ambiguous", "--decimal-point"]);
+    assert_eq!(lines(csv, &format!("{sum} --decimal-point"))[1], "a,1000.234");
+    assert_eq!(lines(format!("{csv}a;0.5\n"), sum)[1], "a,1000.734");
+    assert_eq!(lines(csv.replace(';', "\t"), sum)[1], "a,1000.234");
+    for (value, result) in [("-0,125", "a,-0.125"), ("1234,567", "a,1234.567"), ("1,5e3", "a,1500")]
+    {
+        assert_eq!(lines(format!("k;v\na;{value}\n"), sum)[1], result);
+    }
+    assert_eq!(lines("k;v\na;v1.234\n", "--by k --agg max:v")[1], "a,v1.234");
+}
