@@ -68,6 +68,9 @@ impl<'a> Column<'a> {
                 _ => "is not a number in a column with decimal commas",
             },
             (Err(_), Some(true)) => "is not a number",
+            (Err(_), _) if is_formatted_number(digits) => {
+                "is not a number as it stands: remove its unit or thousands separators"
+            }
             (Err(_), _) => {
                 if self.numeric.replace(false).is_none() {
                     note(format_args!(
@@ -110,4 +113,14 @@ fn may_mark_thousands(before: &[u8], after: &[u8]) -> bool {
     matches!((before, after), ([b'1'..=b'9', ..], [_, _, _]))
         && before.len() <= 3
         && before.iter().chain(after).all(u8::is_ascii_digit)
+}
+
+/// Whether this is the like of `1,234.50`, `$9` or `12%`, which would be out of order as text.
+fn is_formatted_number(cell: &[u8]) -> bool {
+    let Ok(text) = str::from_utf8(cell) else { return false };
+    let is_format = |c| ",$€£¥%".contains(c);
+    text.chars()
+        .all(|c| c.is_ascii_digit() || c.is_whitespace() || is_format(c) || ".+-()".contains(c))
+        && text.contains(is_format)
+        && text.contains(|c: char| c.is_ascii_digit())
 }

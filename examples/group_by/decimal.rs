@@ -30,7 +30,7 @@ impl Decimal {
     pub fn parse(text: &[u8], point: u8) -> Result<Self, ParseError> {
         let (digits, exponent) = split_at_first(text, |byte| matches!(byte, b'e' | b'E'));
         let exponent = match exponent {
-            Some(text) => str::from_utf8(text).ok().and_then(|text| text.parse::<i16>().ok()),
+            Some(text) => str::from_utf8(text).ok().and_then(|text| text.parse::<i128>().ok()),
             None => Some(0),
         };
         let (sign, digits) = match digits {
@@ -43,6 +43,7 @@ impl Decimal {
         let mut digits = whole.iter().chain(fraction);
         let is_number = whole.len() + fraction.len() > 0 && digits.clone().all(u8::is_ascii_digit);
         let exponent = exponent.filter(|_| is_number).ok_or(ParseError::NotANumber)?;
+        let exponent = i16::try_from(exponent).map_err(|_| ParseError::TooManyDigits)?;
 
         let places = fraction.len() as i32 - i32::from(exponent);
         digits

@@ -188,3 +188,16 @@ fn a_mark_is_a_decimal_point_only_where_it_cannot_mark_thousands() {
     }
     assert_eq!(lines("k;v\na;v1.234\n", "--by k --agg max:v")[1], "a,v1.234");
 }
+
+#[test]
+fn numbers_that_cannot_be_read_are_not_compared_as_text() {
+    for value in ["9,000.50", "9.000,50", "9\u{a0}000,50", "$9", "9 €", "9%"] {
+        assert_fails(
+            format!("k,v\na,\"{value}\"\n"),
+            "--by k --agg max:v",
+            &["line 2", "thousands"],
+        );
+    }
+    assert_fails("k,v\na,9e99999\n", "--by k --agg max:v", &["line 2", "overflow"]);
+    assert_eq!(lines("k,v\na,10.0.0.1\n", "--by k --agg max:v")[1], "a,10.0.0.1");
+}
