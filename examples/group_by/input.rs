@@ -30,6 +30,8 @@ pub struct Input {
     header: ByteRecord,
     pub row: ByteRecord,
     empty_rows: u64,
+    /// Whether the first line ends with CRLF.
+    has_crlf: bool,
 }
 
 impl Input {
@@ -50,6 +52,8 @@ impl Input {
         if start.starts_with(b"\xff\xfe") || start.starts_with(b"\xfe\xff") {
             return Err(failed(&"the file is in UTF-16; save it as UTF-8").into());
         }
+        let has_crlf =
+            start.split(|&byte| byte == b'\n').next().is_some_and(|line| line.ends_with(b"\r"));
         let delimiter = match delimiter.or(take_sep_line(&mut start)) {
             Some(delimiter) => delimiter,
             None => guess_delimiter(&start, columns).map_err(|why| failed(&why))?,
@@ -70,6 +74,7 @@ impl Input {
             header,
             row,
             empty_rows: 0,
+            has_crlf,
         };
         if !input.next_row()? {
             return Err(failed(&"the file is empty: it needs a header row").into());
@@ -126,7 +131,12 @@ impl Input {
     /// An error that names the file and the line on which the current row starts.
     pub fn error(&self, why: impl Display) -> Box<dyn std::error::Error> {
         let position = self.row.position().cloned().unwrap_or_else(csv::Position::new);
-        let line = line_after(&self.path, position.byte()).unwrap_or(position.line());
+        let line = line_after(&self.path, position.byte()).unwrap_or_else(|| {
+            // A pipe cannot be read again, so count back from the end of the row.
+            let breaks = self.row.as_slice().iter().filter(|&&byte| byte == b'\n').count() as u64;
+            let last = u64::from(!self.has_crlf && !self.reader.get_ref().ended);
+            self.reader.position().line().saturating_sub(breaks + last).max(position.line())
+        });
         format!("{}, line {line}: {why}", self.path.display()).into()
     }
 }

@@ -42,7 +42,7 @@ pub(crate) struct Args {
     agg: Vec<query::Spec>,
 
     /// The hard limit on the aggregation's memory
-    #[arg(long, value_name = "SIZE", default_value = "4MiB")]
+    #[arg(long, value_name = "SIZE", default_value = "4MiB", value_parser = parse_size)]
     memory: ByteSize,
 
     /// What separates the fields [default: whichever of , ; tab | the header uses]
@@ -56,6 +56,10 @@ pub(crate) struct Args {
     /// Read a point in a number as its decimal point, even in 1.234 between semicolons
     #[arg(long, requires = "file", conflicts_with = "decimal_comma")]
     decimal_point: bool,
+}
+
+fn parse_size(text: &str) -> Result<ByteSize, &'static str> {
+    text.parse().map_err(|_| "expected a size, such as 512KiB, 4MiB or 1.5GB")
 }
 
 pub(crate) fn run(args: &Args, out: impl Write) -> Result<Stats> {

@@ -4,7 +4,7 @@ use std::{io::Write, path::Path, str::FromStr};
 
 use clap::ValueEnum;
 use memctx::aggregate::{
-    Aggregator, Concat, Count, CountDistinct, Groups, Max, Min, Optional, Stats,
+    Aggregator, Concat, Count, CountDistinct, Error, Groups, Max, Min, Optional, Stats,
 };
 use smallvec::SmallVec;
 
@@ -145,9 +145,10 @@ fn push_row(
             Function::Distinct => sets.push(column.text(input)),
         }
     }
-    aggregator
-        .push(key, ((), &totals, &mins, &maxes, &lists, &sets))
-        .map_err(|error| input.error(error))
+    aggregator.push(key, ((), &totals, &mins, &maxes, &lists, &sets)).map_err(|error| match error {
+        Error::RowTooLarge { .. } => input.error(error),
+        _ => error.into(),
+    })
 }
 
 fn write_result(groups: &mut Groups<[u8], Aggregates>, args: &Args, out: impl Write) -> Result<()> {

@@ -133,6 +133,7 @@ fn errors_name_the_problem_and_its_line() {
         );
     }
     assert_fails("k\na\n", "--by k --memory 1KiB", &["1024", "minimum", "256 KiB"]);
+    assert_fails("k\na\n", "--by k --memory lots", &["lots", "such as 512KiB"]);
     assert_fails("k\na\n", "--by k --agg median:k", &["median", "distinct:COL"]);
     assert_fails(format!("k\na\n{}\n", "x".repeat(3 << 20)), "--by k", &["line 3", "too large"]);
     let missing = run(&Args::parse_from(["group_by", "absent.csv", "--by", "k"]), io::sink());
@@ -200,4 +201,22 @@ fn numbers_that_cannot_be_read_are_not_compared_as_text() {
     }
     assert_fails("k,v\na,9e99999\n", "--by k --agg max:v", &["line 2", "overflow"]);
     assert_eq!(lines("k,v\na,10.0.0.1\n", "--by k --agg max:v")[1], "a,10.0.0.1");
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn errors_name_the_right_line_of_a_pipe() {
+    use std::os::fd::AsRawFd;
+
+    for end in ["\n", "\r\n"] {
+        for row in ["b,x", "\"b\nc\",x", "b,\"open"] {
+            let (reader, mut writer) = io::pipe().unwrap();
+            writer.write_all(["k,v", "a,1", "", row, "d,1", ""].join(end).as_bytes()).unwrap();
+            drop(writer);
+            let path = format!("/proc/self/fd/{}", reader.as_raw_fd());
+            let args = Args::parse_from(["group_by", &path, "--by", "k", "--agg", "sum:v"]);
+            let message = run(&args, io::sink()).unwrap_err().to_string();
+            assert!(message.contains("line 4:"), "{message}");
+        }
+    }
 }
