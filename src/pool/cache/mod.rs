@@ -148,10 +148,10 @@ impl Cache {
     fn steal(&self, own: usize, size: BlockSize) -> Option<usize> {
         self.tick();
         let (class, now) = (size.class()?, self.now());
-        let mut others = self.opened().filter(|&index| index != own).peekable();
-        if others.peek().is_none() || !self.open(own) {
+        if !self.open(own) {
             return None;
         }
+        let others = self.opened().filter(|&index| index != own);
         let rob = |index: usize, spare_millis: Option<u32>| {
             let spare = spare_millis.filter(|_| local::is_in_use(index));
             let most = STEAL.div_ceil(size.bytes()).min(8 * RUN);
