@@ -17,7 +17,7 @@ use crate::{
     process::{self, duration, table_header, verdict},
 };
 
-const RUN: Duration = Duration::from_millis(400);
+const RUN: Duration = Duration::from_millis(200);
 const CASES: [(&str, &str); 4] = [
     ("query", "one shared root"),
     ("query", "one shared root, with a cap of 4 GiB"),
@@ -37,7 +37,7 @@ pub fn report(_: &[String]) {
     for (workload, accounts) in CASES {
         let mut commands =
             ["1", "2", "32"].map(|n| process::command(&["threads", workload, accounts, n]));
-        let best = process::best_of(7, &mut commands);
+        let best = process::best_of(12, &mut commands);
         let (one, two, many) = (best[0][0], best[1][0], best[2][0]);
         let (each, total) = (100.0 * one / (2.0 * two), 100.0 * two / many);
         let (one, verdict) = (duration(one), verdict(each.min(total) >= 80.0));
