@@ -34,11 +34,16 @@ pub fn report(_: &[String]) {
         "32 keep, of two's total",
         "Target 80%",
     ]);
-    for (workload, accounts) in CASES {
-        let mut commands =
-            ["1", "2", "32"].map(|n| process::command(&["threads", workload, accounts, n]));
-        let best = process::best_of(12, &mut commands);
-        let (one, two, many) = (best[0][0], best[1][0], best[2][0]);
+    let best = |rounds, threads: &[&str]| {
+        let commands = CASES.iter().flat_map(|&(workload, accounts)| {
+            threads.iter().map(move |n| process::command(&["threads", workload, accounts, n]))
+        });
+        process::best_of(rounds, &mut commands.collect::<Vec<_>>()).concat()
+    };
+    // The crowd goes last, since it churns a gigabyte, which slows whatever runs next.
+    let (few, many) = (best(12, &["1", "2"]), best(4, &["32"]));
+    for (index, (workload, accounts)) in CASES.into_iter().enumerate() {
+        let (one, two, many) = (few[2 * index], few[2 * index + 1], many[index]);
         let (each, total) = (100.0 * one / (2.0 * two), 100.0 * two / many);
         let (one, verdict) = (duration(one), verdict(each.min(total) >= 80.0));
         println!("| {workload} | {accounts} | {one} | {each:.0}% | {total:.0}% | {verdict} |");
