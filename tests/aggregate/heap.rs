@@ -43,8 +43,9 @@ pub fn off_the_heap<T>(operators: isize, work: impl FnOnce() -> T) -> T {
     LIVE_AND_PEAK.set((0, 0));
     let result = work();
     let (_, peak) = LIVE_AND_PEAK.get();
-    // Elsewhere, the pool's blocks come from the global allocator too.
-    if cfg!(memctx_mmap) {
+    // Without mappings the pool's blocks come from the global allocator too, and so does the record
+    // of live chunks that `checks` keeps.
+    if cfg!(all(memctx_mmap, not(feature = "checks"))) {
         assert!(peak <= operators * ALLOWANCE, "{peak} bytes were taken outside the account");
     }
     result
