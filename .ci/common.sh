@@ -33,6 +33,3 @@ need_rust_src() {
         micromamba create -q -y -p "$prefix" --override-channels -c conda-forge --no-deps "rust-src=$version"
     export __CARGO_TESTS_ONLY_SRC_ROOT=$prefix/$library
 }
-
-# Most development dependencies serve only the benchmarks, and build far sooner unoptimised.
-quick_dependencies=(--config 'profile.dev.package."*".opt-level=0')
