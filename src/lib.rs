@@ -12,6 +12,8 @@ mod report;
 mod account;
 mod pool;
 
+#[cfg(feature = "aggregate")]
+mod hint;
 mod kind;
 
 mod context;

@@ -3,11 +3,14 @@
 use allocator_api2::vec::Vec;
 
 use super::disk::Checksum;
-use crate::{Account, AllocSet, OutOfMemory, Root, Shared};
+use crate::{Account, AllocSet, OutOfMemory, Root, Shared, hint::prefetch};
 
 pub(super) const MIN_PAGE: usize = 128;
 /// With its block's header, such a page is 32 KiB, and is released as soon as it is dropped.
 pub(super) const MAX_PAGE: usize = (32 << 10) - 64;
+
+/// How far past a write its page is prefetched. The processor cannot follow hundreds of partitions.
+const WRITE_AHEAD: usize = 64;
 
 /// The end of a chain. No page has this index.
 const NONE: u32 = u32::MAX;
@@ -82,6 +85,7 @@ impl Pages {
         let start = chain.filled as usize;
         let end = start + size;
         let bytes = page.bytes.get_mut(..end + Checksum::SIZE)?;
+        prefetch(bytes.as_ptr().wrapping_add(end + WRITE_AHEAD));
         chain.filled = end as u32;
         Some((&mut bytes[..end], start))
     }
