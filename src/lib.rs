@@ -2,6 +2,8 @@
 #![cfg_attr(memctx_allocator_gate, feature(allocator_api))]
 
 // Each module imports only from those declared before it.
+#[cfg(feature = "aggregate")]
+mod hint;
 mod name;
 mod raw;
 mod sanitizer;
@@ -12,8 +14,6 @@ mod report;
 mod account;
 mod pool;
 
-#[cfg(feature = "aggregate")]
-mod hint;
 mod kind;
 
 mod context;

@@ -4,13 +4,13 @@
 //! scan, can be reserved to any length, and survive the index being dropped to make room for a
 //! larger one.
 
-use std::{hash::Hasher, hint::black_box};
+use std::hash::Hasher;
 
 use allocator_api2::{alloc::Allocator, vec::Vec};
 use foldhash::{SharedSeed, quality::FoldHasher};
 
 use super::pages::filled;
-use crate::{OutOfMemory, aggregate::codec::KeyCodec};
+use crate::{OutOfMemory, aggregate::codec::KeyCodec, hint::prefetch};
 
 /// The most groups in one table, so that an entry's number fits a slot.
 pub(super) const MAX_GROUPS: usize = 1 << 30;
@@ -110,24 +110,22 @@ impl<C: KeyCodec, S, A: Allocator + Copy> Index<C, S, A> {
         (C::load(*key, &self.heap), state)
     }
 
-    /// Reads the first slot for each of at most [`PRELOAD`] hashes, and then the entries that those
-    /// point to. No branch depends on what is read, so the cache misses overlap, as those of
+    /// Prefetches the first slot for each of at most [`PRELOAD`] hashes, and then the entries that
+    /// those point to. No branch depends on what is read, so the cache misses overlap, as those of
     /// lookups do not.
     #[inline]
     pub(super) fn preload(&self, hashes: impl Iterator<Item = u64>) {
-        let (Some(mask), Some(last)) = (self.slots.len().checked_sub(1), self.len().checked_sub(1))
-        else {
-            return;
-        };
-        let mut slots = [0; PRELOAD];
-        slots
-            .iter_mut()
-            .zip(hashes)
-            .for_each(|(slot, hash)| *slot = self.slots[hash as usize & mask]);
-        for slot in slots {
-            let index = (slot as usize & mask).wrapping_sub(1).min(last);
-            // The next entry's key is in the cache line where this entry's state ends.
-            black_box((self.entries[index].0, self.entries[(index + 1).min(last)].0));
+        let Some(mask) = self.slots.len().checked_sub(1) else { return };
+        let mut homes = [0; PRELOAD];
+        for (home, hash) in homes.iter_mut().zip(hashes) {
+            *home = hash as usize & mask;
+            prefetch(&self.slots[*home]);
+        }
+        for home in homes {
+            // An entry's number is where it ends.
+            let end = self.entries.as_ptr().wrapping_add(self.slots[home] as usize & mask);
+            prefetch(end.wrapping_sub(1));
+            prefetch(end.wrapping_byte_sub(1));
         }
     }
 
