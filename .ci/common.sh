@@ -5,6 +5,8 @@ cache=${MEMCTX_CACHE:-$HOME/.cache/memctx}
 host=$(rustc --print host-tuple)
 export PATH=$cache/tools/bin:$PATH
 export CARGO_INCREMENTAL=0
+# Line numbers in backtraces would add minutes to the builds.
+export CARGO_PROFILE_DEV_DEBUG=${CARGO_PROFILE_DEV_DEBUG:-false}
 
 # Builds in the named folder of the cache.
 build_in() {
