@@ -50,5 +50,9 @@ impl FreeSlots {
             visit(rest.top.get());
             rest.pop();
         }
+        // Only a damaged link leaves anything below the bottom, and a check must see it.
+        if rest.second.get() != 0 {
+            visit(rest.second.get());
+        }
     }
 }

@@ -87,6 +87,8 @@ mod sanitizer {
 
 #[cfg(feature = "checks")]
 mod checks {
+    use std::panic::{AssertUnwindSafe, catch_unwind};
+
     use super::*;
 
     for_each_kind!(
@@ -133,13 +135,24 @@ mod checks {
     }
 
     #[test]
-    fn verify_finds_a_write_to_a_freed_chunk() {
-        let slab = memctx::Slab::new(layout(64, 8));
-        caught(slab, 64, "context \"buggy\" is corrupt: free chunk 0x1000", |cx, chunk| unsafe {
-            free(cx, chunk, 64);
+    fn verify_finds_a_write_to_a_freed_chunk_anywhere_on_its_list() {
+        damage_each_link(memctx::Slab::new(layout(64, 8)), 0);
+        // An `AllocSet` keeps its free chunks differently once it has grown.
+        damage_each_link(memctx::AllocSet::new(), 0);
+        damage_each_link(memctx::AllocSet::new(), 200);
+    }
+
+    fn damage_each_link(kind: impl Kind, earlier_chunks: usize) {
+        for (freed, damaged) in (1..=4).flat_map(|freed| (0..freed).map(move |at| (freed, at))) {
+            let cx = Root::new("buggy", kind);
+            (0..earlier_chunks).for_each(|_| _ = cx.alloc_layout(layout(64, 8)));
+            let chunks = [(); 5].map(|()| cx.alloc_layout(layout(64, 8)));
+            chunks[..freed].iter().for_each(|&chunk| unsafe { free(&cx, chunk, 64) });
             cx.verify();
-            chunk.cast::<usize>().write(0x1000);
-            cx.verify();
-        });
+            unsafe { chunks[damaged].cast::<usize>().write(0x1000) };
+            let panic = catch_unwind(AssertUnwindSafe(|| cx.verify())).expect_err("it is found");
+            let message = panic.downcast_ref::<String>().unwrap();
+            assert!(message.contains("\"buggy\" is corrupt: free chunk 0x1000"), "{message}");
+        }
     }
 }
