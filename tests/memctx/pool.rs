@@ -178,6 +178,19 @@ mod mapped {
     }
 }
 
+/// Under valgrind this also shows that it knows them to be initialised.
+#[test]
+fn pages_that_held_uninitialised_bytes_come_back_as_zeroes() {
+    use memctx::allocator_api2::alloc::Allocator;
+    let (pool, len) = (Pool::new(), 100 * KIB);
+    let (kept, mut junk) = (on(&pool), Vec::<u8>::with_capacity(len));
+    on(&pool).alloc_slice_copy(std::hint::black_box(&junk.spare_capacity_mut()[..len]));
+    pool.trim();
+    let chunk = (&kept).allocate_zeroed(layout(len, 8)).unwrap();
+    // SAFETY: the chunk is live, and was asked for zeroed.
+    assert!(unsafe { chunk.as_ref() }.iter().all(|&byte| byte == 0));
+}
+
 #[test]
 fn blocks_freed_on_a_busy_thread_go_back_to_the_thread_that_needs_them() {
     let pool = &Pool::new();
