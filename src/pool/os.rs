@@ -82,18 +82,18 @@ pub(super) unsafe fn purge(addr: usize, len: usize) {
             at(addr).cast::<u8>().write_bytes(0, len);
         }
     }
-    #[cfg(all(target_arch = "x86_64", target_pointer_width = "64", not(miri)))]
     tell_valgrind_initialised(addr, len);
 }
 
 /// valgrind does not know that purged pages are zeroes, and would report reads of a zeroed chunk.
-#[cfg(all(target_arch = "x86_64", target_pointer_width = "64", not(miri)))]
+#[allow(unused_variables)]
 fn tell_valgrind_initialised(addr: usize, len: usize) {
-    const MAKE_MEM_DEFINED: usize = 0x4D43_0002;
-    let request = [MAKE_MEM_DEFINED, addr, len, 0, 0, 0];
     // SAFETY: the rotations add up to two full turns, so on a processor this changes only the flags.
     // valgrind takes it as a request: it reads the six words, and answers in `rdx`.
+    #[cfg(all(target_arch = "x86_64", target_pointer_width = "64"))]
     unsafe {
+        const MAKE_MEM_DEFINED: usize = 0x4D43_0002;
+        let request = [MAKE_MEM_DEFINED, addr, len, 0, 0, 0];
         std::arch::asm!(
             "rol rdi, 3", "rol rdi, 13", "rol rdi, 61", "rol rdi, 51", "xchg rbx, rbx",
             in("rax") &request, inout("rdx") 0usize => _, options(nostack, readonly),
