@@ -1,28 +1,25 @@
 //! Four aggregations of TPC-H `lineitem` at several memory limits, beside an unbounded hashbrown map.
-//!
-//! Prints one line of tab-separated values for each, which `scripts/compare_aggregation.py` reads.
-//! A run takes tenths of a second and its memory matters, so this reports the best of a few runs,
-//! the contenders alternating, rather than use Criterion.
 
 use std::{
     fs::File,
     hash::{BuildHasher, Hash},
     hint::black_box,
     path::PathBuf,
-    time::Instant,
 };
 
 use bytesize::ByteSize;
 use clap::{Parser, ValueEnum};
 use hashbrown::HashMap;
 use memctx::{
-    Account, Limit, Pool,
+    Account, Limit,
     aggregate::{Aggregate, Aggregator, Concat, Count, Key, Stats, Sum},
 };
 use tpchgen::generators::LineItemGenerator;
 
+use crate::timing::keep_best;
+
 #[derive(Parser)]
-struct Args {
+pub struct Args {
     /// The cases to run [default: all]
     cases: Vec<Case>,
     /// TPC-H's scale factor
@@ -38,9 +35,6 @@ struct Args {
     /// Also write each result to CASE-LIMIT.csv in this directory
     #[arg(long, value_name = "DIR")]
     dump: Option<PathBuf>,
-    /// Passed by `cargo bench`, and not by `cargo test`
-    #[arg(long, hide = true)]
-    bench: bool,
 }
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
@@ -223,14 +217,6 @@ fn with_map(case: Case, table: &Lineitem, out: &mut impl Consumer) {
     }
 }
 
-fn keep_best(best: &mut f64, run: impl FnOnce()) {
-    // No run starts with memory that an earlier one left in the pool.
-    Pool::global().trim();
-    let start = Instant::now();
-    run();
-    *best = best.min(start.elapsed().as_secs_f64());
-}
-
 fn measure(case: Case, table: &Lineitem, args: &Args) {
     let name = format!("{case:?}").to_lowercase();
     let limits: Vec<_> = args.limits.iter().map(|limit| limit.as_u64() as usize).collect();
@@ -265,14 +251,9 @@ fn measure(case: Case, table: &Lineitem, args: &Args) {
     }
 }
 
-fn main() {
-    // `cargo test --all-targets` runs this too, unoptimised.
-    if !std::env::args().any(|arg| arg == "--bench") {
-        return;
-    }
-    let args = Args::parse();
+pub fn run(args: &Args) {
     let table = Lineitem::generate(args.scale);
     println!("case\tengine\tlimit\tseconds\tpeak\tspilled\tdepth");
     let cases = if args.cases.is_empty() { Case::value_variants() } else { &args.cases };
-    cases.iter().for_each(|&case| measure(case, &table, &args));
+    cases.iter().for_each(|&case| measure(case, &table, args));
 }
