@@ -3,12 +3,17 @@
 use std::{fmt, iter::once};
 
 use super::{
-    Aggregate, Builder, Error, Groups, Key, Stats, codec::Codec, engine::Row, operator::Operator,
+    Aggregate, Builder, Error, Groups, Key, Stats,
+    codec::Codec,
+    distinct::GATHERED,
+    operator::Operator,
+    policy::BATCH,
+    rows::{RowTable, Rows},
 };
 use crate::Account;
 
-/// How many rows are added between looks at the spill flag.
-const POLL_ROWS: usize = 1024;
+/// The bytes that one row's distinct pieces are gathered in. Longer ones take a slower way.
+const ROW_OF_PAIRS: usize = 512;
 
 /// Groups rows by a key of type `K` and computes `G` for each group, within a memory limit.
 ///
@@ -27,7 +32,7 @@ const POLL_ROWS: usize = 1024;
 /// assert_eq!(groups.next_group()?, None);
 /// # Ok::<(), memctx::aggregate::Error>(())
 /// ```
-pub struct Aggregator<K: Key + ?Sized, G: Aggregate>(pub(super) Operator<K::Codec, G>);
+pub struct Aggregator<K: Key + ?Sized, G: Aggregate>(pub(super) Operator<RowTable<K::Codec, G>>);
 
 impl<K: Key + ?Sized, G: Aggregate> Aggregator<K, G> {
     /// Makes an operator that holds at most `limit` bytes, and spills to the temporary directory.
@@ -55,11 +60,11 @@ impl<K: Key + ?Sized, G: Aggregate> Aggregator<K, G> {
             engines.poll(aggregate, flag)?;
             stats.rows += 1;
             let key = K::to_raw(key);
-            engines.main.feed(aggregate, &mut once(Row(key, input)))?;
-            match &mut engines.distinct {
-                Some(distinct) => distinct.push(aggregate, K::Codec::framed(key), input),
-                None => Ok(()),
-            }
+            engines.main.feed(aggregate, &mut Rows::new(once((key, input))))?;
+            let Some(distinct) = &mut engines.distinct else { return Ok(()) };
+            let mut pairs = distinct.pairs::<ROW_OF_PAIRS>();
+            aggregate.save_distinct(input, &mut pairs.of(K::Codec::framed(key)));
+            pairs.finish()
         })
     }
 
@@ -72,22 +77,30 @@ impl<K: Key + ?Sized, G: Aggregate> Aggregator<K, G> {
         &mut self,
         rows: impl IntoIterator<Item = (K::Ref<'k>, G::Input<'r>)>,
     ) -> Result<(), Error> {
-        let mut rows = rows.into_iter().fuse();
-        if self.0.aggregate.has_save_distinct() {
-            return rows.try_for_each(|(key, input)| self.push(key, input));
-        }
+        let mut rows = rows.into_iter().map(|(key, input)| (K::to_raw(key), input)).fuse();
         self.0.run(|engines, aggregate, flag, stats| {
             loop {
                 engines.poll(aggregate, flag)?;
-                let mut count = 0;
-                let mut batch = std::iter::from_fn(|| {
-                    let (key, input) = (count < POLL_ROWS).then(|| rows.next())??;
-                    count += 1;
-                    Some(Row(K::to_raw(key), input))
-                });
-                engines.main.feed_batch(aggregate, &mut batch)?;
-                stats.rows += count as u64;
-                if count < POLL_ROWS {
+                let batch = rows.by_ref().take(BATCH);
+                let taken = match &mut engines.distinct {
+                    Some(distinct) if aggregate.has_save_distinct() => {
+                        let mut pairs = distinct.pairs::<GATHERED>();
+                        let mut batch = Rows::new(batch.inspect(|&(key, input)| {
+                            aggregate.save_distinct(input, &mut pairs.of(K::Codec::framed(key)));
+                        }));
+                        engines.main.feed(aggregate, &mut batch)?;
+                        let taken = batch.taken();
+                        drop(batch);
+                        pairs.finish().map(|()| taken)?
+                    }
+                    _ => {
+                        let mut batch = Rows::new(batch);
+                        engines.main.feed(aggregate, &mut batch)?;
+                        batch.taken()
+                    }
+                };
+                stats.rows += taken as u64;
+                if taken < BATCH {
                     return Ok(());
                 }
             }
@@ -97,7 +110,9 @@ impl<K: Key + ?Sized, G: Aggregate> Aggregator<K, G> {
     /// Adds all that `other` has aggregated, as if its rows came after those pushed here so far.
     ///
     /// This is how the work of several threads is joined. Both must have been given equal
-    /// aggregates; their other settings may differ.
+    /// aggregates; their other settings may differ. The call is short however much they hold, as
+    /// the partitions of `other` only change hands. With different [seeds](Builder::seed), the
+    /// groups then take one more pass to finish.
     ///
     /// ```
     /// use memctx::aggregate::{Aggregator, Count, Error};
@@ -127,23 +142,8 @@ impl<K: Key + ?Sized, G: Aggregate> Aggregator<K, G> {
     /// # Panics
     ///
     /// May panic if the two aggregates differ, as vectors of different lengths do.
-    pub fn combine(&mut self, mut other: Self) -> Result<(), Error> {
-        self.0.run(|engines, aggregate, flag, stats| {
-            engines.poll(aggregate, flag)?;
-            other.0.run(|theirs, _, _, _| {
-                theirs.main.pour_into(&mut engines.main, aggregate)?;
-                match (&mut theirs.distinct, &mut engines.distinct) {
-                    (Some(theirs), Some(ours)) => theirs.engine.pour_into(&mut ours.engine, &()),
-                    (None, None) => Ok(()),
-                    _ => panic!("only operators with equal aggregates can be combined"),
-                }
-            })?;
-            let theirs = other.stats();
-            stats.rows += theirs.rows;
-            stats.spills += theirs.spills;
-            stats.spilled_bytes += theirs.spilled_bytes;
-            Ok(())
-        })
+    pub fn combine(&mut self, other: Self) -> Result<(), Error> {
+        self.0.combine(other.0)
     }
 
     /// Writes all that the operator holds to its file, and releases its memory down to the floor.

@@ -6,19 +6,26 @@ use std::{
     hash::{BuildHasher, RandomState},
     marker::PhantomData,
     path::PathBuf,
-    sync::Arc,
+    sync::{Arc, LazyLock},
 };
+
+use foldhash::quality::FixedState;
 
 use super::{
-    Aggregate, Aggregator, Error, Key, MIN_LIMIT, Storage,
-    distinct::Distinct,
-    engine::{Engine, Space},
-    operator::{Engines, Operator},
+    Aggregate, Aggregator, DiskQuota, Error, Key, MIN_LIMIT, Storage,
+    engine::{Setup, Share},
+    operator::Operator,
+    spill::Space,
     storage::TempFiles,
+    table::Memory,
 };
-use crate::{Account, Limit};
+use crate::{Account, Limit, Pool};
 
-/// The settings of an [`Aggregator`], from [`Aggregator::builder`].
+/// Operators share one random seed by default, so that their partitions can be joined as they are.
+static SEED: LazyLock<u64> = LazyLock::new(|| RandomState::new().hash_one(()));
+
+/// The settings of an operator, from [`Aggregator::builder`] or, for columns, from
+/// [`GroupBy::builder`](super::columns::GroupBy::builder).
 ///
 /// ```
 /// use memctx::aggregate::{Aggregator, Count};
@@ -42,12 +49,12 @@ pub struct Builder<K: ?Sized, G> {
     limit: Option<usize>,
     floor: usize,
     seed: Option<u64>,
-    storage: Arc<dyn Storage>,
-    disk_quota: u64,
+    pool: Option<Pool>,
+    space: Space,
     key: PhantomData<fn(&K)>,
 }
 
-impl<K: Key + ?Sized, G: Aggregate> Builder<K, G> {
+impl<K: ?Sized, G> Builder<K, G> {
     pub(super) fn new(aggregate: G) -> Self {
         Self {
             aggregate,
@@ -56,8 +63,12 @@ impl<K: Key + ?Sized, G: Aggregate> Builder<K, G> {
             limit: None,
             floor: MIN_LIMIT,
             seed: None,
-            storage: Arc::new(TempFiles(None)),
-            disk_quota: u64::MAX,
+            pool: None,
+            space: Space {
+                storage: Arc::new(TempFiles(None)),
+                quota: DiskQuota::new(u64::MAX),
+                compress: false,
+            },
             key: PhantomData,
         }
     }
@@ -89,6 +100,12 @@ impl<K: Key + ?Sized, G: Aggregate> Builder<K, G> {
         self
     }
 
+    /// Takes blocks from `pool` in place of the global one.
+    pub fn pool(mut self, pool: &Pool) -> Self {
+        self.pool = Some(pool.clone());
+        self
+    }
+
     /// Fixes the seed of the hash, which is otherwise random.
     ///
     /// The same calls with the same memory then give groups in the same order. Do not fix it for
@@ -105,22 +122,32 @@ impl<K: Key + ?Sized, G: Aggregate> Builder<K, G> {
 
     /// Spills to files that `storage` makes.
     pub fn storage(mut self, storage: impl Storage) -> Self {
-        self.storage = Arc::new(storage);
+        self.space.storage = Arc::new(storage);
         self
     }
 
     /// Fails with [`Error::DiskQuota`] before the spill files together pass this size.
-    pub fn disk_quota(mut self, bytes: u64) -> Self {
-        self.disk_quota = bytes;
+    pub fn disk_quota(self, bytes: u64) -> Self {
+        self.shared_disk_quota(&DiskQuota::new(bytes))
+    }
+
+    /// As [`disk_quota`](Self::disk_quota), counting the files of every operator that has `quota`.
+    pub fn shared_disk_quota(mut self, quota: &DiskQuota) -> Self {
+        self.space.quota = quota.clone();
         self
     }
 
-    /// Makes the operator. No file is created until it spills.
+    /// Sets whether spill files are compressed with LZ4, which by default they are not.
     ///
-    /// # Errors
-    ///
-    /// [`Error::LimitTooSmall`], or [`Error::OutOfMemory`] if the parent refuses the floor.
-    pub fn build(self) -> Result<Aggregator<K, G>, Error> {
+    /// It pays where the disk is slow or small, and costs time where files stay in the page cache.
+    #[cfg(feature = "lz4")]
+    pub fn compress(mut self, compress: bool) -> Self {
+        self.space.compress = compress;
+        self
+    }
+
+    /// Opens the operator's account, and returns what it computes and what its engine is made from.
+    pub(super) fn open(self) -> Result<(G, Setup), Error> {
         let limit = self.limit.unwrap_or(usize::MAX);
         if limit < MIN_LIMIT {
             return Err(Error::LimitTooSmall { limit, minimum: MIN_LIMIT });
@@ -131,18 +158,31 @@ impl<K: Key + ?Sized, G: Aggregate> Builder<K, G> {
             Some(parent) => parent.guaranteed_child(self.name, hard, floor)?,
             None => Account::new(self.name, hard),
         };
-        let seed = self.seed.unwrap_or_else(|| RandomState::new().hash_one(()));
-        let space = Space::new(self.storage, self.disk_quota);
+        let setup = Setup {
+            memory: Memory { account, pool: self.pool },
+            share: Share { floor, limit, threads: 1 },
+            space: self.space,
+            seed: self.seed.unwrap_or_else(|| *SEED),
+            // A result's order must not come to be relied on, so it differs between operators.
+            turn: match self.seed {
+                Some(seed) => FixedState::with_seed(seed).hash_one(0) as u32,
+                None => RandomState::new().hash_one(()) as u32,
+            },
+        };
+        Ok((self.aggregate, setup))
+    }
+}
 
-        let mut part = (floor, limit);
-        let mut distinct = None;
-        if self.aggregate.has_save_distinct() {
-            part = (floor / 2, limit / 2);
-            let engine = Engine::new(&account, part, space.clone(), !seed)?;
-            distinct = Some(Box::new(Distinct::new(engine)));
-        }
-        let main = Engine::new(&account, part, space, seed)?;
-        Ok(Aggregator(Operator::new(self.aggregate, account, Engines { main, distinct })))
+impl<K: Key + ?Sized, G: Aggregate> Builder<K, G> {
+    /// Makes the operator. No file is created until it spills.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::LimitTooSmall`], or [`Error::OutOfMemory`] if the parent refuses the floor.
+    pub fn build(self) -> Result<Aggregator<K, G>, Error> {
+        let (aggregate, setup) = self.open()?;
+        let counts_distinct = aggregate.has_save_distinct();
+        Operator::new(aggregate, setup, counts_distinct).map(Aggregator)
     }
 }
 
@@ -152,7 +192,7 @@ impl<K: ?Sized, G> fmt::Debug for Builder<K, G> {
             .field("name", &self.name)
             .field("limit", &self.limit)
             .field("floor", &self.floor)
-            .field("disk_quota", &self.disk_quota)
+            .field("disk_quota", &self.space.quota)
             .finish_non_exhaustive()
     }
 }

@@ -3,8 +3,6 @@
 //! Every [`Value`](super::Value) has one of two codecs, [`Inline`] or [`Bytes`], and the operator
 //! is compiled for the codec. The items are `pub` only because sealed traits name them.
 
-use std::hash::{Hash, Hasher};
-
 use allocator_api2::{alloc::Allocator, vec::Vec};
 
 use super::Fixed;
@@ -112,6 +110,8 @@ pub trait Codec: 'static {
     fn decode(bytes: &[u8]) -> Self::Raw<'_>;
     /// The value with whatever is needed to find its end.
     fn framed(value: Self::Raw<'_>) -> impl Encode;
+    /// The one value that stands for all those equal to `value`.
+    fn canonical(value: Self::Raw<'_>) -> Self::Raw<'_>;
     /// Takes a framed value from the front of `bytes`, unless they end first.
     fn split(bytes: &[u8]) -> Option<(Self::Raw<'_>, &[u8])>;
 
@@ -122,20 +122,6 @@ pub trait Codec: 'static {
         value: Self::Raw<'_>,
     ) -> Result<(), OutOfMemory>;
     fn set<A: Allocator + Copy>(cell: &mut Self::Cell<A>, value: Self::Raw<'_>);
-}
-
-pub trait KeyCodec: Codec {
-    /// What a table's entry keeps of its key. The rest is in the table's heap.
-    type Stored: Copy + Send;
-    const USES_HEAP: bool;
-
-    fn hash(key: Self::Raw<'_>, hasher: &mut impl Hasher);
-    fn equal(a: Self::Raw<'_>, b: Self::Raw<'_>) -> bool;
-    fn store<A: Allocator>(
-        key: Self::Raw<'_>,
-        heap: &mut Vec<u8, A>,
-    ) -> Result<Self::Stored, OutOfMemory>;
-    fn load(stored: Self::Stored, heap: &[u8]) -> Self::Raw<'_>;
 }
 
 pub trait OrderedCodec: Codec {
@@ -174,6 +160,11 @@ impl<T: Fixed> Codec for Inline<T> {
     }
 
     #[inline(always)]
+    fn canonical(value: Self::Raw<'_>) -> Self::Raw<'_> {
+        Inline(T::canonical(value.0))
+    }
+
+    #[inline(always)]
     fn split(bytes: &[u8]) -> Option<(Self, &[u8])> {
         let (value, rest) = bytes.split_at_checked(T::SIZE)?;
         Some((Self::decode(value), rest))
@@ -200,31 +191,6 @@ impl<T: Fixed> Codec for Inline<T> {
     }
 }
 
-impl<T: Fixed + Hash + Eq> KeyCodec for Inline<T> {
-    type Stored = T;
-    const USES_HEAP: bool = false;
-
-    #[inline(always)]
-    fn hash(key: Self, hasher: &mut impl Hasher) {
-        key.0.hash(hasher);
-    }
-
-    #[inline(always)]
-    fn equal(a: Self, b: Self) -> bool {
-        a.0 == b.0
-    }
-
-    #[inline(always)]
-    fn store<A: Allocator>(key: Self, _: &mut Vec<u8, A>) -> Result<T, OutOfMemory> {
-        Ok(key.0)
-    }
-
-    #[inline(always)]
-    fn load(stored: T, _: &[u8]) -> Self {
-        Inline(stored)
-    }
-}
-
 impl<T: Fixed + PartialOrd> OrderedCodec for Inline<T> {
     #[inline]
     fn less(Inline(a): Self, Inline(b): Self) -> bool {
@@ -233,11 +199,11 @@ impl<T: Fixed + PartialOrd> OrderedCodec for Inline<T> {
     }
 }
 
-/// The codec of byte strings.
+/// The codec of byte strings. As a key, a string is packed into `W` words if it fits.
 #[derive(Debug)]
-pub struct Bytes;
+pub struct Bytes<const W: usize = 2>;
 
-impl Codec for Bytes {
+impl<const W: usize> Codec for Bytes<W> {
     type Raw<'a> = &'a [u8];
     /// The value, and whether there is one.
     type Cell<A: Allocator + Copy> = (Vec<u8, A>, bool);
@@ -250,6 +216,11 @@ impl Codec for Bytes {
     #[inline(always)]
     fn framed(value: Self::Raw<'_>) -> impl Encode {
         (Varint(value.len()), value)
+    }
+
+    #[inline(always)]
+    fn canonical(value: Self::Raw<'_>) -> Self::Raw<'_> {
+        value
     }
 
     #[inline(always)]
@@ -281,35 +252,6 @@ impl Codec for Bytes {
         bytes.clear();
         value.append_to(bytes);
         *is_set = true;
-    }
-}
-
-impl KeyCodec for Bytes {
-    /// Where the key starts and ends in the heap.
-    type Stored = (usize, usize);
-    const USES_HEAP: bool = true;
-
-    #[inline(always)]
-    fn hash(key: &[u8], hasher: &mut impl Hasher) {
-        hasher.write(key);
-    }
-
-    #[inline(always)]
-    fn equal(a: &[u8], b: &[u8]) -> bool {
-        a == b
-    }
-
-    #[inline(always)]
-    fn store<A: Allocator>(key: &[u8], heap: &mut Vec<u8, A>) -> Result<Self::Stored, OutOfMemory> {
-        let start = heap.len();
-        reserve_bytes(heap, key.len())?;
-        key.append_to(heap);
-        Ok((start, heap.len()))
-    }
-
-    #[inline(always)]
-    fn load((start, end): Self::Stored, heap: &[u8]) -> &[u8] {
-        &heap[start..end]
     }
 }
 

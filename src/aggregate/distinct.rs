@@ -1,86 +1,140 @@
 //! Removing repeated pieces, by grouping on the key and the piece together.
+//!
+//! Each pair is kept as the record that the main engine will merge in the end.
+
+use std::iter::once;
 
 use allocator_api2::vec::Vec;
 
 use super::{
-    Aggregate, Error,
-    codec::{Bytes, Encode, KeyCodec},
-    engine::{Engine, Progress, Record, Row},
+    Error,
+    codec::{Bytes, Encode},
+    engine::{Engine, Progress, Setup},
     function::Put,
+    partitions::{Records, record},
+    policy::BATCH,
+    rows::{RowTable, Rows},
+    table::{Table, filled},
 };
-use crate::Shared;
+use crate::{OutOfMemory, Shared};
 
-/// How many pairs are handed over in one step.
-const STEP: usize = 1024;
+/// The bytes of pairs that are gathered to be fed together, on the way in and on the way out.
+pub(super) const GATHERED: usize = 4 << 10;
 
 pub(super) struct Distinct {
-    pub(super) engine: Engine<Bytes, ()>,
-    /// Where a framed key and a piece are put together.
-    pair: Option<Vec<u8, Shared>>,
+    pub(super) engine: Engine<RowTable<Bytes, ()>>,
+}
+
+/// Takes pairs for [`Distinct`]. They are not all added until [`finish`](Self::finish).
+pub(super) struct Pairs<'a, const N: usize> {
+    engine: &'a mut Engine<RowTable<Bytes, ()>>,
+    /// Pairs, each after its length.
+    gathered: [u8; N],
+    len: usize,
+    result: Result<(), Error>,
 }
 
 impl Distinct {
-    pub(super) fn new(engine: Engine<Bytes, ()>) -> Self {
-        Self { engine, pair: None }
+    pub(super) fn new(setup: Setup) -> Result<Box<Self>, OutOfMemory> {
+        Ok(Box::new(Self { engine: Engine::new(setup)? }))
     }
 
-    /// Adds the distinct pieces of one row, whose framed key is `key`.
+    /// Starts on some pairs, of which `N` bytes are gathered at a time.
     #[inline]
-    pub(super) fn push<G: Aggregate>(
-        &mut self,
-        aggregate: &G,
-        key: impl Encode,
-        input: G::Input<'_>,
-    ) -> Result<(), Error> {
-        let mut sink = Pairs { distinct: self, key, result: Ok(()) };
-        aggregate.save_distinct(input, &mut sink);
-        sink.result
-    }
-
-    #[inline]
-    fn feed(&mut self, pair: impl Encode) -> Result<(), Error> {
-        let size = pair.size();
-        self.pair.take_if(|bytes| bytes.len() < size);
-        let bytes = match &mut self.pair {
-            Some(bytes) => bytes,
-            none => none.insert(self.engine.new_buffer(&(), size + size / 8 + 256)?),
-        };
-        pair.copy_to(&mut bytes[..size]);
-        self.engine.feed(&(), &mut std::iter::once(Row(&bytes[..size], ())))
+    pub(super) fn pairs<const N: usize>(&mut self) -> Pairs<'_, N> {
+        Pairs { engine: &mut self.engine, gathered: [0; N], len: 0, result: Ok(()) }
     }
 
     /// Does one step towards merging each remaining piece into `main`. False once all are.
-    pub(super) fn hand_over<C: KeyCodec, G: Aggregate>(
+    pub(super) fn hand_over<T: Table>(
         &mut self,
-        main: &mut Engine<C, G>,
-        aggregate: &G,
+        main: &mut Engine<T>,
+        spec: &T::Spec,
     ) -> Result<bool, Error> {
-        self.pair = None;
         if let Progress::Done = self.engine.advance(&())? {
             return Ok(false);
         }
-        let mut records = self.engine.take(STEP).map(|at| {
-            let (pair, ()) = self.engine.group(&(), at).expect("`()` has no errors");
-            let (key, piece) = C::split(pair).expect("a pair starts with a key");
-            Record::<C>::new(key, piece)
-        });
-        main.feed(aggregate, &mut records)?;
+        let Some((table, groups)) = self.engine.take(BATCH) else { return Ok(true) };
+        let (mut gathered, mut len) = ([0; GATHERED], 0);
+        for pair in groups.map(|group| table.key(group)) {
+            if len + pair.len() > GATHERED {
+                main.feed(spec, &mut Records::new(&gathered[..std::mem::take(&mut len)]))?;
+            }
+            if pair.len() > GATHERED {
+                main.feed(spec, &mut Records::new(pair))?;
+            } else {
+                gathered[len..][..pair.len()].copy_from_slice(pair);
+                len += pair.len();
+            }
+        }
+        main.feed(spec, &mut Records::new(&gathered[..len]))?;
         Ok(true)
     }
 }
 
-/// Feeds each piece to the engine, after `key`.
-struct Pairs<'a, K> {
-    distinct: &'a mut Distinct,
-    key: K,
-    result: Result<(), Error>,
+impl<const N: usize> Pairs<'_, N> {
+    /// A sink for the distinct pieces of a row, whose framed key is `key`.
+    #[inline]
+    pub(super) fn of<K: Encode>(&mut self, key: K) -> impl Put {
+        Keyed { pairs: self, key }
+    }
+
+    #[inline]
+    pub(super) fn add(&mut self, key: impl Encode, piece: impl Encode) {
+        let pair = record(key, piece);
+        let size = pair.size();
+        if self.len + size_of::<u16>() + size > N {
+            self.feed_gathered();
+        }
+        match self.gathered[self.len..].split_first_chunk_mut() {
+            Some((length, room)) if size <= room.len() => {
+                *length = (size as u16).to_le_bytes();
+                pair.copy_to(&mut room[..size]);
+                self.len += length.len() + size;
+            }
+            _ if self.result.is_ok() => self.result = self.feed_long(pair),
+            _ => {}
+        }
+    }
+
+    #[inline(never)]
+    fn feed_gathered(&mut self) {
+        let mut gathered = &self.gathered[..std::mem::take(&mut self.len)];
+        let pairs = std::iter::from_fn(|| {
+            let (length, rest) = gathered.split_first_chunk()?;
+            let pair;
+            (pair, gathered) = rest.split_at(u16::from_le_bytes(*length).into());
+            Some((pair, ()))
+        });
+        if self.result.is_ok() {
+            self.result = self.engine.feed(&(), &mut Rows::new(pairs));
+        }
+    }
+
+    /// A long pair gets a buffer of its own, which is not kept to crowd out the table.
+    #[cold]
+    fn feed_long(&mut self, pair: impl Encode) -> Result<(), Error> {
+        let mut bytes: Vec<u8, Shared> = (self.engine)
+            .allocate(&(), |memory| filled(0, pair.size(), memory.root("buffer")?.into_shared()))?;
+        pair.copy_to(&mut bytes);
+        self.engine.feed(&(), &mut Rows::new(once((&*bytes, ()))))
+    }
+
+    #[inline]
+    pub(super) fn finish(mut self) -> Result<(), Error> {
+        self.feed_gathered();
+        self.result
+    }
 }
 
-impl<K: Encode> Put for Pairs<'_, K> {
+struct Keyed<'p, 'a, K, const N: usize> {
+    pairs: &'p mut Pairs<'a, N>,
+    key: K,
+}
+
+impl<K: Encode, const N: usize> Put for Keyed<'_, '_, K, N> {
     #[inline]
     fn put(&mut self, piece: impl Encode) {
-        if self.result.is_ok() {
-            self.result = self.distinct.feed((self.key, piece));
-        }
+        self.pairs.add(self.key, piece);
     }
 }

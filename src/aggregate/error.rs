@@ -2,12 +2,13 @@
 
 use std::{fmt, io};
 
+use super::columns::Invalid;
 use crate::OutOfMemory;
 
 /// Why an aggregation stopped.
 ///
-/// Every error is final: later calls on the same operator return [`Error::Failed`], so a partial
-/// result is never taken for a whole one.
+/// Every error but [`Error::Invalid`] is final: later calls on the same operator return
+/// [`Error::Failed`], so a partial result is never taken for a whole one.
 #[derive(Debug)]
 #[non_exhaustive]
 pub enum Error {
@@ -19,7 +20,7 @@ pub enum Error {
         /// The smallest limit that works, in bytes.
         minimum: usize,
     },
-    /// One row cannot be held or spilled within the limit.
+    /// One row cannot be held or spilled within the limit. A quarter of the limit always can.
     #[non_exhaustive]
     RowTooLarge {
         /// The bytes that the row needs, at least.
@@ -51,10 +52,13 @@ pub enum Error {
     Io(io::Error),
     /// A spill file does not hold what was written to it.
     Corrupt,
-    /// An error from a user's [`Aggregate`](super::Aggregate).
+    /// An error from a user's [`Aggregate`](super::Aggregate) or
+    /// [`Accumulator`](super::columns::Accumulator).
     Custom(Box<dyn std::error::Error + Send + Sync>),
     /// An earlier call failed or panicked.
     Failed,
+    /// A query or a batch of columns was refused, and nothing was changed.
+    Invalid(Invalid),
 }
 
 impl fmt::Display for Error {
@@ -67,7 +71,9 @@ impl fmt::Display for Error {
             ),
             Self::RowTooLarge { size, limit } => write!(
                 f,
-                "one row needs at least {size} bytes, too large for the memory limit of {limit} bytes"
+                "one row needs at least {size} bytes, too large for the memory limit of {limit} bytes: \
+                 a row may take a quarter of the limit, which is {} bytes",
+                limit / 4
             ),
             Self::GroupTooLarge { size, limit } => write!(
                 f,
@@ -83,6 +89,7 @@ impl fmt::Display for Error {
             Self::Corrupt => f.write_str("the spill file was truncated or altered"),
             Self::Custom(error) => error.fmt(f),
             Self::Failed => f.write_str("the aggregation already failed"),
+            Self::Invalid(invalid) => invalid.fmt(f),
         }
     }
 }
@@ -107,5 +114,11 @@ impl From<OutOfMemory> for Error {
 impl From<io::Error> for Error {
     fn from(error: io::Error) -> Self {
         Self::Io(error)
+    }
+}
+
+impl From<Invalid> for Error {
+    fn from(invalid: Invalid) -> Self {
+        Self::Invalid(invalid)
     }
 }

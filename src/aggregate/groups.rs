@@ -2,11 +2,10 @@
 
 use std::fmt;
 
-use super::{Aggregate, Error, Key, Stats, Value, engine::Progress, operator::Operator};
+use super::{
+    Aggregate, Error, Key, Stats, Value, engine::Progress, operator::Operator, rows::RowTable,
+};
 use crate::Account;
-
-/// The most steps in one batch. A step reads up to 32 KiB.
-const BATCH_STEPS: usize = 32;
 
 /// A key and its result, both borrowed from the operator.
 type Group<'s, K, G> = (<K as Value>::Ref<'s>, <G as Aggregate>::Output<'s>);
@@ -15,7 +14,7 @@ type Group<'s, K, G> = (<K as Value>::Ref<'s>, <G as Aggregate>::Output<'s>);
 ///
 /// Groups are computed as they are pulled, and memory is released on the way. The result is whole
 /// only once a call has reported the end; an error may come after some groups.
-pub struct Groups<K: Key + ?Sized, G: Aggregate>(pub(super) Operator<K::Codec, G>);
+pub struct Groups<K: Key + ?Sized, G: Aggregate>(pub(super) Operator<RowTable<K::Codec, G>>);
 
 impl<K: Key + ?Sized, G: Aggregate> Groups<K, G> {
     /// Gives the next group, or `None` after the last.
@@ -36,11 +35,11 @@ impl<K: Key + ?Sized, G: Aggregate> Groups<K, G> {
                 Progress::Done => return Ok(None),
             }
         }
-        let Operator { engines, aggregate, stats, failed, .. } = &mut self.0;
-        let engine = &mut engines.as_mut().expect("groups are ready").main;
-        let at = engine.take(1).start;
+        let Operator { engines, spec, stats, failed, .. } = &mut self.0;
+        let ready = engines.as_mut().and_then(|engines| engines.main.take(1));
+        let (table, groups) = ready.expect("groups are ready");
         *failed = true;
-        let (key, output) = engine.group(aggregate, at)?;
+        let (key, output) = table.group(spec, groups.start)?;
         *failed = false;
         stats.groups += 1;
         Ok(Some((K::from_raw(key), output)))
@@ -49,7 +48,7 @@ impl<K: Key + ?Sized, G: Aggregate> Groups<K, G> {
     /// Calls `visit` with up to `most` groups, and returns whether to call again.
     ///
     /// The work is bounded however large the input was: a call reads at most 1 MiB of partitions,
-    /// and writes at most that and what the operator holds. So it may return `true` having visited
+    /// and writes a few MiB at most. So it may return `true` having visited
     /// no group, which is the moment for an async task to yield.
     ///
     /// ```
@@ -78,27 +77,37 @@ impl<K: Key + ?Sized, G: Aggregate> Groups<K, G> {
     ) -> Result<bool, Error> {
         assert!(most > 0, "a batch needs room for a group");
         let mut room = most;
-        for _ in 0..BATCH_STEPS {
-            match self.0.advance()? {
-                Progress::Ready => {}
-                Progress::Working => continue,
-                Progress::Done => return Ok(false),
+        self.0.next_batch(|engine, aggregate, stats| {
+            let (table, groups) = engine.take(room).expect("groups are ready");
+            for group in groups.clone() {
+                let (key, output) = table.group(aggregate, group)?;
+                visit(K::from_raw(key), output);
             }
-            self.0.run(|engines, aggregate, _, stats| {
-                let taken = engines.main.take(room);
-                for at in taken.clone() {
-                    let (key, output) = engines.main.group(aggregate, at)?;
-                    visit(K::from_raw(key), output);
-                }
-                room -= taken.len();
-                stats.groups += taken.len() as u64;
-                Ok(())
-            })?;
-            if room == 0 {
-                break;
-            }
-        }
-        Ok(true)
+            room -= groups.len();
+            stats.groups += groups.len() as u64;
+            Ok(room > 0)
+        })
+    }
+
+    /// Divides the groups among up to `parts` results, for as many threads to finish.
+    ///
+    /// Each group comes from exactly one part, so all must be pulled to their end. They take
+    /// partitions from one queue, and share the account, of which each may use an equal part. There
+    /// are fewer parts if memory is short, and only one if a single table held every group.
+    /// Repeated values of a distinct count are removed first, within this call.
+    ///
+    /// # Errors
+    ///
+    /// As for [`next_group`](Self::next_group).
+    ///
+    /// # Panics
+    ///
+    /// If `parts` is zero.
+    pub fn split(self, parts: usize) -> Result<Vec<Self>, Error>
+    where
+        G: Clone,
+    {
+        Ok(self.0.split(parts)?.into_iter().map(Self).collect())
     }
 
     /// Writes the partitions that are still in memory to the file, and releases their memory.

@@ -1,50 +1,68 @@
-//! What an [`Aggregator`](super::Aggregator) and its [`Groups`](super::Groups) both are: the
-//! engines, their account, and the rule that a failure is final.
+//! What an aggregator and its groups both are, for rows or for columns: the engines, their account,
+//! and the rule that a failure is final.
 
 use std::fmt;
 
 use super::{
-    Aggregate, Error, Stats,
-    codec::KeyCodec,
+    Error, Stats,
     distinct::Distinct,
-    engine::{Engine, Progress},
+    engine::{Engine, Progress, Setup, Share},
+    policy::{LONG_STEP, STEPS_PER_CALL},
+    table::Table,
 };
 use crate::{Account, SpillFlag};
 
-pub(super) struct Engines<C: KeyCodec, G: Aggregate> {
-    pub(super) main: Engine<C, G>,
+pub(super) struct Engines<T> {
+    pub(super) main: Engine<T>,
     pub(super) distinct: Option<Box<Distinct>>,
 }
 
-impl<C: KeyCodec, G: Aggregate> Engines<C, G> {
-    /// Spills if the accounts have asked for it.
+impl<T: Table> Engines<T> {
+    /// Does a step of spilling if the accounts have asked for it.
     #[inline]
-    pub(super) fn poll(&mut self, aggregate: &G, flag: &SpillFlag) -> Result<(), Error> {
-        if flag.is_requested() { self.give_way(aggregate, flag) } else { Ok(()) }
+    pub(super) fn poll(&mut self, spec: &T::Spec, flag: &SpillFlag) -> Result<(), Error> {
+        if flag.is_requested() { self.give_way(spec, flag) } else { Ok(()) }
     }
 
     #[cold]
-    fn give_way(&mut self, aggregate: &G, flag: &SpillFlag) -> Result<(), Error> {
-        self.main.give_way(aggregate)?;
+    fn give_way(&mut self, spec: &T::Spec, flag: &SpillFlag) -> Result<(), Error> {
+        let mut more = self.main.give_way(spec)?;
         if let Some(distinct) = &mut self.distinct {
-            distinct.engine.give_way(&())?;
+            more |= distinct.engine.give_way(&())?;
         }
-        flag.clear();
+        if !more {
+            flag.clear();
+        }
         Ok(())
     }
 
-    pub(super) fn add_to(&self, stats: &mut Stats) {
+    /// Does a step towards having only the main engine. False once that is so.
+    fn hand_over(&mut self, spec: &T::Spec, stats: &mut Stats) -> Result<bool, Error> {
+        let Some(distinct) = &mut self.distinct else { return Ok(false) };
+        if !distinct.hand_over(&mut self.main, spec)? {
+            distinct.engine.add_to(stats);
+            self.distinct = None;
+            self.main.take_whole_limit();
+        }
+        Ok(true)
+    }
+
+    fn add_to(&self, stats: &mut Stats) {
         self.main.add_to(stats);
         if let Some(distinct) = &self.distinct {
             distinct.engine.add_to(stats);
         }
     }
+
+    fn work(&self) -> u64 {
+        self.main.work() + self.distinct.as_ref().map_or(0, |distinct| distinct.engine.work())
+    }
 }
 
-pub(super) struct Operator<C: KeyCodec, G: Aggregate> {
+pub(super) struct Operator<T: Table> {
     /// `None` after the last group or an error.
-    pub(super) engines: Option<Box<Engines<C, G>>>,
-    pub(super) aggregate: G,
+    pub(super) engines: Option<Box<Engines<T>>>,
+    pub(super) spec: T::Spec,
     pub(super) account: Account,
     pub(super) flag: SpillFlag,
     /// Leaves out what the live engines count themselves.
@@ -53,22 +71,37 @@ pub(super) struct Operator<C: KeyCodec, G: Aggregate> {
     pub(super) failed: bool,
 }
 
-impl<C: KeyCodec, G: Aggregate> Operator<C, G> {
-    pub(super) fn new(aggregate: G, account: Account, engines: Engines<C, G>) -> Self {
+impl<T: Table> Operator<T> {
+    /// An operator that `counts_distinct` values gives half its memory to a second engine.
+    pub(super) fn new(
+        spec: T::Spec,
+        mut setup: Setup,
+        counts_distinct: bool,
+    ) -> Result<Self, Error> {
+        let (account, mut distinct) = (setup.memory.account.clone(), None);
+        if counts_distinct {
+            let Share { floor, limit, threads } = setup.share;
+            setup.share = Share { floor: floor / 2, limit: limit / 2, threads };
+            distinct = Some(Distinct::new(Setup { seed: !setup.seed, ..setup.clone() })?);
+        }
+        Ok(Self::from_engines(spec, account, Engines { main: Engine::new(setup)?, distinct }))
+    }
+
+    fn from_engines(spec: T::Spec, account: Account, engines: Engines<T>) -> Self {
         let (engines, flag) = (Some(Box::new(engines)), account.spill_flag());
-        Self { engines, aggregate, account, flag, stats: Stats::default(), failed: false }
+        Self { engines, spec, account, flag, stats: Stats::default(), failed: false }
     }
 
     /// Runs `work`, unless an earlier call failed. If this one does, releases everything.
     #[inline]
-    pub(super) fn run<T>(
+    pub(super) fn run<R>(
         &mut self,
-        work: impl FnOnce(&mut Engines<C, G>, &G, &SpillFlag, &mut Stats) -> Result<T, Error>,
-    ) -> Result<T, Error> {
+        work: impl FnOnce(&mut Engines<T>, &T::Spec, &SpillFlag, &mut Stats) -> Result<R, Error>,
+    ) -> Result<R, Error> {
         let result = match &mut self.engines {
             Some(engines) if !self.failed => {
                 self.failed = true;
-                work(engines, &self.aggregate, &self.flag, &mut self.stats)
+                work(engines, &self.spec, &self.flag, &mut self.stats)
             }
             _ => Err(Error::Failed),
         };
@@ -98,17 +131,12 @@ impl<C: KeyCodec, G: Aggregate> Operator<C, G> {
         if self.is_done() {
             return Ok(Progress::Done);
         }
-        let progress = self.run(|engines, aggregate, flag, stats| {
-            engines.poll(aggregate, flag)?;
-            let Some(distinct) = &mut engines.distinct else {
-                return engines.main.advance(aggregate);
-            };
-            if !distinct.hand_over(&mut engines.main, aggregate)? {
-                distinct.engine.add_to(stats);
-                engines.distinct = None;
-                engines.main.take_whole_limit();
+        let progress = self.run(|engines, spec, flag, stats| {
+            engines.poll(spec, flag)?;
+            if engines.distinct.is_some() && engines.hand_over(spec, stats)? {
+                return Ok(Progress::Working);
             }
-            Ok(Progress::Working)
+            engines.main.advance(spec)
         })?;
         if let Progress::Done = progress {
             self.close();
@@ -116,13 +144,76 @@ impl<C: KeyCodec, G: Aggregate> Operator<C, G> {
         Ok(progress)
     }
 
+    /// Does one call's worth of steps. Whenever groups are ready, `take` takes some and says whether
+    /// it wants more. Returns false once all have been given out.
+    #[inline]
+    pub(super) fn next_batch(
+        &mut self,
+        mut take: impl FnMut(&mut Engine<T>, &T::Spec, &mut Stats) -> Result<bool, Error>,
+    ) -> Result<bool, Error> {
+        let work = |operator: &Self| operator.engines.as_ref().map_or(0, |engines| engines.work());
+        let before = work(self);
+        for _ in 0..STEPS_PER_CALL {
+            let goes_on = match self.advance()? {
+                Progress::Ready => {
+                    self.run(|engines, spec, _, stats| take(&mut engines.main, spec, stats))?
+                }
+                Progress::Working => true,
+                Progress::Done => return Ok(false),
+            };
+            if !goes_on || work(self).abs_diff(before) >= LONG_STEP {
+                break;
+            }
+        }
+        Ok(true)
+    }
+
+    pub(super) fn combine(&mut self, mut other: Self) -> Result<(), Error> {
+        self.run(|engines, spec, flag, stats| {
+            engines.poll(spec, flag)?;
+            other.run(|theirs, _, _, _| {
+                engines.main.combine(&mut theirs.main, spec)?;
+                match (&mut engines.distinct, &mut theirs.distinct) {
+                    (Some(ours), Some(theirs)) => ours.engine.combine(&mut theirs.engine, &()),
+                    (None, None) => Ok(()),
+                    _ => panic!("only operators with equal aggregates can be combined"),
+                }
+            })?;
+            let theirs = other.stats();
+            stats.rows += theirs.rows;
+            stats.spills += theirs.spills;
+            stats.spilled_bytes += theirs.spilled_bytes;
+            Ok(())
+        })
+    }
+
+    /// Divides the remaining work among up to `parts` operators, of which this one is the first.
+    pub(super) fn split(mut self, parts: usize) -> Result<Vec<Self>, Error>
+    where
+        T::Spec: Clone,
+    {
+        assert!(parts > 0, "the groups need at least one part");
+        if self.is_done() || parts == 1 {
+            return Ok(vec![self]);
+        }
+        let forks = self.run(|engines, spec, _, stats| {
+            while engines.hand_over(spec, stats)? {}
+            engines.main.fork(spec, parts - 1)
+        })?;
+        let (spec, account) = (self.spec.clone(), self.account.clone());
+        let forks = forks.into_iter().map(|main| {
+            Self::from_engines(spec.clone(), account.clone(), Engines { main, distinct: None })
+        });
+        Ok(std::iter::once(self).chain(forks).collect())
+    }
+
     pub(super) fn spill(&mut self) -> Result<(), Error> {
         if self.is_done() {
             self.flag.clear();
             return Ok(());
         }
-        self.run(|engines, aggregate, flag, _| {
-            engines.main.spill(aggregate)?;
+        self.run(|engines, spec, flag, _| {
+            engines.main.spill(spec)?;
             if let Some(distinct) = &mut engines.distinct {
                 distinct.engine.spill(&())?;
             }

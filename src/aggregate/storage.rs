@@ -3,17 +3,20 @@
 use std::{
     fs::File,
     io::{self, IoSlice, Seek, SeekFrom, Write},
+    ops::Range,
     path::PathBuf,
 };
 
 /// Makes the files that an operator spills to.
 ///
 /// The default makes files with no name in the system's temporary directory, which only their owner
-/// can read, and which vanish when they are closed or the process dies.
+/// can read, and which vanish when they are closed or the process dies. On Linux, if `TMPDIR` is not
+/// set and `/tmp` is in memory, it prefers `/var/tmp`.
 pub trait Storage: Send + Sync + 'static {
     /// Makes an empty file, whose space is given back when it is dropped.
     ///
     /// An operator calls this when it first spills, and once more if it counts distinct values.
+    /// Each part of a result that was split may call it too.
     ///
     /// # Errors
     ///
@@ -27,7 +30,8 @@ pub trait Storage: Send + Sync + 'static {
 pub trait SpillFile: Send {
     /// Writes some of `buffers`, in order, from `offset`, and returns how many bytes that was.
     ///
-    /// `offset` is never past the end of the file, but may be before it.
+    /// `offset` is never past the end of the file. If it is before the end, nothing that was written
+    /// from there on is read again.
     ///
     /// # Errors
     ///
@@ -40,6 +44,17 @@ pub trait SpillFile: Send {
     ///
     /// Any, which the operator returns as [`Error::Io`](super::Error::Io).
     fn read_at(&mut self, offset: u64, buffer: &mut [u8]) -> io::Result<usize>;
+
+    /// Gives back the space of bytes that will not be used again, and returns how much that freed.
+    /// By default, none.
+    ///
+    /// # Errors
+    ///
+    /// Any, which the operator returns as [`Error::Io`](super::Error::Io).
+    fn release(&mut self, bytes: Range<u64>) -> io::Result<u64> {
+        let _ = bytes;
+        Ok(0)
+    }
 }
 
 impl SpillFile for File {
@@ -58,6 +73,18 @@ impl SpillFile for File {
         self.seek(SeekFrom::Start(offset))?;
         io::Read::read(self, buffer)
     }
+
+    /// Punches a hole. Only whole blocks can be freed, and not on every file system.
+    #[cfg(target_os = "linux")]
+    fn release(&mut self, bytes: Range<u64>) -> io::Result<u64> {
+        use rustix::fs::{FallocateFlags, fallocate};
+        const BLOCK: u64 = 4096;
+
+        let start = bytes.start.next_multiple_of(BLOCK);
+        let len = (bytes.end / BLOCK * BLOCK).saturating_sub(start);
+        let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        Ok(if len > 0 && fallocate(&*self, flags, start, len).is_ok() { len } else { 0 })
+    }
 }
 
 /// Files with no name in a directory, by default the system's temporary one.
@@ -65,7 +92,7 @@ pub(super) struct TempFiles(pub(super) Option<PathBuf>);
 
 impl Storage for TempFiles {
     fn create(&self) -> io::Result<Box<dyn SpillFile>> {
-        let dir = self.0.clone().unwrap_or_else(tempfile::env::temp_dir);
+        let dir = self.0.clone().unwrap_or_else(default_dir);
         let file = tempfile::tempfile_in(&dir)
             .map_err(|error| io::Error::new(error.kind(), format!("{}: {error}", dir.display())))?;
         // A file opened with `O_TMPFILE` has the mode that the umask leaves. Others cannot reach it
@@ -73,5 +100,53 @@ impl Storage for TempFiles {
         #[cfg(unix)]
         let _ = file.set_permissions(std::os::unix::fs::PermissionsExt::from_mode(0o600));
         Ok(Box::new(file))
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+fn default_dir() -> PathBuf {
+    tempfile::env::temp_dir()
+}
+
+#[cfg(target_os = "linux")]
+fn default_dir() -> PathBuf {
+    let dir = tempfile::env::temp_dir();
+    let was_chosen = std::env::var_os("TMPDIR").is_some() || dir != std::env::temp_dir();
+    if was_chosen { dir } else { on_disk(dir, "/var/tmp".into()) }
+}
+
+/// `dir`, unless its files would take the memory that spilling is meant to save and `other` will do.
+#[cfg(target_os = "linux")]
+fn on_disk(dir: PathBuf, other: PathBuf) -> PathBuf {
+    use rustix::fs::{Access, access, statfs};
+    /// The types of tmpfs and ramfs, from `statfs(2)`.
+    const IN_MEMORY: [u32; 2] = [0x0102_1994, 0x8584_58f6];
+
+    let is_in_memory = |dir| statfs(dir).map(|fs| IN_MEMORY.contains(&(fs.f_type as u32)));
+    let moves = is_in_memory(&dir) == Ok(true)
+        && is_in_memory(&other) == Ok(false)
+        && access(&other, Access::WRITE_OK | Access::EXEC_OK).is_ok();
+    if moves { other } else { dir }
+}
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use super::*;
+
+    /// Whether the kernel's own list of mounts has `dir` as a tmpfs.
+    fn is_tmpfs(dir: &str) -> bool {
+        let mounts = std::fs::read_to_string("/proc/self/mounts").unwrap();
+        mounts.lines().any(|line| line.split(' ').skip(1).take(2).eq([dir, "tmpfs"]))
+    }
+
+    #[test]
+    fn a_directory_on_disk_is_preferred_to_one_in_memory() {
+        let (memory, disk) = ("/dev/shm", env!("CARGO_MANIFEST_DIR"));
+        let choose = |dir: &str, other: &str| on_disk(dir.into(), other.into());
+        assert_eq!(choose(disk, memory), PathBuf::from(disk));
+        assert_eq!(choose(memory, "/no/such/directory"), PathBuf::from(memory));
+        if is_tmpfs(memory) && !is_tmpfs("/var/tmp") && tempfile::tempfile_in("/var/tmp").is_ok() {
+            assert_eq!(choose(memory, "/var/tmp"), PathBuf::from("/var/tmp"));
+        }
     }
 }

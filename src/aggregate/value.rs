@@ -2,7 +2,10 @@
 
 use std::hash::Hash;
 
-use super::codec::{Bytes, Codec, Inline, KeyCodec, OrderedCodec, Raw};
+use super::{
+    codec::{Bytes, Codec, Inline, OrderedCodec, Raw},
+    table::KeyCodec,
+};
 
 /// A value that always encodes to the same number of bytes.
 ///
@@ -41,10 +44,19 @@ pub trait Fixed: Copy + Send + 'static {
     ///
     /// May panic if `bytes` is anything else.
     fn decode(bytes: &[u8]) -> Self;
+
+    /// The one value that stands for all those equal to `value`, by default `value` itself.
+    ///
+    /// [`CountDistinct`](super::CountDistinct) compares these. As in SQL, a float has one zero and
+    /// one NaN.
+    #[inline]
+    fn canonical(value: Self) -> Self {
+        value
+    }
 }
 
 macro_rules! fixed_numbers {
-    ($($number:ty)*) => {$(
+    ($($number:ty $({ $more:item })?),*) => {$(
         impl Fixed for $number {
             const SIZE: usize = size_of::<Self>();
 
@@ -57,10 +69,25 @@ macro_rules! fixed_numbers {
             fn decode(bytes: &[u8]) -> Self {
                 Self::from_le_bytes(bytes.try_into().expect("as many bytes as were encoded"))
             }
+
+            $($more)?
         }
     )*};
 }
-fixed_numbers!(u8 u16 u32 u64 u128 usize i8 i16 i32 i64 i128 isize f32 f64);
+fixed_numbers!(u8, u16, u32, u64, u128, usize, i8, i16, i32, i64, i128, isize);
+
+macro_rules! fixed_floats {
+    ($($float:ty),*) => {
+        fixed_numbers!($($float {
+            #[inline]
+            fn canonical(value: Self) -> Self {
+                // Adding zero turns -0.0 into 0.0, and changes no other number.
+                if value.is_nan() { Self::NAN } else { value + 0.0 }
+            }
+        }),*);
+    };
+}
+fixed_floats!(f32, f64);
 
 impl Fixed for bool {
     const SIZE: usize = 1;
@@ -102,6 +129,11 @@ impl<T: Fixed> Fixed for Option<T> {
     fn decode(bytes: &[u8]) -> Self {
         bool::decode(bytes).then(|| T::decode(&bytes[1..]))
     }
+
+    #[inline]
+    fn canonical(value: Self) -> Self {
+        value.map(T::canonical)
+    }
 }
 
 impl<T: Fixed, const N: usize> Fixed for [T; N] {
@@ -115,6 +147,11 @@ impl<T: Fixed, const N: usize> Fixed for [T; N] {
     #[inline]
     fn decode(mut bytes: &[u8]) -> Self {
         std::array::from_fn(|_| decode_next(&mut bytes))
+    }
+
+    #[inline]
+    fn canonical(value: Self) -> Self {
+        value.map(T::canonical)
     }
 }
 
@@ -138,6 +175,11 @@ macro_rules! fixed_tuples {
             #[inline]
             fn decode(mut bytes: &[u8]) -> Self {
                 ($(decode_next::<$T>(&mut bytes),)+)
+            }
+
+            #[inline]
+            fn canonical(value: Self) -> Self {
+                ($($T::canonical(value.$field),)+)
             }
         }
     )*};

@@ -1,5 +1,6 @@
 //! Seven of the group-by queries of H2O.ai's db-benchmark, on input in Arrow's layouts.
 
+mod column_api;
 mod input;
 mod row_api;
 mod table;
@@ -102,6 +103,8 @@ impl Case {
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
 enum Api {
+    /// Keys and aggregates chosen at run time, over batches of columns
+    Column,
     /// Types fixed at compile time. Runs only on the random variant, with one thread
     Row,
 }
@@ -117,6 +120,7 @@ struct Setting {
 impl Setting {
     fn applies_to(self, variant: Variant) -> bool {
         match self.api {
+            Api::Column => true,
             Api::Row => variant == Variant::Random && self.threads == 1,
         }
     }
@@ -124,6 +128,7 @@ impl Setting {
     /// Runs `case`. The groups are added to `answer` if there is one, and otherwise discarded.
     fn run(self, case: Case, input: &Table, answer: Option<&mut Table>) -> Outcome {
         let outcome = match self.api {
+            Api::Column => column_api::run(case, input, self, answer),
             Api::Row => row_api::run(case, input, self.limit, answer),
         };
         assert!(outcome.peak <= self.limit);

@@ -6,6 +6,7 @@ use crate::{
     OutOfMemory,
     aggregate::{
         Aggregate, Error, Fixed, Sink, Value,
+        codec::Codec,
         function::{Put, Tagged, untag},
     },
 };
@@ -59,7 +60,8 @@ impl Aggregate for Count {
 }
 
 typed_aggregate! {
-    /// The exact number of different values, compared by their bytes.
+    /// The exact number of different values, compared by their bytes. As in SQL, 0.0 and -0.0
+    /// are one value, and so are all NaNs.
     ///
     /// The values of a group need not fit in memory: the operator first groups by key and value
     /// together, for which it uses half of its limit.
@@ -116,6 +118,6 @@ impl<T: Value + ?Sized> Aggregate for CountDistinct<T> {
 
     #[inline]
     fn save_distinct(&self, value: T::Ref<'_>, out: &mut impl Sink) {
-        Tagged::new(out, VALUE).put(T::to_raw(value));
+        Tagged::new(out, VALUE).put(T::Codec::canonical(T::to_raw(value)));
     }
 }

@@ -1,101 +1,129 @@
 //! How an engine's memory is divided between its table and its pages.
 //!
 //! Each has an account with a guaranteed floor, so a full table can always be written out and
-//! pages can always be read back, whatever the other or a sibling holds. The two limits add up to
-//! no more than the engine can have, so it is these accounts that refuse, and the ancestors ask
-//! nobody to spill on our behalf.
+//! pages can always be read back, whatever the other or a sibling holds. The limits add up to no
+//! more than the engine can have, so it is these accounts that refuse, and the ancestors ask nobody
+//! to spill on our behalf.
 
-use crate::{Account, Limit, OutOfMemory, aggregate::MIN_LIMIT};
+use crate::{
+    Account, Limit, OutOfMemory, Reason,
+    aggregate::{Error, MIN_LIMIT, table::Memory},
+};
 
 /// The floors of the two accounts. Those of two engines must fit the smallest limit.
 const TABLE_FLOOR: usize = MIN_LIMIT / 4;
 const PAGES_FLOOR: usize = MIN_LIMIT / 8;
 
-pub(super) struct Budget {
-    operator: Account,
-    /// Holds the table, and the buffers that items are fed from.
-    pub(super) table: Account,
-    pub(super) pages: Account,
-    /// The part of the operator's floor that is this engine's.
-    floor: usize,
-    /// The part of the operator's limit that is this engine's.
-    pub(super) share: usize,
+/// What one engine may have of its operator's memory.
+#[derive(Clone, Copy)]
+pub struct Share {
+    pub floor: usize,
+    pub limit: usize,
+    /// How many engines draw on what is free at the same time.
+    pub threads: usize,
+}
+
+pub struct Budget {
+    pub operator: Memory,
+    /// Holds the table, and the buffers that it is fed from.
+    pub table: Memory,
+    pub pages: Memory,
+    /// Holds what it takes to merge the records in the pages.
+    pub merging: Memory,
+    pub share: Share,
     /// Halved at each request to spill, and raised slowly in between. Without it, the engine would
     /// take back at once what it had released, and be asked again.
     ceiling: usize,
 }
 
+fn hard_limit(account: &Account) -> usize {
+    account.limit().hard_bytes().unwrap_or(usize::MAX)
+}
+
 impl Budget {
-    pub(super) fn new(operator: &Account, floor: usize, share: usize) -> Result<Self, OutOfMemory> {
+    pub fn new(operator: &Memory, share: Share) -> Result<Self, OutOfMemory> {
+        let child = |name, floor| {
+            let account = operator.account.guaranteed_child(name, Limit::NONE, floor)?;
+            Ok::<_, OutOfMemory>(operator.with_account(account))
+        };
         Ok(Self {
             operator: operator.clone(),
-            table: operator.guaranteed_child("table", Limit::NONE, TABLE_FLOOR)?,
-            pages: operator.guaranteed_child("partitions", Limit::NONE, PAGES_FLOOR)?,
-            floor,
+            table: child("table", TABLE_FLOOR)?,
+            pages: child("partitions", PAGES_FLOOR)?,
+            merging: operator.with_account(operator.account.child("merging", Limit::hard(0))),
             share,
             ceiling: usize::MAX,
         })
     }
 
-    pub(super) fn charged(&self) -> usize {
-        self.table.used().max(TABLE_FLOOR) + self.pages.used().max(PAGES_FLOOR)
+    pub fn charged(&self) -> usize {
+        self.table.account.used().max(TABLE_FLOOR) + self.beside_table()
+    }
+
+    fn beside_table(&self) -> usize {
+        self.pages.account.used().max(PAGES_FLOOR) + self.merging.account.used()
     }
 
     /// The operator's own hard limit.
-    pub(super) fn own_limit(&self) -> usize {
-        self.operator.limit().hard_bytes().unwrap_or(usize::MAX)
+    pub fn own_limit(&self) -> usize {
+        hard_limit(&self.operator.account)
     }
 
     /// What the engine could hold now, were it not for the ceiling.
-    pub(super) fn limit(&self) -> usize {
-        self.charged().saturating_add(self.operator.available()).min(self.share)
+    pub fn limit(&self) -> usize {
+        let free = self.operator.account.available() / self.share.threads;
+        self.charged().saturating_add(free).min(self.share.limit).max(TABLE_FLOOR + PAGES_FLOOR)
     }
 
     /// What the engine means to hold at most.
-    pub(super) fn total(&self) -> usize {
+    pub fn total(&self) -> usize {
         self.limit().min(self.ceiling).max(TABLE_FLOOR + PAGES_FLOOR)
     }
 
-    /// Gives the table about `table` bytes, and the pages the rest.
-    pub(super) fn split(&self, table: usize) {
-        self.divide(self.total(), table);
+    /// Allots `table` bytes, even past the ceiling, and `merging` bytes, and the pages the rest.
+    ///
+    /// The table does not get what the pages still hold, until this is called again.
+    pub fn divide(&self, table: usize, merging: usize) {
+        let table = table.clamp(TABLE_FLOOR, self.limit() - PAGES_FLOOR);
+        let total = self.total().max(table + PAGES_FLOOR);
+        let merging = merging.min(total - table - PAGES_FLOOR);
+        let free = total.saturating_sub(self.beside_table()).max(TABLE_FLOOR);
+        self.table.account.set_limit(Limit::hard(table.min(free)));
+        self.merging.account.set_limit(Limit::hard(merging));
+        self.pages.account.set_limit(Limit::hard(total - table - merging));
     }
 
-    /// Gives the table all that the pages do not hold. With `desperate`, even past the ceiling.
-    pub(super) fn favour_table(&self, desperate: bool) {
-        let total = if desperate { self.limit().max(self.total()) } else { self.total() };
-        self.divide(total, total.saturating_sub(self.pages.used()));
+    pub fn table_limit(&self) -> usize {
+        hard_limit(&self.table.account)
     }
 
-    fn divide(&self, total: usize, table: usize) {
-        let table = table.clamp(TABLE_FLOOR, total - PAGES_FLOOR);
-        self.table.set_limit(Limit::hard(table));
-        self.pages.set_limit(Limit::hard(total - table));
+    pub fn pages_limit(&self) -> usize {
+        hard_limit(&self.pages.account)
     }
 
-    /// The most bytes that the table's account may hold.
-    pub(super) fn table_limit(&self) -> usize {
-        self.table.limit().hard_bytes().unwrap_or(usize::MAX)
+    /// Whether it was the limit of the table's own account that refused.
+    pub fn table_refused(&self, refusal: &OutOfMemory) -> bool {
+        self.table.account.used().saturating_add(refusal.requested()) > self.table_limit()
     }
 
-    pub(super) fn table_is_over(&self) -> bool {
-        self.table.used() > self.table_limit()
-    }
-
-    pub(super) fn pages_are_over(&self) -> bool {
-        self.pages.limit().hard_bytes().is_some_and(|limit| self.pages.used() > limit)
+    /// The error for a refusal that no spilling can answer.
+    pub fn too_large(&self, refusal: OutOfMemory, error: fn(usize, usize) -> Error) -> Error {
+        if !matches!(refusal.reason(), Reason::Limit) {
+            return refusal.into();
+        }
+        error(self.charged().saturating_add(refusal.requested()), self.limit())
     }
 
     /// Lowers the ceiling, unless the engine holds only its floor, which spilling would not release.
-    pub(super) fn back_off(&mut self) -> bool {
-        let above_floor = self.charged() > self.floor;
+    pub fn back_off(&mut self) -> bool {
+        let above_floor = self.charged() > self.share.floor;
         if above_floor {
-            self.ceiling = self.floor.max(self.charged() / 2);
+            self.ceiling = self.share.floor.max(self.charged() / 2);
         }
         above_floor
     }
 
-    pub(super) fn recover(&mut self) {
+    pub fn recover(&mut self) {
         self.ceiling = self.ceiling.saturating_add(self.ceiling / 32);
     }
 }

@@ -1,0 +1,297 @@
+//! The operator for columns, while it takes rows and while it gives out groups.
+
+use std::{fmt, sync::Arc};
+
+use super::{
+    Batch, Column, GroupBy,
+    data::{
+        check_rows, check_shape,
+        encoding::{Encoded, EncodedRow},
+    },
+    plan::{Plan, Tag},
+    table::{ColumnTable, Input},
+    words::Slice,
+};
+use crate::{
+    Account,
+    aggregate::{
+        Builder, Error, Stats,
+        codec::{Bytes, Codec, Encode, Varint},
+        distinct::{Distinct, GATHERED},
+        operator::Operator,
+        partitions::{Records, key_only},
+        policy::{self, BATCH},
+    },
+};
+
+impl Builder<(), GroupBy> {
+    /// Makes an operator for columns that gives results. No file is created until it spills.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] if the query names a column that it lacks or cannot use,
+    /// [`Error::LimitTooSmall`], or [`Error::OutOfMemory`] if the parent refuses the floor.
+    pub fn build(self) -> Result<Aggregator, Error> {
+        let (query, setup) = self.open()?;
+        let plan = Plan::new(&query, false)?;
+        let counts_distinct = !plan.distincts.is_empty();
+        Operator::new(Arc::new(plan), setup, counts_distinct).map(Aggregator)
+    }
+}
+
+/// Computes a [`GroupBy`] over batches of columns, within a memory limit.
+///
+/// Push the batches, then [`finish`](Self::finish) and pull the groups. The operator is `Send`, and
+/// starts no thread. Dropping it at any point releases its memory and its files.
+pub struct Aggregator(Operator<ColumnTable>);
+
+impl Aggregator {
+    /// Adds a batch, which has a column for each of the query's types. Nothing of it is kept borrowed.
+    ///
+    /// The work is in proportion to the batch, however much the operator holds.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] if the batch is not well formed; none of it is then added, and the
+    /// operator can go on. Any other error ends the aggregation: a row is too large for the limit,
+    /// spilling fails, or a custom function does.
+    pub fn push(&mut self, columns: &[Column<'_>]) -> Result<(), Error> {
+        let rows = check_shape(columns, &self.0.spec.types)?;
+        columns.iter().enumerate().try_for_each(|(at, column)| check_rows(column, at))?;
+        self.0.run(|engines, plan, flag, stats| {
+            let id = stats.rows;
+            for start in (0..rows).step_by(BATCH) {
+                let batch = Slice { columns, rows: start..rows.min(start + BATCH) };
+                engines.poll(plan, flag)?;
+                if let Some(distinct) = &mut engines.distinct {
+                    add_pairs(plan, &batch, distinct)?;
+                }
+                stats.rows += batch.rows.len() as u64;
+                engines.main.feed(plan, &mut Input::new(batch, id))?;
+            }
+            Ok(())
+        })
+    }
+
+    /// Adds all that `other` has aggregated, as if its rows came after those pushed here so far.
+    ///
+    /// This is how the work of several threads is joined. The call is short however much the two
+    /// hold, as the partitions of `other` only change hands. With different
+    /// [seeds](Builder::seed), the groups then take one more pass to finish.
+    ///
+    /// ```
+    /// use memctx::aggregate::{Error, columns::{Column, Function, GroupBy, Type}};
+    /// use memctx::{Account, Limit};
+    /// use std::thread;
+    ///
+    /// let budget = Account::new("query", Limit::hard(4 << 20));
+    /// let query = GroupBy::new([Type::U32]).key(0).aggregate(Function::count_rows());
+    /// let keys: Vec<u32> = (0..400_000).collect();
+    /// let count = |keys| {
+    ///     let mut part = query.builder().parent(&budget).build()?;
+    ///     part.push(&[Column::new(keys)]).map(|()| part)
+    /// };
+    /// let (mut all, other) = thread::scope(|scope| {
+    ///     let other = scope.spawn(|| count(&keys[100_000..]));
+    ///     Ok::<_, Error>((count(&keys[..300_000])?, other.join().unwrap()?))
+    /// })?;
+    /// all.combine(other)?;
+    ///
+    /// let threads = all.finish().split(2)?.into_iter().map(|mut part| {
+    ///     thread::spawn(move || {
+    ///         while part.next_batch(8192)?.is_some() {}
+    ///         Ok::<_, Error>(part.stats().groups())
+    ///     })
+    /// });
+    /// let groups = Vec::from_iter(threads).into_iter().map(|thread| thread.join().unwrap());
+    /// assert_eq!(groups.sum::<Result<u64, _>>()?, 400_000);
+    /// # Ok::<(), Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// As for [`push`](Self::push), and [`Error::Failed`] if `other` had failed.
+    ///
+    /// # Panics
+    ///
+    /// If the two were not built from equal queries. Custom functions are taken to be equal.
+    pub fn combine(&mut self, other: Self) -> Result<(), Error> {
+        assert!(
+            self.0.spec.query.equals(&other.0.spec.query),
+            "only equal queries can be combined"
+        );
+        self.0.combine(other.0)
+    }
+
+    /// Writes all that the operator holds to its file, and releases its memory down to the floor.
+    ///
+    /// While batches are being pushed, the operator spills by itself when an account above it is
+    /// short of memory. Call this for one that is idle, if
+    /// [`is_spill_requested`](Self::is_spill_requested).
+    ///
+    /// # Errors
+    ///
+    /// If spilling fails, which ends the aggregation.
+    pub fn spill(&mut self) -> Result<(), Error> {
+        self.0.spill()
+    }
+
+    /// Whether an account above has asked the operator to spill, and it has not yet done so.
+    #[must_use]
+    pub fn is_spill_requested(&self) -> bool {
+        self.0.flag.is_requested()
+    }
+
+    /// Ends the input. The remaining work is done as the groups are pulled.
+    #[must_use]
+    pub fn finish(self) -> Groups {
+        Groups {
+            lacks_group: self.0.spec.keys.is_empty() && self.0.stats.rows == 0,
+            operator: self.0,
+        }
+    }
+
+    /// What the operator has done so far.
+    #[must_use]
+    pub fn stats(&self) -> Stats {
+        self.0.stats()
+    }
+
+    /// The account to which all the operator's memory is charged.
+    #[must_use]
+    pub fn account(&self) -> &Account {
+        &self.0.account
+    }
+}
+
+/// Gives the second engine each key with each value that is to be counted once.
+fn add_pairs(plan: &Plan, batch: &Slice<'_, '_>, distinct: &mut Distinct) -> Result<(), Error> {
+    let (keys, mut pairs) = (batch.select(&plan.keys), distinct.pairs::<GATHERED>());
+    for (at, count) in plan.distincts.iter().enumerate() {
+        let (column, mask) = (batch.column(count.column), count.selection.mask(batch));
+        for row in (0..column.len()).filter(|&row| mask.keeps(row)) {
+            let key = EncodedRow { columns: &keys, types: &plan.key_types, row, canonical: true };
+            let key = (Varint(key.size()), key);
+            column.for_each_value(row, |column, row| {
+                let value = Encoded { column, data_type: &count.value_type, row, canonical: true };
+                if !column.is_null(row) {
+                    pairs.add(key, (Varint(Tag::Distinct(at).number()), value));
+                }
+            });
+        }
+    }
+    pairs.finish()
+}
+
+impl fmt::Debug for Aggregator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.debug("Aggregator", f)
+    }
+}
+
+/// The result of an [`Aggregator`]: each key once, in no particular order.
+///
+/// Groups are computed as they are pulled, and memory is released on the way. Drop it to stop. The
+/// result is whole only once a call has reported the end; an error may come after some groups.
+pub struct Groups {
+    operator: Operator<ColumnTable>,
+    /// Whether the query has no key and had no rows, and its one group is still to be made.
+    lacks_group: bool,
+}
+
+impl Groups {
+    /// Gives up to `most` groups, or `None` after the last.
+    ///
+    /// The work is bounded however large the input was: a call reads at most 1 MiB of partitions,
+    /// and writes a few MiB at most. So a batch may be empty, which is the moment for an async task
+    /// to yield. A batch of several groups has at most about 1 MiB, or an eighth of the limit.
+    ///
+    /// # Errors
+    ///
+    /// If a group is too large for the limit, its result overflows, or the spill file or a custom
+    /// function fails. Any error ends the aggregation.
+    ///
+    /// # Panics
+    ///
+    /// If `most` is zero.
+    pub fn next_batch(&mut self, most: usize) -> Result<Option<Batch>, Error> {
+        assert!(most > 0, "a batch needs room for a group");
+        self.make_only_group()?;
+        let limit = self.operator.account.limit().hard_bytes().unwrap_or(usize::MAX);
+        let mut batch = Batch::default();
+        let more = self.operator.next_batch(|engine, plan, stats| {
+            let (table, groups) = engine.take(most).expect("groups are ready");
+            batch = table.output(plan, groups.clone(), policy::output_bytes(limit))?;
+            engine.put_back(groups.len() - batch.len());
+            stats.groups += batch.len() as u64;
+            Ok(false)
+        })?;
+        Ok(more.then_some(batch))
+    }
+
+    fn make_only_group(&mut self) -> Result<(), Error> {
+        if !std::mem::take(&mut self.lacks_group) {
+            return Ok(());
+        }
+        let (record, mut bytes) = (key_only(<Bytes>::framed(&[])), Vec::new());
+        record.encode(&mut |part| bytes.extend_from_slice(part));
+        self.operator.run(|engines, plan, _, _| engines.main.feed(plan, &mut Records::new(&bytes)))
+    }
+
+    /// Divides the groups among up to `parts` results, for as many threads to finish.
+    ///
+    /// Each group comes from exactly one part, so all must be pulled to their end. They take
+    /// partitions from one queue, and share the account, of which each may use an equal part. There
+    /// are fewer parts if memory is short, and only one if a single table held every group.
+    /// Repeated values of a distinct count are removed first, within this call.
+    ///
+    /// # Errors
+    ///
+    /// As for [`next_batch`](Self::next_batch).
+    ///
+    /// # Panics
+    ///
+    /// If `parts` is zero.
+    pub fn split(mut self, parts: usize) -> Result<Vec<Self>, Error> {
+        self.make_only_group()?;
+        let parts = self.operator.split(parts)?.into_iter();
+        Ok(parts.map(|operator| Self { operator, lacks_group: false }).collect())
+    }
+
+    /// Writes the partitions that are still in memory to the file, and releases their memory.
+    ///
+    /// The groups of the partition that is being given out stay in memory. While groups are being
+    /// pulled, the operator spills by itself. Call this for one whose consumer has paused, if
+    /// [`is_spill_requested`](Self::is_spill_requested).
+    ///
+    /// # Errors
+    ///
+    /// If spilling fails, which ends the aggregation.
+    pub fn spill(&mut self) -> Result<(), Error> {
+        self.operator.spill()
+    }
+
+    /// Whether an account above has asked the operator to spill, and it has not yet done so.
+    #[must_use]
+    pub fn is_spill_requested(&self) -> bool {
+        self.operator.flag.is_requested()
+    }
+
+    /// What the operator has done so far.
+    #[must_use]
+    pub fn stats(&self) -> Stats {
+        self.operator.stats()
+    }
+
+    /// The account to which all the operator's memory is charged.
+    #[must_use]
+    pub fn account(&self) -> &Account {
+        &self.operator.account
+    }
+}
+
+impl fmt::Debug for Groups {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.operator.debug("Groups", f)
+    }
+}

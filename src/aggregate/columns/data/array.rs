@@ -1,0 +1,209 @@
+//! Columns that own their values.
+
+use std::any::Any;
+
+use super::{
+    Bitmap, Bits, Column, Data, Native, Number, Scalar,
+    column::{Items, Offsets},
+    types::Numbers,
+};
+
+/// Rows of output: an array for each key, and then those of the aggregates, in the query's order.
+///
+/// A batch belongs to the caller. Its vectors come from the global allocator, so that Arrow can
+/// take them over, and are not charged to the operator.
+#[derive(Debug, Default)]
+pub struct Batch {
+    pub(in super::super) columns: Vec<Array>,
+    pub(in super::super) len: usize,
+}
+
+impl Batch {
+    /// How many rows it has.
+    #[must_use]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether it has no rows.
+    #[must_use]
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// Its arrays. A batch with no rows has none.
+    #[must_use]
+    pub fn columns(&self) -> &[Array] {
+        &self.columns
+    }
+
+    /// Takes its arrays.
+    #[must_use]
+    pub fn into_columns(self) -> Vec<Array> {
+        self.columns
+    }
+}
+
+/// The values of one column, and which of them are NULL.
+///
+/// ```
+/// use memctx::aggregate::columns::{Array, Scalar, Values};
+///
+/// let array: Array = [Some(7i64), None].into_iter().collect();
+/// assert_eq!(array.get(1), Scalar::Null);
+/// let (Values::I64(values), Some(validity)) = array.into_parts() else { unreachable!() };
+/// assert_eq!((values[0], validity[0] & 0b11), (7, 0b01));
+/// ```
+#[derive(Debug)]
+pub struct Array {
+    values: Values,
+    validity: Option<Vec<u8>>,
+}
+
+/// The values of an [`Array`], in Arrow's layouts.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Values {
+    /// Booleans.
+    Bool {
+        /// A bit for each row, as in a [`Bitmap`].
+        bits: Vec<u8>,
+        /// How many rows there are.
+        len: usize,
+    },
+    /// `i8`s.
+    I8(Vec<i8>),
+    /// `i16`s.
+    I16(Vec<i16>),
+    /// `i32`s.
+    I32(Vec<i32>),
+    /// `i64`s.
+    I64(Vec<i64>),
+    /// `i128`s.
+    I128(Vec<i128>),
+    /// `u8`s.
+    U8(Vec<u8>),
+    /// `u16`s.
+    U16(Vec<u16>),
+    /// `u32`s.
+    U32(Vec<u32>),
+    /// `u64`s.
+    U64(Vec<u64>),
+    /// `u128`s.
+    U128(Vec<u128>),
+    /// `f32`s.
+    F32(Vec<f32>),
+    /// `f64`s.
+    F64(Vec<f64>),
+    /// Strings, as in [`Column::large_bytes`].
+    Bytes {
+        /// Where each starts, and then where the last ends.
+        offsets: Vec<i64>,
+        /// Their bytes.
+        data: Vec<u8>,
+    },
+    /// Lists, as in [`Column::large_lists`].
+    List {
+        /// Where each starts, and then where the last ends.
+        offsets: Vec<i64>,
+        /// Their items.
+        items: Box<Array>,
+    },
+    /// Whatever a [`Custom`](super::super::Custom) function gives, such as an Arrow array.
+    Opaque {
+        /// All the rows.
+        value: Box<dyn Any + Send + Sync>,
+        /// How many there are.
+        len: usize,
+    },
+}
+
+impl Array {
+    /// Makes an array, in which a row is NULL if `validity` has its bit clear.
+    #[must_use]
+    pub fn new(values: Values, validity: Option<Vec<u8>>) -> Self {
+        Self { values, validity }
+    }
+
+    /// Its values. That of a NULL means nothing.
+    #[must_use]
+    pub fn values(&self) -> &Values {
+        &self.values
+    }
+
+    /// A bit for each row, which is clear for a NULL. An operator gives `None` if there is no NULL.
+    #[must_use]
+    pub fn validity(&self) -> Option<&[u8]> {
+        self.validity.as_deref()
+    }
+
+    /// Takes its values and its validity.
+    #[must_use]
+    pub fn into_parts(self) -> (Values, Option<Vec<u8>>) {
+        (self.values, self.validity)
+    }
+
+    /// The value in a row.
+    ///
+    /// # Panics
+    ///
+    /// As [`Column::get`] does.
+    #[must_use]
+    pub fn get(&self, row: usize) -> Scalar<'_> {
+        self.as_column().get(row)
+    }
+
+    /// Borrows it as a column, which another operator can take.
+    #[must_use]
+    pub fn as_column(&self) -> Column<'_> {
+        let column = match &self.values {
+            Values::Bool { bits, len } => Column::bools(Bitmap::new(bits, 0), *len),
+            Values::Bytes { offsets, data } => Column::large_bytes(offsets, data),
+            Values::List { offsets, items } => {
+                Column::of_lists(Offsets::Wide(offsets), Items::Array(items))
+            }
+            Values::Opaque { value, len } => Column::opaque(&**value, *len),
+            numbers => {
+                let numbers = Numbers::of(numbers).expect("all other values are numbers");
+                Column::of(Data::Numbers(numbers), numbers.len())
+            }
+        };
+        column.with_validity(self.validity().map(|bits| Bitmap::new(bits, 0)))
+    }
+
+    /// Collects numbers, of which `None` is NULL.
+    #[inline]
+    pub(in super::super) fn of_numbers<T: Number>(
+        numbers: impl ExactSizeIterator<Item = Option<T>>,
+    ) -> Self {
+        let mut validity = Bits::all_set(numbers.len());
+        let values = numbers.enumerate().map(|(row, number)| {
+            number.unwrap_or_else(|| {
+                validity.clear(row);
+                T::default()
+            })
+        });
+        Self::new(T::into_values(values.collect()), validity.into_validity())
+    }
+
+    /// Booleans are handled as bytes. If `is_bool`, this packs those into bits.
+    pub(in super::super) fn bools_if(mut self, is_bool: bool) -> Self {
+        if let (true, Values::U8(bytes)) = (is_bool, &self.values) {
+            let bits = Bits::pack(bytes.iter().map(|&byte| byte != 0));
+            self.values = Values::Bool { bits, len: bytes.len() };
+        }
+        self
+    }
+}
+
+impl<T: Native> From<Vec<T>> for Array {
+    fn from(values: Vec<T>) -> Self {
+        Self::new(T::into_values(values), None)
+    }
+}
+
+impl<T: Native> FromIterator<Option<T>> for Array {
+    fn from_iter<I: IntoIterator<Item = Option<T>>>(numbers: I) -> Self {
+        Self::of_numbers(Vec::from_iter(numbers).into_iter())
+    }
+}

@@ -1,0 +1,72 @@
+//! Checking columns, so that nothing that reads them afterwards can go out of bounds.
+
+use super::{
+    Column, Data, Type,
+    column::{Offsets, view},
+};
+use crate::aggregate::columns::Invalid;
+
+/// Checks the number, types and lengths of `columns`, and returns how many rows they have.
+pub fn check_shape(columns: &[Column<'_>], types: &[Type]) -> Result<usize, Invalid> {
+    if columns.len() != types.len() {
+        return Err(Invalid::ColumnCount { expected: types.len(), found: columns.len() });
+    }
+    let rows = columns.first().map_or(0, Column::len);
+    for (column, (values, expected)) in columns.iter().zip(types).enumerate() {
+        let found = values.data_type();
+        if found != *expected {
+            return Err(Invalid::Type { column, expected: expected.clone(), found });
+        }
+        if values.len() != rows {
+            return Err(Invalid::Length { column, expected: rows, found: values.len() });
+        }
+    }
+    Ok(rows)
+}
+
+/// Checks the contents of `values`, which an error calls `column`. The time follows its rows, and
+/// not the size of a dictionary or of other data that it shares.
+pub fn check_rows(values: &Column<'_>, column: usize) -> Result<(), Invalid> {
+    let rows = values.len();
+    let bools = if let Data::Bools(bits) = values.data { Some(bits) } else { None };
+    if values.validity.into_iter().chain(bools).any(|bits| bits.len() < rows) {
+        return Err(Invalid::Bitmap { column });
+    }
+    let mut present = (0..rows).filter(|&row| values.validity.is_none_or(|bits| bits.get(row)));
+    let pointers_hold = |hold: bool| if hold { Ok(()) } else { Err(Invalid::Offsets { column }) };
+    match values.data {
+        _ if rows == 0 => Ok(()),
+        Data::Bytes(offsets, data) => pointers_hold(are_ordered(offsets, data.len())),
+        Data::Views(views, buffers) => {
+            pointers_hold(present.all(|row| view(views, buffers, row).is_some()))
+        }
+        Data::Lists(offsets, items) => {
+            let items = items.column();
+            pointers_hold(are_ordered(offsets, items.len()))?;
+            check_rows(&items.slice(offsets.range(0).start..offsets.range(rows - 1).end), column)
+        }
+        Data::Dictionary(codes, dictionary) => {
+            let all_hold = dictionary.len() <= rows && check_rows(dictionary, column).is_ok();
+            present.map(|row| codes.code(row)).try_for_each(|code| match code < dictionary.len() {
+                true if all_hold => Ok(()),
+                true => check_rows(&dictionary.slice(code..code + 1), column),
+                false => Err(Invalid::Codes { column }),
+            })
+        }
+        Data::Numbers(_) | Data::Bools(_) | Data::Strs(_) | Data::Opaque(..) => Ok(()),
+    }
+}
+
+/// Whether offsets, of which there are some, never fall and stay within `0..=end`.
+fn are_ordered(offsets: Offsets<'_>, end: usize) -> bool {
+    fn check<T: Copy + Ord + TryInto<usize>>(offsets: &[T], end: usize) -> bool {
+        // With no early exit, the loop is compiled to vector instructions.
+        let falls = offsets.iter().zip(&offsets[1..]).fold(false, |falls, (a, b)| falls | (a > b));
+        let within = |offset: T| offset.try_into().is_ok_and(|offset| offset <= end);
+        !falls && within(offsets[0]) && within(offsets[offsets.len() - 1])
+    }
+    match offsets {
+        Offsets::Narrow(offsets) => check(offsets, end),
+        Offsets::Wide(offsets) => check(offsets, end),
+    }
+}

@@ -1,0 +1,435 @@
+//! A borrowed column, and the ways to read it.
+
+use std::{any::Any, ops::Range};
+
+use super::{Array, Bitmap, Mask, Native, Number, Type, types::Numbers};
+use crate::aggregate::policy::BATCH;
+
+/// The values of one column for some rows, borrowed in one of Arrow's layouts.
+///
+/// Making one checks nothing. An operator checks each column that it is given, and refuses a bad
+/// one with [`Invalid`](super::super::Invalid). A column's layout may differ from batch to batch.
+///
+/// ```
+/// use memctx::aggregate::columns::{Bitmap, Column, Scalar};
+///
+/// let names = Column::bytes(&[0, 4, 8], b"OsloRome");
+/// let cities = Column::dictionary(&[1u8, 0, 1], &names).with_validity(Bitmap::new(&[0b011], 0));
+/// assert_eq!(cities.get(0), Scalar::Bytes(b"Rome"));
+/// assert_eq!(cities.get(2), Scalar::Null);
+/// ```
+#[derive(Clone, Copy, Debug)]
+pub struct Column<'a> {
+    pub(in super::super) data: Data<'a>,
+    pub(super) validity: Option<Bitmap<'a>>,
+    len: usize,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Data<'a> {
+    Numbers(Numbers<'a>),
+    Bools(Bitmap<'a>),
+    Bytes(Offsets<'a>, &'a [u8]),
+    Views(&'a [[u8; 16]], &'a [&'a [u8]]),
+    Strs(&'a [&'a str]),
+    Dictionary(Numbers<'a>, &'a Column<'a>),
+    Lists(Offsets<'a>, Items<'a>),
+    /// The value, and the row of it at which the column starts.
+    Opaque(&'a (dyn Any + Send + Sync), usize),
+}
+
+/// Where each row starts, and then where the last ends.
+#[derive(Clone, Copy, Debug)]
+pub enum Offsets<'a> {
+    Narrow(&'a [i32]),
+    Wide(&'a [i64]),
+}
+
+impl Offsets<'_> {
+    fn rows(self) -> usize {
+        match self {
+            Self::Narrow(offsets) => offsets.len().saturating_sub(1),
+            Self::Wide(offsets) => offsets.len().saturating_sub(1),
+        }
+    }
+
+    #[inline]
+    pub(super) fn range(self, row: usize) -> Range<usize> {
+        match self {
+            Self::Narrow(offsets) => offsets[row] as usize..offsets[row + 1] as usize,
+            Self::Wide(offsets) => offsets[row] as usize..offsets[row + 1] as usize,
+        }
+    }
+
+    #[inline]
+    fn slice(self, rows: Range<usize>) -> Self {
+        match self {
+            _ if rows.is_empty() => Self::Narrow(&[]),
+            Self::Narrow(offsets) => Self::Narrow(&offsets[rows.start..=rows.end]),
+            Self::Wide(offsets) => Self::Wide(&offsets[rows.start..=rows.end]),
+        }
+    }
+}
+
+/// What the offsets of lists point into.
+#[derive(Clone, Copy, Debug)]
+pub enum Items<'a> {
+    Column(&'a Column<'a>),
+    Array(&'a Array),
+}
+
+impl<'a> Items<'a> {
+    pub(super) fn column(self) -> Column<'a> {
+        match self {
+            Self::Column(column) => *column,
+            Self::Array(array) => array.as_column(),
+        }
+    }
+}
+
+/// One value of a column, widened to the largest type of its kind.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Scalar<'a> {
+    /// NULL.
+    Null,
+    /// A boolean.
+    Bool(bool),
+    /// A signed integer.
+    Int(i128),
+    /// An unsigned integer.
+    UInt(u128),
+    /// A float.
+    Float(f64),
+    /// Text or bytes.
+    Bytes(&'a [u8]),
+    /// The items of a list.
+    List(Column<'a>),
+    /// A row of an opaque column.
+    Opaque,
+}
+
+/// The longest string that lies within its view.
+const INLINE_VIEW: usize = 12;
+
+impl<'a> Column<'a> {
+    pub(super) fn of(data: Data<'a>, len: usize) -> Self {
+        Self { data, validity: None, len }
+    }
+
+    /// Numbers of one width.
+    #[must_use]
+    pub fn new<T: Native>(values: &'a [T]) -> Self {
+        Self::of(Data::Numbers(T::wrap(values)), values.len())
+    }
+
+    /// `len` booleans.
+    #[must_use]
+    pub fn bools(bits: Bitmap<'a>, len: usize) -> Self {
+        Self::of(Data::Bools(bits), len)
+    }
+
+    /// Strings, of which row `i` is `data[offsets[i]..offsets[i + 1]]`: Arrow's `Utf8` and `Binary`.
+    #[must_use]
+    pub fn bytes(offsets: &'a [i32], data: &'a [u8]) -> Self {
+        let offsets = Offsets::Narrow(offsets);
+        Self::of(Data::Bytes(offsets, data), offsets.rows())
+    }
+
+    /// As [`bytes`](Self::bytes), for Arrow's `LargeUtf8` and `LargeBinary`.
+    #[must_use]
+    pub fn large_bytes(offsets: &'a [i64], data: &'a [u8]) -> Self {
+        let offsets = Offsets::Wide(offsets);
+        Self::of(Data::Bytes(offsets, data), offsets.rows())
+    }
+
+    /// Strings as Arrow's `Utf8View` and `BinaryView` hold them.
+    ///
+    /// A view is a length and then up to 12 bytes, or else a length, a prefix, the number of one of
+    /// `buffers` and an offset in it. Each number is 32 bits, little-endian.
+    #[must_use]
+    pub fn views(views: &'a [[u8; 16]], buffers: &'a [&'a [u8]]) -> Self {
+        Self::of(Data::Views(views, buffers), views.len())
+    }
+
+    /// Strings, for a caller that has no Arrow.
+    #[must_use]
+    pub fn strs(values: &'a [&'a str]) -> Self {
+        Self::of(Data::Strs(values), values.len())
+    }
+
+    /// A column of the type of `values`, of which row `i` is their row `codes[i]`.
+    #[must_use]
+    pub fn dictionary<T: Native>(codes: &'a [T], values: &'a Column<'a>) -> Self {
+        Self::of(Data::Dictionary(T::wrap(codes), values), codes.len())
+    }
+
+    /// Lists, of which row `i` has the rows `offsets[i]..offsets[i + 1]` of `items`.
+    #[must_use]
+    pub fn lists(offsets: &'a [i32], items: &'a Column<'a>) -> Self {
+        Self::of_lists(Offsets::Narrow(offsets), Items::Column(items))
+    }
+
+    /// As [`lists`](Self::lists), for Arrow's `LargeList`.
+    #[must_use]
+    pub fn large_lists(offsets: &'a [i64], items: &'a Column<'a>) -> Self {
+        Self::of_lists(Offsets::Wide(offsets), Items::Column(items))
+    }
+
+    pub(super) fn of_lists(offsets: Offsets<'a>, items: Items<'a>) -> Self {
+        Self::of(Data::Lists(offsets, items), offsets.rows())
+    }
+
+    /// `len` rows of anything, such as an Arrow array, for a [`Custom`](super::super::Custom) function.
+    ///
+    /// It also gives a batch its length where a query reads no column, as `count(*)` alone does.
+    #[must_use]
+    pub fn opaque(value: &'a (dyn Any + Send + Sync), len: usize) -> Self {
+        Self::of(Data::Opaque(value, 0), len)
+    }
+
+    /// Makes NULL each row whose bit is not set. The values, views and codes of those may be anything.
+    #[must_use]
+    pub fn with_validity(self, validity: impl Into<Option<Bitmap<'a>>>) -> Self {
+        Self { validity: validity.into(), ..self }
+    }
+
+    /// How many rows it has.
+    #[must_use]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether it has no rows.
+    #[must_use]
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The type of its values.
+    #[must_use]
+    pub fn data_type(&self) -> Type {
+        match self.data {
+            Data::Numbers(numbers) => numbers.data_type(),
+            Data::Bools(_) => Type::Bool,
+            Data::Bytes(..) | Data::Views(..) | Data::Strs(_) => Type::Bytes,
+            Data::Dictionary(_, values) => values.data_type(),
+            Data::Lists(_, items) => Type::List(Box::new(items.column().data_type())),
+            Data::Opaque(..) => Type::Opaque,
+        }
+    }
+
+    /// Some of its rows.
+    ///
+    /// # Panics
+    ///
+    /// If it does not have them.
+    #[must_use]
+    #[inline]
+    pub fn slice(&self, rows: Range<usize>) -> Self {
+        assert!(rows.start <= rows.end && rows.end <= self.len, "the column has no such rows");
+        let (start, len) = (rows.start, rows.len());
+        let data = match self.data {
+            Data::Numbers(numbers) => Data::Numbers(numbers.slice(rows)),
+            Data::Bools(bits) => Data::Bools(bits.skip(start)),
+            Data::Bytes(offsets, data) => Data::Bytes(offsets.slice(rows), data),
+            Data::Views(views, buffers) => Data::Views(&views[rows], buffers),
+            Data::Strs(values) => Data::Strs(&values[rows]),
+            Data::Dictionary(codes, values) => Data::Dictionary(codes.slice(rows), values),
+            Data::Lists(offsets, items) => Data::Lists(offsets.slice(rows), items),
+            Data::Opaque(value, first) => Data::Opaque(value, first + start),
+        };
+        Self { data, validity: self.validity.map(|bits| bits.skip(start)), len }
+    }
+
+    /// The value in a row.
+    ///
+    /// # Panics
+    ///
+    /// If there is no such row. May panic if the column is not valid.
+    #[must_use]
+    pub fn get(&self, row: usize) -> Scalar<'a> {
+        assert!(row < self.len, "the column has no such row");
+        match self.data {
+            _ if self.is_null(row) => Scalar::Null,
+            Data::Numbers(numbers) => numbers.scalar(row),
+            Data::Bools(bits) => Scalar::Bool(bits.get(row)),
+            Data::Bytes(..) | Data::Views(..) | Data::Strs(_) => Scalar::Bytes(self.string(row)),
+            Data::Dictionary(codes, values) => values.get(codes.code(row)),
+            Data::Lists(offsets, items) => Scalar::List(items.column().slice(offsets.range(row))),
+            Data::Opaque(..) => Scalar::Opaque,
+        }
+    }
+
+    /// Whether a row is NULL.
+    ///
+    /// # Panics
+    ///
+    /// May panic if there is no such row, or if the column is not valid.
+    #[must_use]
+    #[inline]
+    pub fn is_null(&self, row: usize) -> bool {
+        self.validity.is_some_and(|bits| !bits.get(row))
+            || matches!(self.data, Data::Dictionary(codes, values) if values.is_null(codes.code(row)))
+    }
+
+    /// The slice that [`new`](Self::new) was given, if the column was made so and of this type.
+    #[must_use]
+    #[inline]
+    pub fn as_slice<T: Native>(&self) -> Option<&'a [T]> {
+        self.plain()
+    }
+
+    /// What [`opaque`](Self::opaque) was given, and which of its rows this column has.
+    #[must_use]
+    pub fn as_opaque<T: Any>(&self) -> Option<(&'a T, Range<usize>)> {
+        let Data::Opaque(value, first) = self.data else { return None };
+        Some((value.downcast_ref()?, first..first + self.len))
+    }
+}
+
+/// Reading a column that has been checked. The value of a NULL is anything of the right type.
+impl<'a> Column<'a> {
+    #[inline]
+    fn plain<T: Number>(&self) -> Option<&'a [T]> {
+        if let Data::Numbers(numbers) = self.data { T::unwrap(numbers) } else { None }
+    }
+
+    /// The bits of a number or a boolean.
+    #[inline]
+    pub(in super::super) fn bits(&self, row: usize) -> u128 {
+        match self.data {
+            Data::Numbers(numbers) => numbers.bits(row),
+            Data::Bools(bits) => bits.get(row).into(),
+            Data::Dictionary(codes, values) if !self.is_null(row) => values.bits(codes.code(row)),
+            _ => 0,
+        }
+    }
+
+    /// Up to a [`BATCH`] of numbers as a slice. Other layouts are first unpacked into `unpacked`.
+    #[inline(always)]
+    pub(in super::super) fn numbers<'s, T: Number>(
+        &'s self,
+        unpacked: &'s mut Option<[T; BATCH]>,
+    ) -> &'s [T] {
+        #[inline(never)]
+        fn unpack<'s, T: Number>(column: &Column<'_>, to: &'s mut Option<[T; BATCH]>) -> &'s [T] {
+            let values = &mut to.insert([T::default(); BATCH])[..column.len];
+            values.iter_mut().zip(0..).for_each(|(to, row)| *to = T::with_bits(column.bits(row)));
+            values
+        }
+        self.plain().unwrap_or_else(|| unpack(self, unpacked))
+    }
+
+    #[inline]
+    pub(in super::super) fn string(&self, row: usize) -> &'a [u8] {
+        match self.data {
+            Data::Bytes(offsets, data) => &data[offsets.range(row)],
+            Data::Views(views, buffers) => {
+                view(views, buffers, row).map_or(&[], |(bytes, len)| &bytes[..len])
+            }
+            Data::Strs(values) => values[row].as_bytes(),
+            Data::Dictionary(codes, values) if !self.is_null(row) => values.string(codes.code(row)),
+            _ => &[],
+        }
+    }
+
+    /// Calls `visit` with each of `targets` and the row's string: some bytes, and how many of them
+    /// are the string. Where more follow, loads of a fixed size can read it.
+    #[inline(always)]
+    pub(in super::super) fn for_each_string<T>(
+        &self,
+        targets: impl Iterator<Item = T>,
+        mut visit: impl FnMut(T, &'a [u8], usize),
+    ) {
+        macro_rules! by_offsets {
+            ($offsets:expr, $data:expr) => {
+                for (target, &[start, end]) in targets.zip($offsets.array_windows()) {
+                    visit(target, &$data[start as usize..], (end - start) as usize);
+                }
+            };
+        }
+        match self.data {
+            Data::Bytes(Offsets::Narrow(offsets), data) => by_offsets!(offsets, data),
+            Data::Bytes(Offsets::Wide(offsets), data) => by_offsets!(offsets, data),
+            Data::Views(views, buffers) => targets.zip(0..views.len()).for_each(|(target, row)| {
+                let (bytes, len) = view(views, buffers, row).unwrap_or_default();
+                visit(target, bytes, len);
+            }),
+            _ => targets.zip(0..self.len).for_each(|(target, row)| {
+                let string = self.string(row);
+                visit(target, string, string.len());
+            }),
+        }
+    }
+
+    /// The bytes of all its strings, if it has strings.
+    pub(in super::super) fn string_bytes(&self) -> usize {
+        let mut bytes = 0;
+        if self.data_type() == Type::Bytes {
+            self.for_each_string(0..self.len, |_, _, len| bytes += len);
+        }
+        bytes
+    }
+
+    /// Calls `visit` with a row or, if that is a list, with each of its items.
+    #[inline]
+    pub(in super::super) fn for_each_value(&self, row: usize, mut visit: impl FnMut(&Self, usize)) {
+        match matches!(self.data, Data::Lists(..) | Data::Dictionary(..)).then(|| self.get(row)) {
+            Some(Scalar::List(items)) => (0..items.len()).for_each(|item| visit(&items, item)),
+            _ => visit(self, row),
+        }
+    }
+
+    /// The same rows and validity, with other values.
+    pub(in super::super) fn with_data(&self, data: Data<'a>) -> Self {
+        Self { data, ..*self }
+    }
+
+    /// Leaves the NULLs of up to a [`BATCH`] of rows out of `mask`.
+    #[inline]
+    pub(in super::super) fn mask_nulls(&self, mask: &mut Mask) {
+        if let Some(bits) = self.validity {
+            mask.require(bits, self.len);
+        }
+        if let Data::Dictionary(_, values) = self.data
+            && (values.validity.is_some() || matches!(values.data, Data::Dictionary(..)))
+        {
+            (0..self.len).filter(|&row| self.is_null(row)).for_each(|row| mask.leave_out(row));
+        }
+    }
+
+    /// Leaves out of `mask` each row in which this column of booleans is not true.
+    pub(in super::super) fn mask_untrue(&self, mask: &mut Mask) {
+        self.mask_nulls(mask);
+        match self.data {
+            Data::Bools(bits) => mask.require(bits, self.len),
+            _ => {
+                (0..self.len).filter(|&row| self.bits(row) == 0).for_each(|row| mask.leave_out(row))
+            }
+        }
+    }
+}
+
+/// The bytes from the start of a view's string on, and its length, unless they are not all there.
+#[inline(always)]
+pub(super) fn view<'a>(
+    views: &'a [[u8; 16]],
+    buffers: &[&'a [u8]],
+    row: usize,
+) -> Option<(&'a [u8], usize)> {
+    let field = |at: usize| u32::from_le_bytes(views[row].as_chunks().0[at]) as usize;
+    let len = field(0);
+    if len <= INLINE_VIEW {
+        return Some((&views.as_flattened()[16 * row + 4..], len));
+    }
+    let bytes = buffers.get(field(2))?.get(field(3)..)?;
+    (len <= bytes.len()).then_some((bytes, len))
+}
+
+/// Columns are equal if their values are, whatever their layouts.
+impl PartialEq for Column<'_> {
+    fn eq(&self, other: &Self) -> bool {
+        self.len == other.len && (0..self.len).all(|row| self.get(row) == other.get(row))
+    }
+}

@@ -1,0 +1,181 @@
+//! The bytes that stand for a value in a key, a list or a saved state.
+//!
+//! A number or a boolean is a byte that is 1, and then its own bytes, lowest first; a NULL one is as
+//! many zeroes. A string is its length plus one and then its bytes, and a list is its length plus
+//! one and then its items; a NULL one is a zero. So values can follow each other with nothing between.
+
+use super::{Array, Bits, Column, Number, Scalar, Type, Values, with_number};
+use crate::aggregate::{
+    Fixed,
+    codec::{Encode, Varint},
+};
+
+/// A row of a column of some type, which is not opaque.
+#[derive(Clone, Copy)]
+pub struct Encoded<'c, 'a> {
+    pub column: &'c Column<'a>,
+    pub data_type: &'c Type,
+    pub row: usize,
+    /// Whether floats that SQL takes as equal get the same bytes.
+    pub canonical: bool,
+}
+
+impl Encoded<'_, '_> {
+    /// Through `dyn`, so that lists of lists do not make ever more types.
+    fn encode_list(self, item_type: &Type, mut out: &mut dyn FnMut(&[u8])) {
+        let Scalar::List(items) = self.column.get(self.row) else { return out(&[0]) };
+        Varint(items.len() + 1).encode(&mut out);
+        for row in 0..items.len() {
+            let canonical = self.canonical;
+            Encoded { column: &items, data_type: item_type, row, canonical }.encode(&mut out);
+        }
+    }
+}
+
+impl Encode for Encoded<'_, '_> {
+    #[inline]
+    fn size(self) -> usize {
+        self.data_type.width().map(|width| 1 + width).unwrap_or_else(|| {
+            let mut size = 0;
+            self.encode(&mut |bytes| size += bytes.len());
+            size
+        })
+    }
+
+    #[inline]
+    fn encode(self, out: &mut impl FnMut(&[u8])) {
+        let Self { column, data_type, row, canonical } = self;
+        match (data_type, data_type.width()) {
+            (Type::List(item_type), _) => self.encode_list(item_type, out),
+            (_, width) if column.is_null(row) => out(&[0; 17][..1 + width.unwrap_or(0)]),
+            (_, Some(width)) => {
+                let bits = match (data_type, column.bits(row)) {
+                    (Type::F32, bits) if canonical => f32::canonical(f32::with_bits(bits)).bits(),
+                    (Type::F64, bits) if canonical => f64::canonical(f64::with_bits(bits)).bits(),
+                    (_, bits) => bits,
+                };
+                let mut bytes = [1; 17];
+                bytes[1..].copy_from_slice(&bits.to_le_bytes());
+                out(&bytes[..1 + width]);
+            }
+            (_, None) => {
+                let string = column.string(row);
+                (Varint(string.len() + 1), string).encode(out);
+            }
+        }
+    }
+}
+
+/// The values of several columns in one row, one after the other.
+#[derive(Clone, Copy)]
+pub struct EncodedRow<'c, 'a> {
+    pub columns: &'c [Column<'a>],
+    pub types: &'c [Type],
+    pub row: usize,
+    pub canonical: bool,
+}
+
+impl<'c, 'a> EncodedRow<'c, 'a> {
+    #[inline]
+    fn values(self) -> impl Iterator<Item = Encoded<'c, 'a>> {
+        let Self { row, canonical, .. } = self;
+        (self.columns.iter().zip(self.types)).map(move |(column, data_type)| Encoded {
+            column,
+            data_type,
+            row,
+            canonical,
+        })
+    }
+}
+
+impl Encode for EncodedRow<'_, '_> {
+    #[inline]
+    fn size(self) -> usize {
+        self.values().map(Encode::size).sum()
+    }
+
+    #[inline]
+    fn encode(self, out: &mut impl FnMut(&[u8])) {
+        self.values().for_each(|value| value.encode(out));
+    }
+}
+
+fn split_length(bytes: &mut &[u8]) -> Option<usize> {
+    let length;
+    (length, *bytes) = Varint::split(bytes).expect("a value starts with its length");
+    length.checked_sub(1)
+}
+
+/// Takes a value from the front of `bytes`.
+pub fn skip(data_type: &Type, bytes: &mut &[u8]) {
+    let size = match (data_type, data_type.width()) {
+        (_, Some(width)) => 1 + width,
+        (Type::List(item_type), _) => {
+            return (0..split_length(bytes).unwrap_or(0)).for_each(|_| skip(item_type, bytes));
+        }
+        _ => split_length(bytes).unwrap_or(0),
+    };
+    *bytes = &bytes[size..];
+}
+
+/// Makes an array of one value from the front of each of `rows`, and leaves them what follows.
+pub fn decode_each(data_type: &Type, rows: &mut [&[u8]]) -> Array {
+    decode(data_type, rows.len(), rows, usize::MAX)
+}
+
+/// Makes an array of the `len` values that follow each other in `bytes`.
+pub fn decode_all(data_type: &Type, len: usize, bytes: &[u8]) -> Array {
+    decode(data_type, len, &mut [bytes], 0)
+}
+
+/// Takes each row from the front of `sources[row & mask]`.
+fn decode(data_type: &Type, len: usize, sources: &mut [&[u8]], mask: usize) -> Array {
+    fn numbers<T: Number>(len: usize, sources: &mut [&[u8]], mask: usize) -> Array {
+        Array::of_numbers((0..len).map(|row| {
+            let value;
+            (value, sources[row & mask]) = sources[row & mask].split_at(1 + T::SIZE);
+            Option::<T>::decode(value)
+        }))
+    }
+    with_number!(
+        data_type,
+        T => numbers::<T>(len, sources, mask).bools_if(*data_type == Type::Bool),
+        _ => decode_sequences(data_type, len, sources, mask)
+    )
+}
+
+/// As [`decode`], for strings and lists.
+fn decode_sequences(data_type: &Type, len: usize, sources: &mut [&[u8]], mask: usize) -> Array {
+    /// A string of up to this length is copied with what follows it, in one load and one store.
+    const PADDED: usize = 16;
+    let (mut validity, mut offsets, mut end) = (Bits::all_set(len), Vec::with_capacity(len + 1), 0);
+    let mut data = Vec::with_capacity(len * PADDED);
+    offsets.push(0);
+    for row in 0..len {
+        let source = &mut sources[row & mask];
+        let length = split_length(source).unwrap_or_else(|| {
+            validity.clear(row);
+            0
+        });
+        let contents = *source;
+        match data_type {
+            Type::List(item_type) => (0..length).for_each(|_| skip(item_type, source)),
+            _ => *source = &contents[length..],
+        }
+        let size = contents.len() - source.len();
+        match contents.first_chunk::<PADDED>() {
+            Some(padded) if size <= PADDED => {
+                data.extend_from_slice(padded);
+                data.truncate(data.len() - PADDED + size);
+            }
+            _ => data.extend_from_slice(&contents[..size]),
+        }
+        end += length;
+        offsets.push(end as i64);
+    }
+    let values = match data_type {
+        Type::List(item) => Values::List { offsets, items: Box::new(decode_all(item, end, &data)) },
+        _ => Values::Bytes { offsets, data },
+    };
+    Array::new(values, validity.into_validity())
+}

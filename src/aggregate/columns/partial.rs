@@ -1,0 +1,308 @@
+//! The first of two stages: one table, which is given out whenever it is full.
+
+use std::{fmt, ops::Range, sync::Arc};
+
+use super::{
+    Batch, Column, GroupBy,
+    data::{check_rows, check_shape},
+    plan::Plan,
+    table::{ColumnTable, Input},
+    words::Slice,
+};
+use crate::{
+    Account, Limit, OutOfMemory, Reason, SpillFlag,
+    aggregate::{
+        Builder, Error, Stats,
+        policy::{self, BATCH, FullTable, Growth},
+        table::{Full, KeyHasher, Memory, Table},
+    },
+};
+
+/// The most rows that one call takes.
+const ROWS_PER_CALL: usize = 16 * BATCH;
+
+impl Builder<(), GroupBy> {
+    /// Makes an operator for columns that gives partial states, and never uses the disk.
+    ///
+    /// # Errors
+    ///
+    /// As for [`build`](#method.build-1).
+    pub fn build_partial(self) -> Result<PartialAggregator, Error> {
+        let (query, setup) = self.open()?;
+        let (plan, account) = (Arc::new(Plan::new(&query, true)?), setup.memory.account.clone());
+        let stage = Stage {
+            table: None,
+            memory: setup.memory.with_account(account.child("table", Limit::NONE)),
+            hasher: KeyHasher::new(setup.seed, 0),
+            growth: Growth { allowance: 0, expected: 0 },
+            passing: 0,
+            was_full: false,
+            ready: 0..0,
+        };
+        let (flag, stats) = (account.spill_flag(), Stats::default());
+        Ok(PartialAggregator { stage: Some(stage), plan, account, flag, stats })
+    }
+}
+
+/// The first stage of a [`GroupBy`]: it merges the rows that it can within its memory, and gives
+/// keys and partial states for a [later stage](GroupBy::merge_states) to merge.
+///
+/// It gives its groups out whenever it is full or is asked to spill, so a key may come many times.
+/// While grouping does not reduce the rows, it passes each straight on as a state. The states are
+/// plain columns, whose types [`Function`](super::Function) lists, and can travel as any others do.
+///
+/// ```
+/// use memctx::aggregate::columns::{Array, Column, Function, GroupBy, Scalar, Type};
+///
+/// let query = GroupBy::new([Type::U8, Type::F64]).key(0).aggregate(Function::mean(1));
+/// let mut partial = query.builder().limit(1 << 20).build_partial()?;
+/// let mut last = query.merge_states().builder().limit(1 << 20).build()?;
+///
+/// let (columns, mut row) = ([Column::new(&[7u8, 7]), Column::new(&[1.0, 2.0])], 0);
+/// while row < 2 {
+///     row = partial.push(&columns, row)?;
+///     if row == 2 {
+///         partial.flush();
+///     }
+///     while let Some(states) = partial.next_batch(8192)? {
+///         last.push(&Vec::from_iter(states.columns().iter().map(Array::as_column)))?;
+///     }
+/// }
+/// let means = last.finish().next_batch(1)?.expect("there is a group");
+/// assert_eq!(means.columns()[1].get(0), Scalar::Float(1.5));
+/// # Ok::<(), memctx::aggregate::Error>(())
+/// ```
+pub struct PartialAggregator {
+    /// `None` after an error or a panic.
+    stage: Option<Stage>,
+    plan: Arc<Plan>,
+    account: Account,
+    flag: SpillFlag,
+    stats: Stats,
+}
+
+impl PartialAggregator {
+    /// Takes rows of a batch from the row `from` on, and returns the first that it did not take.
+    ///
+    /// It stops when it has states to give out, and after some thousands of rows. So pull
+    /// [`next_batch`](Self::next_batch) until it gives `None`, and then push the rest of the batch.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] if the batch is not well formed; this call has then taken nothing, and the
+    /// operator can go on. Any other error ends the aggregation.
+    ///
+    /// # Panics
+    ///
+    /// If `from` is past the end of the batch.
+    pub fn push(&mut self, columns: &[Column<'_>], from: usize) -> Result<usize, Error> {
+        let end = check_shape(columns, &self.plan.types)?;
+        assert!(from <= end, "the batch has no such row");
+        let rows = from..end.min(from + ROWS_PER_CALL);
+        (columns.iter().enumerate())
+            .try_for_each(|(at, all)| check_rows(&all.slice(rows.clone()), at))?;
+
+        let mut stage = self.stage.take().ok_or(Error::Failed)?;
+        let mut next = from;
+        while next < rows.end && stage.ready.is_empty() {
+            let batch = Slice { columns, rows: next..rows.end.min(next + BATCH) };
+            let mut input = Input::new(batch, self.stats.rows);
+            stage.add(&self.plan, &mut input)?;
+            next = input.left.rows.start;
+            if self.flag.is_requested() {
+                break;
+            }
+        }
+        if stage.passing > 0 {
+            stage.make_ready();
+        }
+        self.stats.rows += (next - from) as u64;
+        self.stage = Some(stage);
+        Ok(next)
+    }
+
+    /// Makes all the groups that it holds ready to be pulled, as they must be after the last row.
+    pub fn flush(&mut self) {
+        if let Some(stage) = &mut self.stage {
+            stage.make_ready();
+        }
+    }
+
+    /// Gives up to `most` of the groups that are ready, or `None` if there are none for now.
+    ///
+    /// If an account above has asked the operator to spill, all its groups are ready, and their
+    /// memory is released after the last.
+    ///
+    /// # Errors
+    ///
+    /// If a state overflows, or a custom function fails. Any error ends the aggregation.
+    ///
+    /// # Panics
+    ///
+    /// If `most` is zero.
+    pub fn next_batch(&mut self, most: usize) -> Result<Option<Batch>, Error> {
+        assert!(most > 0, "a batch needs room for a group");
+        let mut stage = self.stage.take().ok_or(Error::Failed)?;
+        let asked = self.flag.is_requested();
+        if asked {
+            stage.make_ready();
+        }
+        let limit = self.account.limit().hard_bytes().unwrap_or(usize::MAX);
+        let batch = stage.output(&self.plan, most, policy::output_bytes(limit))?;
+        if asked && stage.ready.is_empty() {
+            stage.table = None;
+            self.flag.clear();
+        }
+        self.stats.groups += batch.as_ref().map_or(0, Batch::len) as u64;
+        self.stage = Some(stage);
+        Ok(batch)
+    }
+
+    /// Whether an account above has asked for memory, which pulling the batches will release.
+    #[must_use]
+    pub fn is_spill_requested(&self) -> bool {
+        self.flag.is_requested()
+    }
+
+    /// What the operator has done so far. Its groups are the rows that it has given out.
+    #[must_use]
+    pub fn stats(&self) -> Stats {
+        Stats { peak: self.account.peak(), ..self.stats }
+    }
+
+    /// The account to which all the operator's memory is charged.
+    #[must_use]
+    pub fn account(&self) -> &Account {
+        &self.account
+    }
+}
+
+impl fmt::Debug for PartialAggregator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("PartialAggregator")
+            .field("account", &self.account.name())
+            .field("stats", &self.stats())
+            .field("failed", &self.stage.is_none())
+            .finish_non_exhaustive()
+    }
+}
+
+struct Stage {
+    table: Option<ColumnTable>,
+    /// The table's account refuses first, so that the ancestors ask nobody to spill for it.
+    memory: Memory,
+    hasher: KeyHasher,
+    growth: Growth,
+    /// How many more rows each become a group of their own.
+    passing: usize,
+    /// Whether the groups are given out for want of room, and so show whether grouping pays.
+    was_full: bool,
+    /// The groups that are still to be given out. The table takes no rows until they have been.
+    ready: Range<usize>,
+}
+
+impl Stage {
+    /// All that the table could hold now.
+    fn total(&self) -> usize {
+        let operator = self.memory.account.parent().expect("the table's account has a parent");
+        self.memory.account.used().saturating_add(operator.available())
+    }
+
+    fn first_allowance(&self) -> usize {
+        policy::first_allowance(self.total()).max(policy::MIN_ALLOWANCE)
+    }
+
+    fn allow(&mut self, growth: Growth) {
+        self.growth = growth;
+        self.memory.account.set_limit(Limit::hard(growth.allowance));
+    }
+
+    fn make_ready(&mut self) {
+        if self.ready.is_empty() {
+            self.ready = 0..self.table.as_ref().map_or(0, Table::len);
+        }
+    }
+
+    /// Takes rows until there are no more, or the table is full and so made ready.
+    fn add(&mut self, plan: &Arc<Plan>, input: &mut Input<'_, '_>) -> Result<(), Error> {
+        // Set once a row has been refused by a table with no others.
+        let mut stuck = false;
+        while !input.left.rows.is_empty() && self.ready.is_empty() {
+            let Some(table) = &mut self.table else {
+                let allowance = if stuck { self.total() } else { self.first_allowance() };
+                self.allow(Growth { allowance, expected: 0 });
+                self.table = Some(ColumnTable::new(plan, &self.memory, self.hasher.clone())?);
+                continue;
+            };
+            let (refusal, state_grew) = match input.add_some(plan, table, BATCH, self.passing > 0) {
+                Ok(()) => continue,
+                Err(Full::Failed(error)) => return Err(*error),
+                Err(Full::Groups) => match table.enlarge(table.group_size(), self.growth) {
+                    Ok(true) => continue,
+                    refused => (refused.err(), false),
+                },
+                Err(Full::Crowded) => (None, false),
+                Err(Full::Refused(refusal)) => (Some(refusal), false),
+                Err(Full::Outgrown(refusal)) => (Some(refusal), true),
+            };
+            if table.tally().rows > 0 {
+                self.grow_or_make_ready(state_grew);
+            } else if !stuck {
+                (self.table, stuck) = (None, true);
+            } else {
+                return Err(self.row_too_large(refusal));
+            }
+        }
+        Ok(())
+    }
+
+    fn row_too_large(&self, refusal: Option<OutOfMemory>) -> Error {
+        match refusal {
+            Some(refusal) if !matches!(refusal.reason(), Reason::Limit) => refusal.into(),
+            _ => {
+                let more = refusal.map_or(0, |refusal| refusal.requested());
+                let size = self.memory.account.used().saturating_add(more);
+                Error::RowTooLarge { size, limit: self.total() }
+            }
+        }
+    }
+
+    fn grow_or_make_ready(&mut self, state_grew: bool) {
+        let (total, allowance) = (self.total(), self.growth.allowance);
+        let table = self.table.as_mut().expect("a table is full");
+        let (groups, group_size, tally) = (table.len(), table.group_size(), *table.tally());
+        let full = FullTable {
+            groups,
+            group_size,
+            allowance,
+            keys: tally.keys(),
+            state_grew,
+            can_pass: false,
+        };
+        match policy::grow(full, total).filter(|_| self.passing == 0) {
+            Some(growth) => self.allow(growth),
+            None => self.make_ready(),
+        }
+        self.was_full = !self.ready.is_empty();
+    }
+
+    fn output(&mut self, plan: &Plan, most: usize, bytes: usize) -> Result<Option<Batch>, Error> {
+        let Some(table) = self.table.as_mut().filter(|_| !self.ready.is_empty()) else {
+            return Ok(None);
+        };
+        let end = self.ready.start + self.ready.len().min(most);
+        let batch = table.output(plan, self.ready.start..end, bytes)?;
+        self.ready.start += batch.len();
+        if self.ready.is_empty() {
+            self.passing = match std::mem::take(&mut self.was_full) && self.passing == 0 {
+                true => policy::pass_on(table.tally().rows, table.len()),
+                false => self.passing.saturating_sub(table.len()),
+            };
+            table.clear();
+            if table.held() > self.first_allowance() {
+                self.table = None;
+            }
+        }
+        Ok(Some(batch))
+    }
+}

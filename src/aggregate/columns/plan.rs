@@ -1,0 +1,335 @@
+//! A query, checked and turned into states, the passes that change them, and the arrays to output.
+
+use std::sync::Arc;
+
+use super::{
+    Custom, Function, GroupBy, Invalid, Type,
+    query::Kind,
+    table::Keeps,
+    words::{Counter, Integer, Layout, Op, Reader, Selection, readers},
+};
+
+pub(super) struct Plan {
+    pub(super) query: GroupBy,
+    /// The types of the columns in a batch.
+    pub(super) types: Vec<Type>,
+    pub(super) keys: Vec<usize>,
+    pub(super) key_types: Vec<Type>,
+    pub(super) takes_states: bool,
+    pub(super) gives_states: bool,
+    pub(super) layout: Layout,
+    pub(super) stores: Vec<StorePlan>,
+    pub(super) customs: Vec<CustomPlan>,
+    pub(super) distincts: Vec<DistinctPlan>,
+    /// What follows the keys in a batch of output.
+    pub(super) outputs: Vec<Output>,
+}
+
+/// A built-in aggregate whose states have no fixed size.
+pub(super) struct StorePlan {
+    pub(super) keeps: Keeps,
+    pub(super) column: usize,
+    pub(super) selection: Selection,
+}
+
+pub(super) struct CustomPlan {
+    pub(super) function: Arc<dyn Custom>,
+    pub(super) columns: Vec<usize>,
+    pub(super) selection: Selection,
+    pub(super) state_types: Vec<Type>,
+    pub(super) saved_types: Vec<Type>,
+}
+
+/// A distinct count, whose values go through the second engine and then add one each to a word.
+pub(super) struct DistinctPlan {
+    pub(super) column: usize,
+    pub(super) selection: Selection,
+    pub(super) value_type: Type,
+    pub(super) at: usize,
+}
+
+pub(super) enum Output {
+    Words(Reader),
+    Store(usize),
+    Custom(usize),
+}
+
+/// What a piece of a record belongs to, which its first number says.
+pub(super) enum Tag {
+    Words,
+    Store(usize),
+    Custom(usize),
+    Distinct(usize),
+}
+
+impl Tag {
+    #[inline(always)]
+    pub(super) fn number(self) -> usize {
+        match self {
+            Self::Words => 0,
+            Self::Store(at) => 4 * at + 1,
+            Self::Custom(at) => 4 * at + 2,
+            Self::Distinct(at) => 4 * at + 3,
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn of(number: usize) -> Self {
+        match number % 4 {
+            0 => Self::Words,
+            1 => Self::Store(number / 4),
+            2 => Self::Custom(number / 4),
+            _ => Self::Distinct(number / 4),
+        }
+    }
+}
+
+/// The type of the sum of a type of number.
+fn sum_type(number: &Type) -> Type {
+    match number {
+        Type::F32 | Type::F64 => Type::F64,
+        Type::I128 | Type::U128 => number.clone(),
+        _ if number.is_signed() => Type::I64,
+        _ => Type::U64,
+    }
+}
+
+/// The types that hold any partial sum of a type of number.
+fn exact_sum_types(number: &Type) -> Vec<Type> {
+    match number {
+        Type::I64 => vec![Type::I128],
+        Type::U64 => vec![Type::U128],
+        Type::I128 | Type::U128 => vec![Type::U128, Type::I64],
+        _ => vec![sum_type(number)],
+    }
+}
+
+/// The types of the partial states of a function whose first input has the type `input`.
+fn state_types(kind: &Kind, input: &Type) -> Vec<Type> {
+    match kind {
+        Kind::Count => vec![Type::U64],
+        Kind::Sum { wraps: true } => vec![sum_type(input)],
+        Kind::Sum { wraps: false } => exact_sum_types(input),
+        Kind::CompensatedSum => vec![Type::F64, Type::F64],
+        Kind::Mean => [vec![Type::U64], exact_sum_types(input)].concat(),
+        Kind::Variance { .. } => vec![Type::U64, Type::F64, Type::F64],
+        Kind::Pick(_) | Kind::Concat(_) => vec![input.clone()],
+        Kind::List | Kind::CountDistinct => vec![Type::List(Box::new(input.clone()))],
+        Kind::Custom(function) => function.0.state_types(),
+    }
+}
+
+/// Checks that a query has each column that it names, and can use it.
+fn check(query: &GroupBy) -> Result<(), Invalid> {
+    let require = |column: usize, purpose, fits: fn(&Type) -> bool| match query.types.get(column) {
+        Some(found) if fits(found) => Ok(()),
+        Some(found) => Err(Invalid::Unsupported { column, found: found.clone(), purpose }),
+        None => Err(Invalid::NoSuchColumn { column }),
+    };
+    let is_number: fn(&Type) -> bool = |found| found.width().is_some() && *found != Type::Bool;
+    query.keys.iter().try_for_each(|&key| require(key, "a key", Type::is_flat))?;
+    for Function { kind, inputs, filter } in &query.functions {
+        let (purpose, fits): (_, fn(&Type) -> bool) = match kind {
+            Kind::Count | Kind::Custom(_) => ("", |_| true),
+            Kind::Sum { .. } | Kind::CompensatedSum => ("a sum", is_number),
+            Kind::Mean => ("a mean", is_number),
+            Kind::Variance { .. } => ("a variance", is_number),
+            Kind::Pick(_) => ("a min, max, first or last", Type::is_flat),
+            Kind::List => ("a list", Type::is_flat),
+            Kind::CountDistinct => ("a distinct count", Type::is_flat),
+            Kind::Concat(_) => ("a concatenation", |found| *found == Type::Bytes),
+        };
+        inputs.iter().try_for_each(|&input| require(input, purpose, fits))?;
+        filter
+            .map_or(Ok(()), |filter| require(filter, "a filter", |found| *found == Type::Bool))?;
+    }
+    Ok(())
+}
+
+fn can_be_spilled(data_type: &Type) -> bool {
+    match data_type {
+        Type::List(item_type) => can_be_spilled(item_type),
+        _ => data_type.is_flat(),
+    }
+}
+
+impl Plan {
+    pub(super) fn new(query: &GroupBy, gives_states: bool) -> Result<Self, Invalid> {
+        check(query)?;
+        let key_types: Vec<_> = query.keys.iter().map(|&key| query.types[key].clone()).collect();
+        let (types, keys) = match query.takes_states {
+            true => (key_types.clone(), (0..key_types.len()).collect()),
+            false => (query.types.clone(), query.keys.clone()),
+        };
+        let mut plan = Self {
+            query: query.clone(),
+            types,
+            keys,
+            key_types,
+            takes_states: query.takes_states,
+            gives_states,
+            layout: Layout::default(),
+            stores: Vec::new(),
+            customs: Vec::new(),
+            distincts: Vec::new(),
+            outputs: Vec::new(),
+        };
+        for Function { kind, inputs, filter } in &query.functions {
+            let input = inputs.first().map_or(&Type::Opaque, |&input| &query.types[input]);
+            if query.takes_states {
+                let first = plan.types.len();
+                plan.types.extend(state_types(kind, input));
+                plan.add(kind, input, &Vec::from_iter(first..plan.types.len()), None)?;
+            } else {
+                plan.add(kind, input, inputs, *filter)?;
+            }
+        }
+        Ok(plan)
+    }
+
+    /// Adds a function of values of the type `input`, which reads those or its states in `columns`.
+    fn add(
+        &mut self,
+        kind: &Kind,
+        input: &Type,
+        columns: &[usize],
+        filter: Option<usize>,
+    ) -> Result<(), Invalid> {
+        let rows_of = |at: usize| Selection { column: columns.get(at).copied(), filter };
+        let (selection, all_rows) = (rows_of(0), Selection { column: None, filter });
+        match kind {
+            Kind::Count => {
+                let count = self.counter(selection);
+                self.output(readers::count(count));
+            }
+            Kind::Sum { wraps } => self.add_sum(input, selection, *wraps, None),
+            Kind::Mean => {
+                let count = self.counter(selection);
+                self.add_sum(input, rows_of(usize::from(self.takes_states)), false, Some(count));
+            }
+            Kind::CompensatedSum => {
+                let at = self.state(selection, Op::CompensatedAdd);
+                let rows = self.layout.counter(selection);
+                if self.takes_states {
+                    self.layout.fold_into(at, rows_of(1), Op::CompensatedAdd, &Type::F64);
+                }
+                if self.gives_states {
+                    self.output(readers::float(at, Some(rows)));
+                }
+                self.output(readers::compensated(at, rows, !self.gives_states));
+            }
+            Kind::Variance { lost } => {
+                let op = if self.takes_states { Op::MergeMoments } else { Op::Moments };
+                let at = self.state(selection, op);
+                if self.gives_states {
+                    self.output(readers::count(Counter::at(at)));
+                    self.output(readers::float(at + 1, None));
+                    self.output(readers::float(at + 2, None));
+                } else {
+                    self.output(readers::variance(at, *lost));
+                }
+            }
+            Kind::Pick(pick) if *input != Type::Bytes => {
+                let at = self.state(selection, Op::Pick(*pick));
+                let rows =
+                    readers::needs_counter(*pick, input).then(|| self.layout.counter(selection));
+                self.output(readers::picked(at, *pick, input, rows));
+            }
+            Kind::Pick(pick) => self.add_store(Keeps::One(*pick), columns[0], selection),
+            Kind::Concat(separator) => {
+                self.add_store(Keeps::Joined(separator.clone()), columns[0], selection);
+            }
+            Kind::List => {
+                let selection = if self.takes_states { selection } else { all_rows };
+                self.add_store(Keeps::All(input.clone()), columns[0], selection);
+            }
+            Kind::CountDistinct if self.gives_states => {
+                self.add_store(Keeps::Different(input.clone()), columns[0], selection);
+            }
+            Kind::CountDistinct => {
+                let (at, value_type) = (self.layout.add_count(), input.clone());
+                self.distincts.push(DistinctPlan { column: columns[0], selection, value_type, at });
+                self.output(readers::count(Counter::at(at)));
+            }
+            Kind::Custom(function) => {
+                let (state_types, saved_types) =
+                    (function.0.state_types(), function.0.saved_types());
+                let unfit = saved_types.iter().position(|found| !can_be_spilled(found));
+                if let Some(column) = unfit.filter(|_| !self.gives_states) {
+                    let found = saved_types[column].clone();
+                    return Err(Invalid::Unsupported { column, found, purpose: "a saved state" });
+                }
+                self.outputs.push(Output::Custom(self.customs.len()));
+                self.customs.push(CustomPlan {
+                    function: function.0.clone(),
+                    columns: columns.to_vec(),
+                    selection: all_rows,
+                    state_types,
+                    saved_types,
+                });
+            }
+        }
+        Ok(())
+    }
+
+    fn output(&mut self, reader: Reader) {
+        self.outputs.push(Output::Words(reader));
+    }
+
+    fn add_store(&mut self, keeps: Keeps, column: usize, selection: Selection) {
+        self.outputs.push(Output::Store(self.stores.len()));
+        self.stores.push(StorePlan { keeps, column, selection });
+    }
+
+    fn state(&mut self, selection: Selection, op: Op) -> usize {
+        let column = selection.column.expect("a state reads a column");
+        self.layout.state(selection, op, &self.types[column])
+    }
+
+    /// How many values there were: the rows of `selection`, or the sum of its partial counts.
+    fn counter(&mut self, selection: Selection) -> Counter {
+        match self.takes_states {
+            true => Counter::at(self.state(selection, Op::CheckedAdd)),
+            false => self.layout.counter(selection),
+        }
+    }
+
+    /// Adds a sum of `input`, or with a `count` their mean.
+    fn add_sum(&mut self, input: &Type, selection: Selection, wraps: bool, count: Option<Counter>) {
+        let rows = count.unwrap_or_else(|| self.layout.counter(selection));
+        if let (Some(count), true) = (count, self.gives_states) {
+            self.output(readers::count(count));
+        }
+        let divisor = count.filter(|_| !self.gives_states);
+        if input.is_float() {
+            let at = self.state(selection, Op::FloatAdd);
+            let mean = divisor.map(|count| readers::float_mean(at, count));
+            return self.output(mean.unwrap_or_else(|| readers::float(at, Some(rows))));
+        }
+
+        // A word more than the values have cannot overflow, so only a result that does not fit is
+        // an error. Narrow values do without it, as they take billions of rows to fill a word.
+        let column = selection.column.expect("a sum reads a column");
+        let (op, words) = match self.types[column].width().expect("it has integers") {
+            width if wraps => (Op::Add(width.div_ceil(8)), width.div_ceil(8)),
+            ..8 => (Op::CheckedAdd, 1),
+            width => (Op::Add(width / 8 + 1), width / 8 + 1),
+        };
+        let at = self.state(selection, op);
+        let sum = Integer { at, words, is_signed: input.is_signed(), rows };
+        let exact = if wraps { vec![sum_type(input)] } else { exact_sum_types(input) };
+        if self.takes_states && exact.len() == 2 {
+            let high = Selection { column: Some(column + 1), filter: None };
+            self.layout.fold_into(at + 2, high, Op::Add(1), &Type::I64);
+        }
+        match (divisor, &exact[..]) {
+            (Some(count), _) => self.output(sum.mean(count)),
+            _ if !self.gives_states => self.output(sum.reader(&sum_type(input), wraps)),
+            (_, [only]) => self.output(sum.reader(only, wraps)),
+            _ => {
+                self.output(sum.reader(&Type::U128, true));
+                self.output(sum.high());
+            }
+        }
+    }
+}

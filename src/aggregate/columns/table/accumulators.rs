@@ -1,0 +1,181 @@
+//! The accumulators of a table's custom functions, which allocate for themselves and are charged ahead.
+
+use std::ops::Range;
+
+use smallvec::SmallVec;
+
+use crate::{
+    Account, OutOfMemory, Reservation,
+    aggregate::{
+        Error,
+        columns::{
+            Accumulator, Array, Column, Invalid, Rows, Type,
+            data::{Mask, check_rows, check_shape, encoding},
+            plan::Plan,
+            words::Slice,
+        },
+        policy::BATCH,
+    },
+};
+
+/// One call may add this many bytes, or an eighth of what is held, at the rate seen so far.
+const BYTES_PER_CALL: usize = 8 << 10;
+
+pub(super) struct Accumulators {
+    /// Empty until they are first needed.
+    all: Vec<Box<dyn Accumulator>>,
+    groups: usize,
+    charge: Reservation,
+    size: usize,
+    /// The bytes that a row has lately added.
+    rate: usize,
+    /// The most rows in the next call. It starts at one, since nothing is known of the rate.
+    rows: usize,
+}
+
+impl Accumulators {
+    pub(super) fn new(account: &Account) -> Self {
+        Self {
+            all: Vec::new(),
+            groups: 0,
+            charge: account.reservation(),
+            size: 0,
+            rate: 0,
+            rows: 1,
+        }
+    }
+
+    pub(super) fn held(&self) -> usize {
+        self.charge.size()
+    }
+
+    /// The bytes that a group takes on average.
+    pub(super) fn group_size(&self) -> usize {
+        self.size / self.groups.max(1)
+    }
+
+    /// How many rows the next call may take.
+    pub(super) fn most_rows(&self) -> usize {
+        self.rows.min(BYTES_PER_CALL.max(self.size / 8) / self.rate.max(1)).max(1)
+    }
+
+    /// Charges for a call with `rows`, whose values take `bytes`.
+    pub(super) fn reserve(&mut self, rows: usize, bytes: usize) -> Result<(), OutOfMemory> {
+        let needed =
+            (self.size + bytes).saturating_add(rows.saturating_mul(self.rate)).saturating_mul(2);
+        self.charge.try_grow(needed.saturating_sub(self.charge.size()))
+    }
+
+    /// Charges for what a call with `rows` took. That memory is in use, and so cannot be refused.
+    fn settle(&mut self, rows: usize) {
+        let size = self.all.iter().map(|accumulator| accumulator.size()).sum::<usize>();
+        self.rate = (size.saturating_sub(self.size) / rows.max(1)).max(self.rate / 2);
+        (self.size, self.rows) = (size, (2 * self.rows).min(BATCH));
+        self.charge.force_grow(size.saturating_sub(self.charge.size()));
+    }
+
+    pub(super) fn clear(&mut self) {
+        self.all.clear();
+        (self.groups, self.size) = (0, 0);
+        self.charge.shrink(self.charge.size());
+    }
+
+    /// Has each accumulator know of all the table's `groups`.
+    pub(super) fn grow(&mut self, plan: &Plan, groups: usize) -> Result<(), Error> {
+        for custom in &plan.customs[self.all.len()..] {
+            self.all.push(custom.function.start()?);
+        }
+        if groups > self.groups {
+            self.groups = groups;
+            self.all.iter_mut().try_for_each(|accumulator| accumulator.grow(groups))?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn update(
+        &mut self,
+        plan: &Plan,
+        batch: &Slice<'_, '_>,
+        groups: &[u32],
+    ) -> Result<(), Error> {
+        for (accumulator, custom) in self.all.iter_mut().zip(&plan.customs) {
+            let (columns, filter) = (batch.select(&custom.columns), custom.selection.mask(batch));
+            let rows = Rows { columns: &columns, groups, filter: &filter };
+            if plan.takes_states { accumulator.merge(&rows) } else { accumulator.update(&rows) }?;
+        }
+        self.settle(groups.len());
+        Ok(())
+    }
+
+    /// Merges saved rows, each given as its function, its group and its encoded values.
+    pub(super) fn restore(
+        &mut self,
+        plan: &Plan,
+        saved: &[(usize, u32, &[u8])],
+    ) -> Result<(), Error> {
+        let mut most = 0;
+        for (at, (accumulator, custom)) in self.all.iter_mut().zip(&plan.customs).enumerate() {
+            let own = saved.iter().filter(|piece| piece.0 == at);
+            let (groups, mut rows): (Vec<_>, Vec<_>) = own.map(|piece| (piece.1, piece.2)).unzip();
+            if !groups.is_empty() {
+                let decode = |data_type| encoding::decode_each(data_type, &mut rows);
+                let arrays: Vec<_> = custom.saved_types.iter().map(decode).collect();
+                let columns: SmallVec<[_; 4]> = arrays.iter().map(Array::as_column).collect();
+                accumulator.restore(&Rows {
+                    columns: &columns,
+                    groups: &groups,
+                    filter: &Mask::NONE,
+                })?;
+                most = most.max(groups.len());
+            }
+        }
+        self.settle(most);
+        Ok(())
+    }
+
+    /// What each accumulator saves of `groups`.
+    pub(super) fn save(
+        &mut self,
+        plan: &Plan,
+        groups: Range<usize>,
+    ) -> Result<Vec<Vec<Array>>, Error> {
+        (self.all.iter_mut().zip(&plan.customs))
+            .map(|(all, custom)| {
+                checked(all.save(groups.clone())?, &custom.saved_types, groups.len())
+            })
+            .collect()
+    }
+
+    /// The results, or the partial states, of the function numbered `at`.
+    pub(super) fn output(
+        &mut self,
+        plan: &Plan,
+        at: usize,
+        groups: Range<usize>,
+    ) -> Result<Vec<Array>, Error> {
+        let (accumulator, rows) = (&mut self.all[at], groups.len());
+        if plan.gives_states {
+            return checked(accumulator.states(groups)?, &plan.customs[at].state_types, rows);
+        }
+        let array = accumulator.output(groups)?;
+        let data_type = array.as_column().data_type();
+        checked(vec![array], &[data_type], rows)
+    }
+}
+
+/// Checks that an accumulator gave well-formed arrays of `types`, with a row for each group.
+fn checked(arrays: Vec<Array>, types: &[Type], rows: usize) -> Result<Vec<Array>, Error> {
+    let check = |columns: &[Column<'_>]| {
+        let found = check_shape(columns, types)?;
+        if found != rows && !columns.is_empty() {
+            return Err(Invalid::Length { column: 0, expected: rows, found });
+        }
+        columns.iter().enumerate().try_for_each(|(at, column)| check_rows(column, at))
+    };
+    match check(&Vec::from_iter(arrays.iter().map(Array::as_column))) {
+        Ok(()) => Ok(arrays),
+        Err(invalid) => {
+            Err(Error::Custom(format!("an accumulator gave bad arrays: {invalid}").into()))
+        }
+    }
+}

@@ -1,0 +1,159 @@
+//! Lists and concatenations. Each is one byte string, which may be cut anywhere when it is saved.
+
+use std::ops::Range;
+
+use super::{
+    ropes::Ropes,
+    store::{Keeps, Store},
+};
+use crate::{
+    OutOfMemory, Shared,
+    aggregate::{
+        codec::{Bytes, Encode, Varint},
+        columns::{
+            Array, Column, Type, Values,
+            data::{
+                Bits,
+                encoding::{self, Encoded},
+            },
+        },
+        policy::{MAX_GROUPS, MIN_GROUPS},
+        table::{Index, KeyHasher, Packed},
+    },
+};
+
+/// The longest value, with its group, whose repeats are looked for.
+const LONGEST_SEEN: usize = 256;
+
+pub(super) struct Lists {
+    keeps: Keeps,
+    ropes: Ropes,
+    /// The groups and values in the lists, if those leave out repeats.
+    seen: Index<Bytes, (), Shared>,
+}
+
+impl Lists {
+    pub(super) fn new(keeps: Keeps, context: &Shared, hasher: &KeyHasher) -> Self {
+        Self {
+            keeps,
+            ropes: Ropes::new(context),
+            seen: Index::new(context.clone(), hasher.clone()),
+        }
+    }
+}
+
+/// Whether a group is known to have `value` already. If not, tries to remember that it now has.
+///
+/// A repeat that is missed does no harm, since the later stage removes them all.
+fn is_repeat(seen: &mut Index<Bytes, (), Shared>, group: usize, value: impl Encode) -> bool {
+    let (pair, mut bytes) = ((Varint(group), value), [0; LONGEST_SEEN]);
+    let Some(bytes) = bytes.get_mut(..pair.size()) else { return false };
+    pair.copy_to(bytes);
+    if seen.len() == seen.capacity() && seen.len() < MAX_GROUPS {
+        _ = seen.reserve((2 * seen.len()).max(MIN_GROUPS), 0);
+    }
+    let (key, known) = (Packed::new(bytes), seen.len());
+    seen.group(key, seen.hasher.hash::<Bytes>(key), || Ok(())).is_ok_and(|found| found < known)
+}
+
+impl Store for Lists {
+    fn reserve_groups(&mut self, capacity: usize) -> Result<(), OutOfMemory> {
+        self.ropes.reserve_groups(capacity)
+    }
+
+    fn grow(&mut self, groups: usize) {
+        self.ropes.grow(groups);
+    }
+
+    fn overhead(&self) -> usize {
+        self.ropes.overhead()
+    }
+
+    fn reserve(
+        &mut self,
+        group: usize,
+        column: &Column<'_>,
+        row: usize,
+    ) -> Result<(), OutOfMemory> {
+        let mut size = 0;
+        match &self.keeps {
+            Keeps::Joined(separator) => size = separator.len() + column.string(row).len(),
+            Keeps::All(data_type) | Keeps::Different(data_type) => {
+                column.for_each_value(row, |column, row| {
+                    size += Encoded { column, data_type, row, canonical: false }.size();
+                });
+            }
+            Keeps::One(_) => unreachable!("that is another store"),
+        }
+        self.ropes.reserve(group, size)
+    }
+
+    fn update(&mut self, group: usize, column: &Column<'_>, row: usize) {
+        let mut append = |bytes: &[u8]| self.ropes.append(group, bytes);
+        match &self.keeps {
+            Keeps::Joined(separator) => (&**separator, column.string(row)).encode(&mut append),
+            Keeps::All(data_type) => column.for_each_value(row, |column, row| {
+                Encoded { column, data_type, row, canonical: false }.encode(&mut append);
+            }),
+            Keeps::Different(data_type) => column.for_each_value(row, |column, row| {
+                let value = Encoded { column, data_type, row, canonical: true };
+                if !column.is_null(row) && !is_repeat(&mut self.seen, group, value) {
+                    value.encode(&mut append);
+                }
+            }),
+            Keeps::One(_) => unreachable!("that is another store"),
+        }
+    }
+
+    fn save(&self, group: usize, write: &mut dyn FnMut(&[u8])) {
+        self.ropes.for_each_part(group, write);
+    }
+
+    fn merge(&mut self, group: usize, piece: &[u8]) -> Result<(), OutOfMemory> {
+        self.ropes.reserve(group, piece.len()).map(|()| self.ropes.append(group, piece))
+    }
+
+    fn size(&self, group: usize) -> usize {
+        self.ropes.len(group).unwrap_or(0)
+    }
+
+    fn output(&self, groups: Range<usize>) -> Array {
+        let mut data = Vec::with_capacity(groups.clone().map(|group| self.size(group)).sum());
+        let (mut offsets, mut validity) = (vec![0], Bits::all_set(groups.len()));
+        for (row, group) in groups.enumerate() {
+            if self.ropes.len(group).is_none() {
+                validity.clear(row);
+            }
+            let mut skipped =
+                if let Keeps::Joined(separator) = &self.keeps { separator.len() } else { 0 };
+            self.ropes.for_each_part(group, |part| {
+                data.extend_from_slice(part.get(skipped..).unwrap_or_default());
+                skipped = skipped.saturating_sub(part.len());
+            });
+            offsets.push(data.len() as i64);
+        }
+        let values = match &self.keeps {
+            Keeps::All(data_type) | Keeps::Different(data_type) => lists(data_type, offsets, &data),
+            _ => Values::Bytes { offsets, data },
+        };
+        Array::new(values, validity.into_validity())
+    }
+
+    fn clear(&mut self) {
+        self.ropes.clear();
+        self.seen.clear();
+    }
+}
+
+/// The lists whose encoded items lie between `offsets` in `data`.
+fn lists(data_type: &Type, mut offsets: Vec<i64>, data: &[u8]) -> Values {
+    let (mut rest, mut items) = (data, 0);
+    for offset in &mut offsets {
+        while data.len() - rest.len() < *offset as usize {
+            encoding::skip(data_type, &mut rest);
+            items += 1;
+        }
+        *offset = items as i64;
+    }
+    Values::List { offsets, items: Box::new(encoding::decode_all(data_type, items, data)) }
+}

@@ -1,0 +1,225 @@
+//! The states of a table for columns, to and from records.
+//!
+//! Each piece of a record starts with a [`Tag`]. The first has the group's row of words.
+
+use std::ops::Range;
+
+use smallvec::SmallVec;
+
+use super::States;
+use crate::{
+    Shared,
+    aggregate::{
+        Error,
+        codec::{Bytes, Codec, Varint},
+        columns::{
+            Array,
+            data::encoding::EncodedRow,
+            plan::{Plan, Tag},
+            words::{pack, packed_size, unpack},
+        },
+        function::Put,
+        partitions::{Header, Records, Writer},
+        policy::BATCH,
+        table::{Full, Index, Packed, Tally},
+    },
+};
+
+/// How many saved rows are gathered before they are merged, an aggregate at a time.
+const GATHERED: usize = 256;
+/// The most bytes that accumulators are asked to save at once, unless one group has more.
+const SAVED_BYTES: usize = 32 << 10;
+
+/// A record is built in place if its key and its only piece are no longer than these, so that each
+/// has a length of one byte.
+const SHORT_KEY: usize = 64;
+const SHORT_PIECE: usize = 62;
+
+impl States {
+    pub(super) fn save<const W: usize>(
+        &mut self,
+        plan: &Plan,
+        index: &Index<Bytes<W>, (), Shared>,
+        mut groups: Range<usize>,
+        out: &mut Writer<'_>,
+    ) -> Result<(), Error> {
+        if plan.stores.is_empty()
+            && plan.customs.is_empty()
+            && packed_size(self.width) < SHORT_PIECE
+        {
+            groups.for_each(|group| self.save_words(index, group, out));
+            return Ok(());
+        }
+        self.accumulators.grow(plan, index.len())?;
+        while !groups.is_empty() {
+            let most = (SAVED_BYTES / self.accumulators.group_size().max(1)).clamp(1, BATCH);
+            let some = groups.start..groups.end.min(groups.start + most);
+            let arrays = self.accumulators.save(plan, some.clone())?;
+            let saved: Vec<Vec<_>> =
+                arrays.iter().map(|arrays| arrays.iter().map(Array::as_column).collect()).collect();
+            for (row, group) in some.clone().enumerate() {
+                out.write(Bytes::<W>::framed(index.get(group).0), index.hash_of(group), |out| {
+                    if self.width > 0 {
+                        let len =
+                            pack(&self.words[group * self.width..][..self.width], &mut self.packed);
+                        out.put((Varint(Tag::Words.number()), &self.packed[..len]));
+                    }
+                    for (at, store) in self.stores.iter().enumerate() {
+                        store.save(group, &mut |piece| {
+                            out.put((Varint(Tag::Store(at).number()), piece))
+                        });
+                    }
+                    for (at, (columns, custom)) in saved.iter().zip(&plan.customs).enumerate() {
+                        let values = EncodedRow {
+                            columns,
+                            types: &custom.saved_types,
+                            row,
+                            canonical: false,
+                        };
+                        out.put((Varint(Tag::Custom(at).number()), values));
+                    }
+                });
+            }
+            groups.start = some.end;
+        }
+        Ok(())
+    }
+
+    /// Writes a group that has nothing but a short row of words.
+    #[inline(always)]
+    fn save_words<const W: usize>(
+        &mut self,
+        index: &Index<Bytes<W>, (), Shared>,
+        group: usize,
+        out: &mut Writer<'_>,
+    ) {
+        let (words, hash) = (&self.words[group * self.width..][..self.width], index.hash_of(group));
+        let (padded, len) = index.padded_key(group);
+        if len > SHORT_KEY {
+            let len = pack(words, &mut self.packed);
+            let piece = (Varint(Tag::Words.number()), &self.packed[..len]);
+            return out.write(Bytes::<W>::framed(index.get(group).0), hash, |out| out.put(piece));
+        }
+        out.write_built::<{ 2 + SHORT_KEY + SHORT_PIECE }>(hash, |record| {
+            record[0] = len as u8;
+            match padded.first_chunk::<SHORT_KEY>() {
+                _ if len < 8 * W => record[1..][..8 * W].copy_from_slice(&padded[..8 * W]),
+                Some(padded) => record[1..][..SHORT_KEY].copy_from_slice(padded),
+                None => record[1..][..len].copy_from_slice(&padded[..len]),
+            }
+            let piece = 1 + pack(words, &mut record[len + 3..]);
+            record[len + 1] = Header::of_piece(piece).encoded().0 as u8;
+            record[len + 2] = Tag::Words.number() as u8;
+            len + 2 + piece
+        });
+    }
+
+    pub(super) fn merge<const W: usize>(
+        &mut self,
+        plan: &Plan,
+        index: &mut Index<Bytes<W>, (), Shared>,
+        records: &mut Records<'_>,
+        tally: &mut Tally,
+    ) -> Result<(), Full> {
+        let mut gathered =
+            Gathered { groups: [0; GATHERED], rows: 0, saved: SmallVec::new(), bytes: 0 };
+        let (mut left, mut merged) = (*records, 0);
+        let result = self.gather(plan, index, (&mut left, &mut merged), &mut gathered);
+        *records = left;
+        tally.rows += merged;
+        self.merge_gathered(plan, index.len(), &mut gathered)?;
+        result
+    }
+
+    #[inline(always)]
+    fn gather<'r, const W: usize>(
+        &mut self,
+        plan: &Plan,
+        index: &mut Index<Bytes<W>, (), Shared>,
+        (records, merged): (&mut Records<'r>, &mut u64),
+        gathered: &mut Gathered<'r>,
+    ) -> Result<(), Full> {
+        let (width, hasher) = (self.width, index.hasher.clone());
+        let most_rows = GATHERED.min(self.unpacked.len() / width.max(1));
+        while let Some(mut record) = records.first::<Bytes<W>>() {
+            // The bytes that follow a key or a piece let it be read in loads of a fixed size.
+            let bytes = records.rest().0;
+            let padded = |part: &[u8]| &bytes[part.as_ptr().addr() - bytes.as_ptr().addr()..];
+            let key = Packed::prefix(padded(record.key), record.key.len());
+            let group = index.group(key, hasher.hash::<Bytes<W>>(key), || Ok(()))?;
+            while let Some(piece) = record.piece {
+                let (tag, piece) = Varint::split(piece).expect("a piece starts with a tag");
+                if tag == Tag::Words.number() {
+                    unpack(padded(piece), &mut self.unpacked[gathered.rows * width..][..width]);
+                    gathered.groups[gathered.rows % GATHERED] = group as u32;
+                    gathered.rows += 1;
+                    if gathered.rows == most_rows {
+                        self.merge_gathered(plan, index.len(), gathered)?;
+                    }
+                } else {
+                    self.merge_piece(plan, (group, index.len()), Tag::of(tag), piece, gathered)?;
+                }
+                records.take_piece();
+                record.advance();
+            }
+            records.take(&record);
+            *merged += 1;
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn merge_piece<'r>(
+        &mut self,
+        plan: &Plan,
+        (group, groups): (usize, usize),
+        tag: Tag,
+        piece: &'r [u8],
+        gathered: &mut Gathered<'r>,
+    ) -> Result<(), Full> {
+        self.grow(groups);
+        match tag {
+            Tag::Store(at) => self.stores[at].merge(group, piece).map_err(Full::Outgrown)?,
+            Tag::Distinct(at) => self.words[group * self.width + plan.distincts[at].at] += 1,
+            Tag::Custom(at) => {
+                if gathered.saved.len() >= self.accumulators.most_rows().min(GATHERED) {
+                    self.merge_gathered(plan, groups, gathered)?;
+                }
+                let (rows, bytes) = (gathered.saved.len() + 1, gathered.bytes + piece.len());
+                self.accumulators.reserve(rows, bytes).map_err(Full::Outgrown)?;
+                gathered.saved.push((at, group as u32, piece));
+                gathered.bytes = bytes;
+            }
+            Tag::Words => unreachable!("rows of words are unpacked as they are met"),
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn merge_gathered(
+        &mut self,
+        plan: &Plan,
+        groups: usize,
+        gathered: &mut Gathered<'_>,
+    ) -> Result<(), Error> {
+        self.grow(groups);
+        let rows = std::mem::take(&mut gathered.rows);
+        plan.layout.merge(&mut self.words, &gathered.groups[..rows], &self.unpacked)?;
+        if !gathered.saved.is_empty() {
+            self.accumulators.grow(plan, groups)?;
+            gathered.bytes = 0;
+            self.accumulators.restore(plan, &std::mem::take(&mut gathered.saved))?;
+        }
+        Ok(())
+    }
+}
+
+/// Pieces that were taken from records and not yet merged.
+struct Gathered<'r> {
+    /// The group of each unpacked row of words.
+    groups: [u32; GATHERED],
+    rows: usize,
+    /// What accumulators saved, and how many bytes that is.
+    saved: SmallVec<[(usize, u32, &'r [u8]); GATHERED]>,
+    bytes: usize,
+}

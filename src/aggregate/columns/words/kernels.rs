@@ -1,0 +1,339 @@
+//! The loops that change states: one for each operation and type, chosen when a query is planned.
+
+use super::Slice;
+use crate::aggregate::{
+    Error,
+    columns::{
+        Type,
+        data::{Number, with_number},
+        query::Pick,
+    },
+    table::Full,
+};
+
+/// A sum has left the range of its state.
+#[derive(Debug)]
+pub struct Overflow;
+
+impl From<Overflow> for Error {
+    fn from(_: Overflow) -> Self {
+        Self::Overflow
+    }
+}
+
+impl From<Overflow> for Full {
+    fn from(overflow: Overflow) -> Self {
+        Error::from(overflow).into()
+    }
+}
+
+/// The group of each row.
+#[derive(Clone, Copy)]
+pub struct Targets<'a> {
+    pub groups: &'a [u32],
+    /// Where each run of one group ends, if the runs are long; otherwise empty.
+    pub run_ends: &'a [u16],
+}
+
+/// Takes words that start at a state, the width of a row, the targets, and a column of the rows.
+pub(super) type Fold =
+    fn(&mut [u64], usize, Targets<'_>, &Slice<'_, '_>, usize) -> Result<(), Overflow>;
+/// Takes words that start at a state, the width of a row, groups, and a saved row for each.
+pub(super) type Merge = fn(&mut [u64], usize, &[u32], &[u64]) -> Result<(), Overflow>;
+
+/// What a state does with each value.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Op {
+    /// Adds integers in one word, and notices an overflow.
+    CheckedAdd,
+    /// Adds integers in so many words, lowest first, and wraps.
+    Add(usize),
+    FloatAdd,
+    /// Keeps a sum, and the sum of what its roundings lost.
+    CompensatedAdd,
+    /// Keeps the count, the mean, and the sum of squared deviations.
+    Moments,
+    /// The same, from three columns of them.
+    MergeMoments,
+    /// The least or the greatest is kept as its [`rank`]. The first or the last is kept after a word
+    /// that says whether there is one.
+    Pick(Pick),
+}
+
+#[inline(always)]
+fn state_at<const N: usize>(words: &mut [u64], width: usize, group: u32) -> &mut [u64; N] {
+    let start = group as usize * width;
+    (&mut words[start..start + N]).try_into().expect("the range has that length")
+}
+
+/// Calls `step`, which returns whether it overflowed, with each value and the state of its group.
+#[inline(always)]
+fn each<V, const N: usize>(
+    words: &mut [u64],
+    width: usize,
+    Targets { groups, run_ends }: Targets<'_>,
+    mut values: impl Iterator<Item = V>,
+    step: impl Fn(&mut [u64; N], V) -> bool,
+) -> Result<(), Overflow> {
+    let (mut overflowed, mut start) = (false, 0);
+    if run_ends.is_empty() {
+        for (&group, value) in groups.iter().zip(values.by_ref()) {
+            overflowed |= step(state_at(words, width, group), value);
+        }
+    }
+    // Within a run the state stays in registers, and no step waits for the store of the last.
+    for end in run_ends.iter().map(|&end| usize::from(end)) {
+        let target = state_at(words, width, groups[start]);
+        let mut state = *target;
+        values.by_ref().take(end - start).for_each(|value| overflowed |= step(&mut state, value));
+        (*target, start) = (state, end);
+    }
+    if overflowed { Err(Overflow) } else { Ok(()) }
+}
+
+pub(super) fn count(words: &mut [u64], width: usize, Targets { groups, run_ends }: Targets<'_>) {
+    if run_ends.is_empty() {
+        groups.iter().for_each(|&group| words[group as usize * width] += 1);
+    }
+    run_ends.iter().fold(0, |start, &end| {
+        words[groups[usize::from(start)] as usize * width] += u64::from(end - start);
+        end
+    });
+}
+
+/// A [`Fold`] that calls `$step` with each `$T` of the column.
+macro_rules! fold {
+    ($T:ty, $step:expr) => {
+        |words, width, targets, batch, column| {
+            let (column, mut unpacked) = (batch.column(column), None);
+            each(words, width, targets, column.numbers::<$T>(&mut unpacked).iter().copied(), $step)
+        }
+    };
+}
+
+/// A [`Merge`] that calls `$step` with each saved state, and how many words that has.
+macro_rules! merge {
+    ($N:literal, $step:expr) => {
+        ($N, |words, width, groups, saved| {
+            let saved =
+                saved.chunks(width).map(|row| *row.first_chunk::<$N>().expect("a whole state"));
+            each::<_, $N>(words, width, Targets { groups, run_ends: &[] }, saved, $step)
+        })
+    };
+}
+
+impl Op {
+    pub(super) fn fold(self, data_type: &Type) -> Fold {
+        with_number!(data_type, T => self.fold_of::<T>(), _ => unreachable!("words take numbers"))
+    }
+
+    fn fold_of<T: Number>(self) -> Fold {
+        match self {
+            Self::CheckedAdd if T::SIZE <= 8 && !T::IS_FLOAT => {
+                fold!(T, |sum, value| checked_add::<T>(sum, [value.integer() as u64]))
+            }
+            Self::Add(1) if !T::IS_FLOAT => fold!(T, |sum, value| add::<1>(sum, extend(value))),
+            Self::Add(2) if T::SIZE >= 8 => fold!(T, |sum, value| add::<2>(sum, extend(value))),
+            Self::Add(3) if T::SIZE > 8 => fold!(T, |sum, value| add::<3>(sum, extend(value))),
+            Self::CheckedAdd | Self::Add(_) => unreachable!("no sum of this type has such a state"),
+            Self::FloatAdd => fold!(T, |sum, value| float_add(sum, [value.float().to_bits()])),
+            Self::CompensatedAdd => fold!(T, |sum, value| compensated_add(sum, value.float())),
+            Self::Moments => fold!(T, |moments, value| add_to_moments(moments, value.float())),
+            Self::MergeMoments => merge_moment_columns,
+            Self::Pick(pick) if T::SIZE <= 8 => match pick {
+                Pick::Min => fold!(T, |best, value| max::<1>(best, split(rank(value, Pick::Min)))),
+                Pick::Max => fold!(T, |best, value| max::<1>(best, split(rank(value, Pick::Max)))),
+                Pick::First => fold!(T, |kept, value| first::<2>(kept, present(value))),
+                Pick::Last => fold!(T, |kept, value| last::<2>(kept, present(value))),
+            },
+            Self::Pick(pick) => match pick {
+                Pick::Min => fold!(T, |best, value| max::<2>(best, split(rank(value, Pick::Min)))),
+                Pick::Max => fold!(T, |best, value| max::<2>(best, split(rank(value, Pick::Max)))),
+                Pick::First => fold!(T, |kept, value| first::<3>(kept, present(value))),
+                Pick::Last => fold!(T, |kept, value| last::<3>(kept, present(value))),
+            },
+        }
+    }
+
+    /// How many words the state takes, and how two are merged.
+    pub(super) fn state(self, data_type: &Type) -> (usize, Merge) {
+        let is_wide = data_type.width() > Some(8);
+        match self {
+            Self::CheckedAdd if data_type.is_signed() => merge!(1, checked_add::<i64>),
+            Self::CheckedAdd => merge!(1, checked_add::<u64>),
+            Self::Add(1) => merge!(1, add),
+            Self::Add(2) => merge!(2, add),
+            Self::Add(_) => merge!(3, add),
+            Self::FloatAdd => merge!(1, float_add),
+            Self::CompensatedAdd => merge!(2, |sum, [other, lost]| {
+                sum[1] = (f64::from_bits(sum[1]) + f64::from_bits(lost)).to_bits();
+                compensated_add(sum, f64::from_bits(other))
+            }),
+            Self::Moments | Self::MergeMoments => merge!(3, merge_moments),
+            Self::Pick(Pick::Min | Pick::Max) if is_wide => merge!(2, max),
+            Self::Pick(Pick::Min | Pick::Max) => merge!(1, max),
+            Self::Pick(Pick::First) if is_wide => merge!(3, first),
+            Self::Pick(Pick::First) => merge!(2, first),
+            Self::Pick(Pick::Last) if is_wide => merge!(3, last),
+            Self::Pick(Pick::Last) => merge!(2, last),
+        }
+    }
+}
+
+/// The low words of a number, lowest first.
+#[inline(always)]
+fn split<const N: usize>(number: u128) -> [u64; N] {
+    std::array::from_fn(|at| number.unbounded_shr(64 * at as u32) as u64)
+}
+
+/// The number in up to two words.
+#[inline(always)]
+pub(super) fn join(words: &[u64]) -> u128 {
+    u128::from(words[0]) | words.get(1).map_or(0, |&high| u128::from(high) << 64)
+}
+
+/// An integer in `N` words, with its sign extended.
+#[inline(always)]
+fn extend<T: Number, const N: usize>(value: T) -> [u64; N] {
+    let mut words = split(value.integer() as u128);
+    if let Some(top) = words.get_mut(2) {
+        *top = if T::IS_SIGNED { (value.integer() >> 127) as u64 } else { 0 };
+    }
+    words
+}
+
+#[inline(always)]
+fn checked_add<T: Number>([sum]: &mut [u64; 1], [value]: [u64; 1]) -> bool {
+    let overflowed = match T::IS_SIGNED {
+        true => (*sum as i64).overflowing_add(value as i64).1,
+        false => sum.overflowing_add(value).1,
+    };
+    *sum = sum.wrapping_add(value);
+    overflowed
+}
+
+#[inline(always)]
+fn add<const N: usize>(sum: &mut [u64; N], value: [u64; N]) -> bool {
+    let mut carry = false;
+    sum.iter_mut().zip(value).for_each(|(sum, word)| (*sum, carry) = sum.carrying_add(word, carry));
+    false
+}
+
+#[inline(always)]
+fn float_add([sum]: &mut [u64; 1], [value]: [u64; 1]) -> bool {
+    *sum = (f64::from_bits(*sum) + f64::from_bits(value)).to_bits();
+    false
+}
+
+/// Knuth's two-sum finds the exact error of an addition, with no branch.
+#[inline(always)]
+fn compensated_add(state: &mut [u64; 2], value: f64) -> bool {
+    let [sum, lost] = state.map(f64::from_bits);
+    let total = sum + value;
+    let added = total - sum;
+    let error = (sum - (total - added)) + (value - added);
+    *state = [total, lost + error].map(f64::to_bits);
+    false
+}
+
+/// Welford's update, which stays accurate where the mean is far greater than the deviations.
+#[inline(always)]
+fn add_to_moments([count, mean, squares]: &mut [u64; 3], value: f64) -> bool {
+    *count += 1;
+    let deviation = value - f64::from_bits(*mean);
+    let new_mean = f64::from_bits(*mean) + deviation / *count as f64;
+    *squares = (f64::from_bits(*squares) + deviation * (value - new_mean)).to_bits();
+    *mean = new_mean.to_bits();
+    false
+}
+
+/// The formula of Chan, Golub and LeVeque.
+#[inline(always)]
+fn merge_moments(state: &mut [u64; 3], other: [u64; 3]) -> bool {
+    if state[0] == 0 || other[0] == 0 {
+        *state = if other[0] == 0 { *state } else { other };
+        return false;
+    }
+    let (count, overflowed) = state[0].overflowing_add(other[0]);
+    let ([_, mean, squares], [_, other_mean, other_squares]) =
+        (state.map(f64::from_bits), other.map(f64::from_bits));
+    let (deviation, share) = (other_mean - mean, other[0] as f64 / count as f64);
+    let squares = squares + other_squares + deviation * deviation * state[0] as f64 * share;
+    *state = [count, (mean + deviation * share).to_bits(), squares.to_bits()];
+    overflowed
+}
+
+fn merge_moment_columns(
+    words: &mut [u64],
+    width: usize,
+    targets: Targets<'_>,
+    batch: &Slice<'_, '_>,
+    first: usize,
+) -> Result<(), Overflow> {
+    let columns = [0, 1, 2].map(|at| batch.column(first + at));
+    let rows = (0..batch.rows.len()).map(|row| match columns[0].is_null(row) {
+        true => [0; 3],
+        false => columns.each_ref().map(|column| column.bits(row) as u64),
+    });
+    each(words, width, targets, rows, merge_moments)
+}
+
+/// Whether a rank is never zero, so that a state of zero says that it has no value.
+pub const fn ranks_from_one(width: usize) -> bool {
+    width < 8
+}
+
+/// An unsigned number that is greater for a value that `pick` prefers. So one operation serves for
+/// the least and the greatest of every type, and a new state, which is zero, loses to any value.
+#[inline(always)]
+fn rank<T: Number>(value: T, pick: Pick) -> u128 {
+    let (all, sign) = (u128::MAX >> (128 - 8 * T::SIZE), 1 << (8 * T::SIZE - 1));
+    let order = match value.bits() {
+        _ if T::IS_FLOAT && value.float().is_nan() => all,
+        bits if T::IS_FLOAT && bits & sign != 0 => bits ^ all,
+        bits if T::IS_FLOAT || T::IS_SIGNED => bits ^ sign,
+        bits => bits,
+    };
+    (if pick == Pick::Min { order ^ all } else { order }) + u128::from(ranks_from_one(T::SIZE))
+}
+
+/// The value that has a [`rank`].
+#[inline(always)]
+pub(super) fn unrank<T: Number>(rank: u128, pick: Pick) -> T {
+    let (all, sign) = (u128::MAX >> (128 - 8 * T::SIZE), 1 << (8 * T::SIZE - 1));
+    let rank = rank.wrapping_sub(ranks_from_one(T::SIZE).into());
+    match if pick == Pick::Min { rank ^ all } else { rank } {
+        order if T::IS_FLOAT && order == all => T::canonical(T::with_bits(all)),
+        order if T::IS_FLOAT && order & sign == 0 => T::with_bits(order ^ all),
+        order if T::IS_FLOAT || T::IS_SIGNED => T::with_bits(order ^ sign),
+        order => T::with_bits(order),
+    }
+}
+
+#[inline(always)]
+fn max<const N: usize>(best: &mut [u64; N], rank: [u64; N]) -> bool {
+    *best = split(join(best).max(join(&rank)));
+    false
+}
+
+#[inline(always)]
+fn present<T: Number, const N: usize>(value: T) -> [u64; N] {
+    let [low, high] = split(value.bits());
+    std::array::from_fn(|at| [1, low, high][at])
+}
+
+#[inline(always)]
+fn first<const N: usize>(kept: &mut [u64; N], other: [u64; N]) -> bool {
+    if kept[0] == 0 {
+        *kept = other;
+    }
+    false
+}
+
+#[inline(always)]
+fn last<const N: usize>(kept: &mut [u64; N], other: [u64; N]) -> bool {
+    if other[0] != 0 {
+        *kept = other;
+    }
+    false
+}

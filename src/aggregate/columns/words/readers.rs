@@ -1,0 +1,164 @@
+//! Turning the rows of words of some groups into an array of results or of partial states.
+
+use super::kernels::{Overflow, join, ranks_from_one, unrank};
+use crate::aggregate::{
+    Fixed,
+    columns::{
+        Array, Type,
+        data::{Number, with_number},
+        query::Pick,
+    },
+};
+
+/// Takes whole rows of words, and the width of a row.
+pub type Reader = Box<dyn Fn(&[u64], usize) -> Result<Array, Overflow> + Send + Sync>;
+
+/// A reader that gives each group what `read` makes of its row, where `None` is NULL.
+fn checked<T: Number>(
+    read: impl Fn(&[u64]) -> Result<Option<T>, Overflow> + Send + Sync + 'static,
+) -> Reader {
+    Box::new(move |words, width| {
+        let mut result = Ok(());
+        let values = words.chunks_exact(width).map(|row| {
+            read(row).unwrap_or_else(|overflow| {
+                result = Err(overflow);
+                None
+            })
+        });
+        let array = Array::of_numbers(values);
+        result.map(|()| array)
+    })
+}
+
+fn reader<T: Number>(read: impl Fn(&[u64]) -> Option<T> + Send + Sync + 'static) -> Reader {
+    checked(move |row| Ok(read(row)))
+}
+
+/// A count that is one word, less another.
+#[derive(Clone, Copy)]
+pub struct Counter {
+    pub count: usize,
+    pub less: Option<usize>,
+}
+
+impl Counter {
+    pub fn at(count: usize) -> Self {
+        Self { count, less: None }
+    }
+
+    #[inline(always)]
+    fn get(self, row: &[u64]) -> u64 {
+        row[self.count] - self.less.map_or(0, |less| row[less])
+    }
+
+    #[inline(always)]
+    fn any(self, row: &[u64]) -> bool {
+        self.get(row) > 0
+    }
+}
+
+pub fn count(counter: Counter) -> Reader {
+    reader(move |row| Some(counter.get(row)))
+}
+
+/// A sum of integers, in one to three words.
+#[derive(Clone, Copy)]
+pub struct Integer {
+    pub at: usize,
+    pub words: usize,
+    pub is_signed: bool,
+    pub rows: Counter,
+}
+
+impl Integer {
+    /// The low 128 bits, and the rest.
+    #[inline(always)]
+    fn get(self, row: &[u64]) -> (u128, i64) {
+        let words = &row[self.at..self.at + self.words];
+        let low = match words {
+            &[word] if self.is_signed => word as i64 as u128,
+            _ => join(words),
+        };
+        let sign = if self.is_signed { (low as i128 >> 127) as i64 } else { 0 };
+        (low, words.get(2).map_or(sign, |&high| high as i64))
+    }
+
+    fn float(self, row: &[u64]) -> f64 {
+        match self.get(row) {
+            (low, -1) if (low as i128) < 0 => low as i128 as f64,
+            (low, high) => high as f64 * 2f64.powi(128) + low as f64,
+        }
+    }
+
+    /// The sum in an integer type of 64 or 128 bits.
+    pub fn reader(self, data_type: &Type, wraps: bool) -> Reader {
+        match data_type {
+            Type::I64 => self.narrowed::<i64>(wraps),
+            Type::U64 => self.narrowed::<u64>(wraps),
+            Type::I128 => self.narrowed::<i128>(wraps),
+            _ => self.narrowed::<u128>(wraps),
+        }
+    }
+
+    fn narrowed<T: Number>(self, wraps: bool) -> Reader {
+        checked(move |row| {
+            let (low, high) = self.get(row);
+            let sum = T::with_bits(low);
+            let sign = if T::IS_SIGNED { (sum.integer() >> 127) as i64 } else { 0 };
+            let fits = sum.integer() as u128 == low && high == sign;
+            if fits || wraps { Ok(self.rows.any(row).then_some(sum)) } else { Err(Overflow) }
+        })
+    }
+
+    /// The bits above the low 128.
+    pub fn high(self) -> Reader {
+        reader(move |row| self.rows.any(row).then(|| self.get(row).1))
+    }
+
+    pub fn mean(self, count: Counter) -> Reader {
+        reader(move |row| count.any(row).then(|| self.float(row) / count.get(row) as f64))
+    }
+}
+
+/// The float in a word, which is NULL if `rows` counts none.
+pub fn float(at: usize, rows: Option<Counter>) -> Reader {
+    reader(move |row| rows.is_none_or(|rows| rows.any(row)).then(|| f64::from_bits(row[at])))
+}
+
+pub fn float_mean(at: usize, count: Counter) -> Reader {
+    reader(move |row| count.any(row).then(|| f64::from_bits(row[at]) / count.get(row) as f64))
+}
+
+/// What the roundings of a compensated sum lost, to which `add_sum` adds the sum.
+pub fn compensated(at: usize, rows: Counter, add_sum: bool) -> Reader {
+    reader(move |row| {
+        let [sum, lost] = [row[at], row[at + 1]].map(f64::from_bits);
+        // The error of an infinite sum is NaN, and is no part of it.
+        let lost = if lost.is_finite() { lost } else { 0.0 };
+        rows.any(row).then_some(if add_sum { sum + lost } else { lost })
+    })
+}
+
+pub fn variance(at: usize, lost: u64) -> Reader {
+    reader(move |row| {
+        (row[at] > lost).then(|| f64::from_bits(row[at + 2]) / (row[at] - lost) as f64)
+    })
+}
+
+/// Whether the state of `pick` cannot tell by itself that it has no value.
+pub fn needs_counter(pick: Pick, data_type: &Type) -> bool {
+    matches!(pick, Pick::Min | Pick::Max) && !data_type.width().is_some_and(ranks_from_one)
+}
+
+pub fn picked(at: usize, pick: Pick, data_type: &Type, rows: Option<Counter>) -> Reader {
+    let read = with_number!(data_type, T => reader(move |row| {
+        let words = T::SIZE.div_ceil(8);
+        let any = rows.map_or(row[at] != 0, |rows| rows.any(row));
+        any.then(|| match pick {
+            Pick::Min | Pick::Max => unrank::<T>(join(&row[at..][..words]), pick),
+            Pick::First | Pick::Last => T::with_bits(join(&row[at + 1..][..words])),
+        })
+    }), _ => unreachable!("words hold numbers"));
+    let is_bool = *data_type == Type::Bool;
+    Box::new(move |words, width| Ok(read(words, width)?.bools_if(is_bool)))
+}

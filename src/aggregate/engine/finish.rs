@@ -1,0 +1,189 @@
+//! Partitions in and groups out, one short step at a time.
+
+use std::ops::Range;
+
+use super::{Engine, Ingest, Remaining};
+use crate::aggregate::{
+    Error,
+    partitions::{Level, Partition, RecordBuffer, SharedPartitions},
+    policy::{self, OVERFLOWS_TO_GIVE_UP},
+    spill::READ_SIZE,
+    table::Table,
+};
+
+pub(super) enum Phase {
+    /// Taking the caller's rows.
+    Input,
+    /// Those rows, or a partition, have all been taken.
+    Ended,
+    /// Between partitions.
+    Next,
+    /// Aggregating a partition of the innermost level, of which so many bytes were read.
+    Read(Partition, u64),
+    /// Giving out the table's groups.
+    Output(Remaining),
+}
+
+pub enum Progress {
+    /// There are groups to [`take`](Engine::take).
+    Ready,
+    Working,
+    Done,
+}
+
+impl<T: Table> Engine<T> {
+    /// Ends the input if it is still open, and does one step of work.
+    #[inline]
+    pub fn advance(&mut self, spec: &T::Spec) -> Result<Progress, Error> {
+        match &self.phase {
+            Phase::Output(left) if !left.is_empty() => Ok(Progress::Ready),
+            _ => self.step(spec),
+        }
+    }
+
+    pub(super) fn step(&mut self, spec: &T::Spec) -> Result<Progress, Error> {
+        if self.store.in_debt {
+            self.store.settle(true)?;
+            return Ok(Progress::Working);
+        }
+        match self.phase {
+            _ if self.ingest.is_flushing() => self.ingest.flush_step(spec, &mut self.store)?,
+            Phase::Input | Phase::Ended => self.end_input()?,
+            Phase::Output(_) => {
+                self.ingest.clear_table(spec);
+                self.phase = Phase::Next;
+            }
+            Phase::Next if self.store.levels.is_empty() => return Ok(Progress::Done),
+            Phase::Next => self.next_partition(spec)?,
+            Phase::Read(..) => self.read(spec)?,
+        }
+        Ok(Progress::Working)
+    }
+
+    /// The table, and up to `most` of its finished groups. They stay until the next step.
+    #[inline]
+    pub fn take(&mut self, most: usize) -> Option<(&mut T, Range<usize>)> {
+        let Phase::Output(left) = &mut self.phase else { return None };
+        Some((self.ingest.table.as_mut()?, left.take(most)))
+    }
+
+    /// Puts back the last `groups` that were taken.
+    pub fn put_back(&mut self, groups: usize) {
+        if let Phase::Output(left) = &mut self.phase {
+            left.0.start -= groups;
+        }
+    }
+
+    /// After the last row, or the last record of a partition.
+    fn end_input(&mut self) -> Result<(), Error> {
+        let (groups, depth) = (self.ingest.groups(), self.store.levels.len());
+        self.phase = Phase::Ended;
+        if !self.ingest.has_partitions() && self.store.sealed.is_empty() {
+            if let Some(overflows) = self.overflows.last_mut() {
+                *overflows = (0, 0);
+            }
+            let turn = if depth == 0 && groups <= policy::SMALL_RESULT { 0 } else { self.turn };
+            let first = (groups as u64 * u64::from(turn)) >> 32;
+            self.phase = Phase::Output(Remaining::new(groups, first as usize));
+            return Ok(());
+        }
+        if groups > 0 {
+            return self.ingest.start_last_flush(&mut self.store, Remaining::new(groups, 0));
+        }
+        let mut sets = std::mem::take(&mut self.store.sealed);
+        sets.reserve_exact(1);
+        sets.extend(self.ingest.take_partitions().map(SharedPartitions::new));
+        let level = Level::new(sets)?;
+        if let Some(overflows) = self.overflows.last_mut() {
+            *overflows = (overflows.0 + 1, level.fanout);
+        }
+        self.enter(level);
+        Ok(())
+    }
+
+    /// Goes down to the partitions of `level`.
+    pub(super) fn enter(&mut self, level: std::sync::Arc<Level>) {
+        self.store.levels.push(level);
+        self.overflows.push((0, 0));
+        self.change_depth();
+    }
+
+    /// Each depth has its own hash, and so its own table.
+    fn change_depth(&mut self) {
+        self.ingest.table = None;
+        (self.ingest, self.phase) = (Ingest::new(&self.store), Phase::Next);
+    }
+
+    /// Starts on the next partition of the innermost level, or drops that level.
+    fn next_partition(&mut self, spec: &T::Spec) -> Result<(), Error> {
+        let level = self.store.levels.last().expect("there is a level");
+        let size = level.longest_record + READ_SIZE;
+        let Some(partition) = level.take(self.store.levels.len() == 1) else {
+            self.store.levels.pop();
+            self.overflows.pop();
+            self.change_depth();
+            return Ok(());
+        };
+        self.phase = Phase::Read(partition, 0);
+        self.prepare_buffer(spec, size)?;
+        match self.overflows.last() {
+            Some(&(OVERFLOWS_TO_GIVE_UP.., fanout)) if !self.has_few_groups() => {
+                self.ingest.partition_all(&mut self.store, fanout)
+            }
+            _ => {
+                self.ingest.plan_partition(&mut self.store);
+                Ok(())
+            }
+        }
+    }
+
+    /// Partitions with few groups differ too much for one to say whether the next will fit.
+    fn has_few_groups(&self) -> bool {
+        self.store.overflowed_groups < policy::MANY_GROUPS
+    }
+
+    pub(super) fn prepare_buffer(&mut self, spec: &T::Spec, size: usize) -> Result<(), Error> {
+        if self.buffer.as_ref().is_none_or(|buffer| buffer.size() < size) {
+            (self.buffer, self.ingest.table) = (None, None);
+            self.buffer = Some(self.allocate(spec, |memory| RecordBuffer::new(memory, size))?);
+        }
+        Ok(())
+    }
+
+    /// Reads a little of the partition, unless records are left from before, and feeds the table.
+    fn read(&mut self, spec: &T::Spec) -> Result<(), Error> {
+        let (Phase::Read(partition, read), Some(buffer)) = (&mut self.phase, &mut self.buffer)
+        else {
+            unreachable!("a partition was started");
+        };
+        if !buffer.has_records() {
+            let before = buffer.len();
+            if !partition.read(buffer)? {
+                self.phase = Phase::Ended;
+                return Ok(());
+            }
+            *read += (buffer.len() - before) as u64;
+            let level = self.store.levels.last().expect("the partition has a level");
+            let typical = level.bytes / level.fanout as u64;
+            self.ingest.tables_needed = Some(typical.div_ceil((*read).max(1)));
+        }
+        if !buffer.has_records() {
+            return Ok(());
+        }
+        buffer.consume(|records| self.ingest.feed_some(spec, &mut self.store, records))
+    }
+
+    /// Turns a large result that never left its table into partitions, so that it can be spilled.
+    pub(super) fn give_up_output(&mut self, spec: &T::Spec) -> Result<(), Error> {
+        if let Phase::Output(left) = &self.phase
+            && self.store.levels.is_empty()
+            && self.ingest.groups() > policy::SMALL_RESULT
+            && T::can_pass(spec)
+        {
+            let left = left.clone();
+            self.phase = Phase::Ended;
+            self.ingest.start_last_flush(&mut self.store, left)?;
+        }
+        Ok(())
+    }
+}

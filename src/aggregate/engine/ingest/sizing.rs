@@ -1,0 +1,231 @@
+//! How much memory the table gets, and what happens when it takes no more.
+
+use super::{Bypass, Ingest};
+use crate::{
+    OutOfMemory,
+    aggregate::{
+        Error,
+        engine::{Remaining, Store},
+        policy::{self, FullTable, Growth, Outflow},
+        table::{Full, Memory, Table},
+    },
+};
+
+fn row_too_large(size: usize, limit: usize) -> Error {
+    Error::RowTooLarge { size, limit }
+}
+
+fn group_too_large(size: usize, limit: usize) -> Error {
+    Error::GroupTooLarge { size, limit }
+}
+
+impl<T: Table> Ingest<T> {
+    /// What the table's account holds beside the table.
+    fn buffers(&self, store: &Store) -> usize {
+        store.budget.table.account.used().saturating_sub(self.table.as_ref().map_or(0, T::held))
+    }
+
+    /// Sets the limits of the engine's accounts by the table's allowance.
+    pub fn apply(&self, store: &Store) {
+        let merges = self.out.as_ref().is_some_and(|out| self.merger.may_run(out));
+        let merging = if merges { policy::merge_reserve(store.budget.total()) } else { 0 };
+        store.budget.divide(self.growth.allowance.saturating_add(self.buffers(store)), merging);
+    }
+
+    /// Gives the table, which is empty, a new allowance. It is dropped if it holds more.
+    fn allow(&mut self, store: &Store, allowance: usize) {
+        self.growth.allowance = allowance.max(policy::MIN_ALLOWANCE);
+        self.table.take_if(|table| table.held() > self.growth.allowance);
+        self.apply(store);
+    }
+
+    /// Plans for a small table in front of the partitions, and leaves the rest to their pages.
+    pub fn plan_front(&mut self, store: &mut Store) {
+        store.budget.recover();
+        let total = store.budget.total();
+        match self.out {
+            Some(_) => self.allow(store, policy::front_allowance(total)),
+            None => self.allow(store, policy::first_allowance(total)),
+        }
+    }
+
+    /// Plans for a table that takes a whole partition.
+    pub fn plan_partition(&mut self, store: &mut Store) {
+        store.budget.recover();
+        self.allow(store, self.partition_allowance(store));
+    }
+
+    fn partition_allowance(&self, store: &Store) -> usize {
+        policy::partition_allowance(store.budget.total().saturating_sub(self.buffers(store)))
+    }
+
+    fn outflow(&self, store: &Store) -> Outflow {
+        match &self.out {
+            _ if store.disk.bytes_written > 0 => Outflow::Disk,
+            None if store.sealed.is_empty() => Outflow::Nowhere,
+            _ => Outflow::Pages(store.budget.pages.account.used()),
+        }
+    }
+
+    fn largest_table(&self, spec: &T::Spec, store: &Store) -> usize {
+        let (total, outflow) = (store.budget.total(), self.outflow(store));
+        policy::largest_table(total, outflow, self.overflowed, T::can_pass(spec))
+    }
+
+    /// Goes back to a table for all rows, if it can hold the `keys` that the pages proved to have.
+    pub(super) fn make_room_for(&mut self, keys: usize, spec: &T::Spec, store: &Store) {
+        let growth = policy::room_for(keys, self.group_size, self.largest_table(spec, store));
+        if let Some(growth) = growth.filter(|growth| growth.allowance > self.growth.allowance) {
+            (self.growth, self.bypass) = (growth, Bypass::default());
+            self.apply(store);
+        }
+    }
+
+    pub(super) fn measure(&mut self) {
+        if let Some(table) = self.table.as_ref().filter(|table| table.len() > 0) {
+            self.group_size = table.group_size();
+        }
+    }
+
+    #[cold]
+    pub(super) fn open_table(&mut self, spec: &T::Spec, store: &mut Store) -> Result<(), Error> {
+        let hasher = self.hasher.clone();
+        let table = self.allocate(spec, store, |memory| T::new(spec, memory, hasher.clone()))?;
+        self.table = Some(table);
+        Ok(())
+    }
+
+    /// Allocates from the table's account, and flushes or spills to make room if need be.
+    #[cold]
+    pub fn allocate<R>(
+        &mut self,
+        spec: &T::Spec,
+        store: &mut Store,
+        make: impl Fn(&Memory) -> Result<R, OutOfMemory>,
+    ) -> Result<R, Error> {
+        loop {
+            let refusal = match make(&store.budget.table) {
+                Ok(made) => {
+                    self.apply(store);
+                    return Ok(made);
+                }
+                Err(refusal) => refusal,
+            };
+            if self.find_memory(store, self.widened(store, &refusal), true)? {
+                continue;
+            }
+            if self.table.is_none() {
+                return Err(store.budget.too_large(refusal, row_too_large));
+            }
+            self.flush(spec, store)?;
+        }
+    }
+
+    /// Gives the table room for more groups. False if its allowance does not permit that.
+    pub(super) fn enlarge(&mut self) -> Result<bool, OutOfMemory> {
+        self.measure();
+        let table = self.table.as_mut().expect("a table is full");
+        table.enlarge(self.group_size, self.growth)
+    }
+
+    /// Does what it takes for the next row to be accepted, or to be refused for good.
+    #[cold]
+    pub(super) fn make_room(
+        &mut self,
+        spec: &T::Spec,
+        store: &mut Store,
+        full: Full,
+    ) -> Result<(), Error> {
+        let all = Remaining::new(self.groups(), 0);
+        let (refusal, state_grew) = match full {
+            Full::Failed(error) => return Err(*error),
+            Full::Crowded => return self.start_flush(store, all),
+            Full::Groups if self.groups() >= policy::MAX_GROUPS => {
+                return self.start_flush(store, all);
+            }
+            Full::Groups => match self.enlarge() {
+                Ok(true) => return Ok(()),
+                refused => (refused.err(), false),
+            },
+            Full::Refused(refusal) => (Some(refusal), false),
+            Full::Outgrown(refusal) => (Some(refusal), true),
+        };
+        self.measure();
+        let table = self.table.as_mut().expect("a table is full");
+        let (tally, minimal) = (*table.tally(), table.capacity() <= policy::MIN_GROUPS);
+        let last_group = self.is_whole_partition() && self.groups() == 1 && state_grew;
+
+        let growth = match &refusal {
+            Some(refusal) if tally.rows == 0 || last_group => self.widened(store, refusal),
+            _ if self.is_whole_partition() => {
+                let allowance = self.partition_allowance(store).max(self.growth.allowance);
+                Some(Growth { allowance, ..self.growth })
+            }
+            Some(refusal) if !store.budget.table_refused(refusal) => None,
+            _ if self.depth > 0 => None,
+            _ => self.grown(spec, store, tally.keys(), state_grew),
+        };
+        if self.find_memory(store, growth, tally.rows == 0 || self.is_whole_partition())? {
+            return Ok(());
+        }
+
+        match refusal {
+            Some(refusal) if last_group && minimal => {
+                return Err(store.budget.too_large(refusal, group_too_large));
+            }
+            Some(refusal) if tally.rows == 0 && self.stuck => {
+                return Err(store.budget.too_large(refusal, row_too_large));
+            }
+            _ => self.stuck = tally.rows == 0,
+        }
+        self.start_flush(store, all)
+    }
+
+    /// The allowance of a table that takes the caller's rows, if it should be larger.
+    fn grown(
+        &mut self,
+        spec: &T::Spec,
+        store: &Store,
+        keys: Option<usize>,
+        state_grew: bool,
+    ) -> Option<Growth> {
+        let (largest, total) = (self.largest_table(spec, store), store.budget.total());
+        let (groups, group_size, allowance) =
+            (self.groups(), self.group_size, self.growth.allowance);
+        let can_pass = T::can_pass(spec);
+        let table = FullTable { groups, group_size, allowance, keys, state_grew, can_pass };
+        self.overflowed |= allowance >= largest;
+        policy::grow(table, largest).or_else(|| {
+            let tries = policy::tries_large_table(store.disk.bytes_written, total, self.tries);
+            self.tries += u32::from(tries);
+            (tries && allowance < largest).then_some(Growth { allowance: largest, expected: 0 })
+        })
+    }
+
+    /// An allowance with room for what was refused, which nothing else can stand in for.
+    fn widened(&self, store: &Store, refusal: &OutOfMemory) -> Option<Growth> {
+        let more = refusal.requested().max(self.growth.allowance / 2);
+        let allowance = self.growth.allowance.saturating_add(more).min(store.budget.limit());
+        store.budget.table_refused(refusal).then_some(Growth { allowance, ..self.growth })
+    }
+
+    /// Adopts `growth`, and moves a step's worth of pages to disk if they are in the table's way or
+    /// the need is `urgent`. Returns whether it is worth trying again.
+    fn find_memory(
+        &mut self,
+        store: &mut Store,
+        growth: Option<Growth>,
+        urgent: bool,
+    ) -> Result<bool, Error> {
+        let limit = store.budget.table_limit();
+        let raised = growth.is_some_and(|growth| growth.allowance > self.growth.allowance);
+        self.growth = growth.unwrap_or(self.growth);
+        self.apply(store);
+        if raised || store.budget.table_limit() > limit {
+            return Ok(true);
+        }
+        let evicted = (urgent || limit < self.growth.allowance) && self.evict(store)?;
+        self.apply(store);
+        Ok(evicted)
+    }
+}

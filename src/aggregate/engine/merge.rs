@@ -1,0 +1,224 @@
+//! Merging the records in the pages, so that memory follows the groups and not the rows.
+//!
+//! A round takes the partitions in turn through a small table, and puts the groups in place of the
+//! records. The first few partitions are a sample of the rest: if they do not shrink, the round ends
+//! there. It runs a little at a time, while rows go on arriving, and only until the first spill.
+
+use super::Store;
+use crate::aggregate::{
+    Error,
+    partitions::{PageCursor, Partitions, RecordBuffer, Writer},
+    policy::{self, Growth, Resident},
+    table::{Full, KeyHasher, Table},
+};
+
+/// A round is judged once it has seen this fraction of the bytes.
+const SAMPLE: u64 = 128;
+
+pub(super) struct Merger<T> {
+    /// How many bytes the partitions have when the next round starts.
+    due: u64,
+    /// The partition that is merged next.
+    next: usize,
+    round: Option<Box<Round<T>>>,
+}
+
+struct Round<T> {
+    /// How many partitions are left.
+    left: usize,
+    /// The bytes that the others had, and now have.
+    before: usize,
+    after: usize,
+    groups: usize,
+    table: Option<T>,
+    buffer: Option<RecordBuffer>,
+    cursor: PageCursor,
+}
+
+/// How far one partition has come.
+enum Outcome {
+    /// So many more records are in the table, and there are more pages.
+    Read(usize),
+    Merged(usize),
+    TooLarge,
+}
+
+const NEVER: u64 = u64::MAX;
+
+impl<T: Table> Merger<T> {
+    pub(super) fn new() -> Self {
+        Self { due: 0, next: 0, round: None }
+    }
+
+    pub(super) fn stop(&mut self) {
+        (self.due, self.round) = (NEVER, None);
+    }
+
+    pub(super) fn may_run(&self, out: &Partitions) -> bool {
+        self.due != NEVER && !out.has_spilled()
+    }
+
+    #[inline]
+    pub(super) fn is_active(&self) -> bool {
+        self.round.is_some()
+    }
+
+    #[inline]
+    pub(super) fn is_due(&self, out: &Partitions) -> bool {
+        self.is_active() || out.bytes >= self.due
+    }
+
+    /// How many more bytes may be written before [`run`](Self::run) should be called.
+    pub(super) fn until_due(&self, out: &Partitions) -> u64 {
+        if self.is_active() {
+            policy::MERGED_AT_ONCE as u64
+        } else {
+            self.due.saturating_sub(out.bytes)
+        }
+    }
+
+    /// Does the work that `rows` of input pay for. When a round has merged every partition, returns
+    /// how many groups they have.
+    pub(super) fn run(
+        &mut self,
+        spec: &T::Spec,
+        store: &mut Store,
+        out: &mut Partitions,
+        hasher: &KeyHasher,
+        rows: usize,
+    ) -> Result<Option<usize>, Error> {
+        let total = store.budget.total();
+        if self.due == 0 {
+            // So far the pages hold one table, which has no key twice.
+            self.schedule(store, out, true);
+            return Ok(None);
+        }
+        let at_once = out.bytes <= policy::MERGED_AT_ONCE as u64;
+        let mut credit = if at_once { usize::MAX } else { rows * policy::MERGES_PER_ROW };
+        loop {
+            if out.has_spilled() || policy::merge_reserve(total) == 0 {
+                self.stop();
+                return Ok(None);
+            }
+            let round = self.round.get_or_insert_with(|| Round::new(out.fanout));
+            if credit == 0 {
+                return Ok(None);
+            }
+            let outcome = round.step(spec, store, out, hasher, self.next)?;
+            if let Outcome::Read(records) | Outcome::Merged(records) = outcome {
+                credit = credit.saturating_sub(records);
+            }
+            if let Outcome::Read(_) = outcome {
+                continue;
+            }
+            (self.next, round.left) = ((self.next + 1) % out.fanout, round.left - 1);
+            let judged = round.left == 0 || round.before as u64 >= out.bytes / SAMPLE;
+            // The round is judged by how things stood when it began.
+            let gained = round.before.saturating_sub(round.after);
+            let Resident { bytes, room } = resident(store, out);
+            let began = Resident { bytes: bytes + gained, room: room.saturating_sub(gained) };
+            let pays = policy::merging_pays(round.before, round.after, began, total);
+            if judged && (!pays || round.left == 0) {
+                let groups = round.groups;
+                self.schedule(store, out, pays);
+                return Ok(pays.then_some(groups));
+            }
+        }
+    }
+
+    fn schedule(&mut self, store: &Store, out: &Partitions, merged: bool) {
+        self.round = None;
+        let interval = policy::merge_interval(resident(store, out), merged, store.budget.total());
+        self.due = out.bytes.saturating_add(interval as u64).min(NEVER - 1);
+    }
+}
+
+/// The pages must keep room for their partly filled ends, and for a flush of the table.
+fn resident(store: &Store, out: &Partitions) -> Resident {
+    let usable = store.budget.pages_limit() / 16 * 15;
+    let kept = out.resident().saturating_add(store.budget.table_limit() / 2);
+    Resident { bytes: out.bytes as usize, room: usable.saturating_sub(kept) }
+}
+
+impl<T: Table> Round<T> {
+    fn new(left: usize) -> Box<Self> {
+        let cursor = PageCursor::default();
+        Box::new(Self { left, before: 0, after: 0, groups: 0, table: None, buffer: None, cursor })
+    }
+
+    /// Merges the next page of a partition, and after its last replaces them all.
+    fn step(
+        &mut self,
+        spec: &T::Spec,
+        store: &mut Store,
+        out: &mut Partitions,
+        hasher: &KeyHasher,
+        partition: usize,
+    ) -> Result<Outcome, Error> {
+        let data_in = |out: &Partitions| out.pages.as_ref().map_or(0, |all| all.data_in(partition));
+        let before = data_in(out);
+        if before == 0 {
+            return Ok(Outcome::Merged(0));
+        }
+        let outcome = match self.read(spec, store, out, hasher, partition) {
+            Ok(Outcome::Read(records)) => return Ok(Outcome::Read(records)),
+            Ok(outcome) => outcome,
+            Err(Full::Failed(error)) => return Err(*error),
+            Err(_) => Outcome::TooLarge,
+        };
+        self.cursor = PageCursor::default();
+        if let (Outcome::Merged(_), Some(mut table)) = (&outcome, self.table.take()) {
+            let groups = table.len();
+            if table.tally().rows > (groups + groups / 32) as u64 {
+                out.pages.as_mut().expect("a page was read").clear(partition, None);
+                out.bytes -= before as u64;
+                let mut writer = Writer::new(out, store);
+                table.save(spec, 0..groups, &mut writer)?;
+                writer.finish()?;
+            }
+            self.groups += groups;
+            self.table = table.cleared(spec);
+        } else {
+            self.buffer = None;
+        }
+        self.before += before;
+        self.after += data_in(out);
+        Ok(outcome)
+    }
+
+    /// Merges a page into the table, and leaves it where it is.
+    fn read(
+        &mut self,
+        spec: &T::Spec,
+        store: &Store,
+        out: &Partitions,
+        hasher: &KeyHasher,
+        partition: usize,
+    ) -> Result<Outcome, Full> {
+        let (memory, pages) = (&store.budget.merging, out.pages.as_ref().expect("it has data"));
+        let buffer = match &mut self.buffer {
+            Some(buffer) => buffer,
+            none => none.insert(RecordBuffer::new(memory, out.longest_record + pages.size())?),
+        };
+        let table = match &mut self.table {
+            Some(table) => table,
+            none => none.insert(T::new(spec, memory, hasher.clone())?),
+        };
+        let (data, is_last) = pages.peek(partition, &mut self.cursor);
+        if buffer.len() + data.len() > buffer.size() {
+            return Ok(Outcome::TooLarge);
+        }
+        buffer.push(data)?;
+
+        let before = table.tally().rows;
+        while let Err(full) = buffer.consume(|records| table.merge(spec, records)) {
+            let allowance = table.held().saturating_add(memory.account.available());
+            let growth = Growth { allowance, expected: 0 };
+            if !matches!(full, Full::Groups) || !table.enlarge(table.group_size(), growth)? {
+                return Err(full);
+            }
+        }
+        let records = (table.tally().rows - before) as usize;
+        Ok(if is_last { Outcome::Merged(records) } else { Outcome::Read(records) })
+    }
+}

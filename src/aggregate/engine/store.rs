@@ -1,0 +1,88 @@
+//! What all of an engine's work draws on: its memory, its file, and its complete partitions.
+
+use std::sync::Arc;
+
+use super::budget::Budget;
+use crate::aggregate::{
+    Error,
+    partitions::{Level, SharedPartitions},
+    spill::Disk,
+};
+
+pub struct Store {
+    pub budget: Budget,
+    pub disk: Disk,
+    pub seed: u64,
+    /// The input up to the latest `combine`, until the input ends.
+    pub sealed: Vec<SharedPartitions>,
+    /// The levels that are complete and not yet all read, outermost first.
+    pub levels: Vec<Arc<Level>>,
+    /// Whether an operator that was combined into this one may still be paying for its pages.
+    pub in_debt: bool,
+    /// The most times that any row was partitioned.
+    pub deepest: usize,
+    /// The bytes that were flushed from tables.
+    pub flushed: u64,
+    /// How many groups the table had that last had to start partitions.
+    pub overflowed_groups: usize,
+}
+
+impl Store {
+    pub fn new(budget: Budget, disk: Disk, seed: u64) -> Self {
+        let (sealed, levels) = (Vec::new(), Vec::new());
+        Self {
+            budget,
+            disk,
+            seed,
+            sealed,
+            levels,
+            in_debt: false,
+            deepest: 0,
+            flushed: 0,
+            overflowed_groups: 0,
+        }
+    }
+
+    fn sets(&self) -> impl Iterator<Item = &SharedPartitions> {
+        self.sealed.iter().chain(self.levels.iter().flat_map(|level| &level.sets))
+    }
+
+    /// Moves a step's worth of the oldest pages to disk. False if there are none.
+    pub fn evict(&mut self) -> Result<bool, Error> {
+        for set in self.sealed.iter().chain(self.levels.iter().flat_map(|level| &level.sets)) {
+            if set.lock()?.evict(&mut self.disk)? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    pub fn has_pages(&self) -> bool {
+        self.sets().any(|set| set.lock().is_ok_and(|partitions| partitions.pages.is_some()))
+    }
+
+    /// Takes over the charge for the pages of other operators. If there is no room for some, moves
+    /// a step's worth of those to disk, provided that it `may_write`.
+    #[cold]
+    pub fn settle(&mut self, may_write: bool) -> Result<(), Error> {
+        let outermost = self.levels.first().map_or(&self.sealed, |level| &level.sets);
+        for set in outermost {
+            let mut partitions = set.lock()?;
+            let account = &self.budget.pages.account;
+            if partitions.pages.as_ref().is_some_and(|pages| !pages.move_charge_to(account)) {
+                self.in_debt = true;
+                if may_write {
+                    partitions.evict(&mut self.disk)?;
+                }
+                return Ok(());
+            }
+        }
+        self.in_debt = false;
+        Ok(())
+    }
+
+    /// A count that grows with the bytes flushed and written, by which a long step is noticed.
+    pub fn work(&self) -> u64 {
+        self.flushed + self.disk.bytes_written
+    }
+}

@@ -1,0 +1,57 @@
+//! A context whose charge can move to another account, as pages do when operators are combined.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use crate::{Account, Budget, Limit, OutOfMemory, Reservation, Shared, aggregate::table::Memory};
+
+/// The context has an account of its own, which draws on this reservation.
+struct Host(Mutex<(Reservation, Option<OutOfMemory>)>);
+
+impl Host {
+    fn lock(&self) -> MutexGuard<'_, (Reservation, Option<OutOfMemory>)> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Budget for Host {
+    fn try_grow(&self, bytes: usize) -> bool {
+        let (reservation, refusal) = &mut *self.lock();
+        *refusal = reservation.try_grow(bytes).err();
+        refusal.is_none()
+    }
+
+    fn force_grow(&self, bytes: usize) {
+        self.lock().0.force_grow(bytes);
+    }
+
+    fn shrink(&self, bytes: usize) {
+        self.lock().0.shrink(bytes);
+    }
+}
+
+pub(super) struct Charge(Arc<Host>);
+
+impl Charge {
+    /// Makes a context that is charged to `memory` at first.
+    pub(super) fn with_context(memory: &Memory) -> Result<(Self, Shared), OutOfMemory> {
+        let charge = Self(Arc::new(Host(Mutex::new((memory.account.reservation(), None)))));
+        let account = Account::drawing_on("pages", Limit::NONE, charge.0.clone());
+        match memory.with_account(account).root("pages") {
+            Ok(root) => Ok((charge, root.into_shared())),
+            Err(refusal) => Err(charge.cause_of(refusal)),
+        }
+    }
+
+    /// The refusal by the account that pays, if that is what the context's `refusal` passes on.
+    pub(super) fn cause_of(&self, refusal: OutOfMemory) -> OutOfMemory {
+        self.0.lock().1.take().unwrap_or(refusal)
+    }
+
+    /// Whether `account` now pays. It is not asked for more than it has, which would make its
+    /// ancestors ask others to spill.
+    pub(super) fn move_to(&self, account: &Account) -> bool {
+        let reservation = &mut self.0.lock().0;
+        reservation.account() == account
+            || (reservation.size() <= account.available() && reservation.move_to(account).is_ok())
+    }
+}

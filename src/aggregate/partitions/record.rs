@@ -1,0 +1,136 @@
+//! The form that rows and states take in partitions.
+//!
+//! A record is a framed key and then pieces, each after a [`Header`].
+
+use crate::aggregate::codec::{Codec, Encode, Varint};
+
+/// A piece's length plus one, or zero for no piece; and in the lowest bit, whether another follows.
+#[derive(Clone, Copy)]
+pub struct Header(usize);
+
+impl Header {
+    pub(super) const KEY_ONLY: Self = Self(0);
+    pub(super) const MORE: u8 = 1;
+
+    #[inline(always)]
+    pub fn of_piece(size: usize) -> Self {
+        Self((size + 1) << 1)
+    }
+
+    #[inline(always)]
+    pub fn encoded(self) -> Varint {
+        Varint(self.0)
+    }
+}
+
+/// The record of a framed key and one piece.
+#[inline(always)]
+pub fn record(key: impl Encode, piece: impl Encode) -> impl Encode {
+    (key, (Header::of_piece(piece.size()).encoded(), piece))
+}
+
+/// The record of a framed key with no piece, which makes sure that the key has a group.
+pub fn key_only(key: impl Encode) -> impl Encode {
+    (key, Header::KEY_ONLY.encoded())
+}
+
+/// The piece after a header, if it has one, and whether the record goes on.
+type Piece<'a> = (Option<&'a [u8]>, bool);
+
+/// Takes a header and its piece from the front of `bytes`, unless they end first.
+#[inline(always)]
+fn split_piece(bytes: &[u8]) -> Option<(Piece<'_>, &[u8])> {
+    let (header, rest) = Varint::split(bytes)?;
+    let Some(size) = (header >> 1).checked_sub(1) else { return Some(((None, false), rest)) };
+    let (piece, rest) = rest.split_at_checked(size)?;
+    Some(((Some(piece), header & usize::from(Header::MORE) != 0), rest))
+}
+
+pub struct Record<'a, C: Codec> {
+    pub key: C::Raw<'a>,
+    /// The first piece that is still to be merged.
+    pub piece: Option<&'a [u8]>,
+    /// The later pieces, with their headers.
+    later: &'a [u8],
+    /// The bytes that follow the record.
+    pub after: &'a [u8],
+}
+
+impl<'a, C: Codec> Record<'a, C> {
+    /// The record at the front of `bytes`, unless they end first.
+    #[inline(always)]
+    pub fn parse(bytes: &'a [u8]) -> Option<Self> {
+        let (key, body) = C::split(bytes)?;
+        let ((piece, mut more), later) = split_piece(body)?;
+        let mut after = later;
+        while more {
+            ((_, more), after) = split_piece(after)?;
+        }
+        Some(Self { key, piece, later: &later[..later.len() - after.len()], after })
+    }
+
+    /// Goes on to the next piece.
+    #[inline(always)]
+    pub fn advance(&mut self) {
+        if self.later.is_empty() {
+            self.piece = None;
+        } else {
+            ((self.piece, _), self.later) = split_piece(self.later).unwrap_or_default();
+        }
+    }
+}
+
+/// Records that are still to be merged, of which the last may be cut short.
+#[derive(Clone, Copy)]
+pub struct Records<'a> {
+    bytes: &'a [u8],
+    /// How many pieces of the first record were merged before a table was refused memory.
+    merged: usize,
+    exhausted: bool,
+}
+
+impl<'a> Records<'a> {
+    pub fn new(bytes: &'a [u8]) -> Self {
+        Self::resume(bytes, 0)
+    }
+
+    pub(super) fn resume(bytes: &'a [u8], merged: usize) -> Self {
+        Self { bytes, merged, exhausted: false }
+    }
+
+    /// The bytes that are left, and how many pieces of their first record are merged.
+    #[inline(always)]
+    pub fn rest(&self) -> (&'a [u8], usize) {
+        (self.bytes, self.merged)
+    }
+
+    /// Whether [`first`](Self::first) has found no whole record.
+    pub fn is_exhausted(&self) -> bool {
+        self.exhausted
+    }
+
+    #[inline(always)]
+    pub fn first<C: Codec>(&mut self) -> Option<Record<'a, C>> {
+        let Some(mut record) = Record::parse(self.bytes) else {
+            self.exhausted = true;
+            return None;
+        };
+        if self.merged > 0 {
+            std::hint::cold_path();
+            (0..self.merged).for_each(|_| record.advance());
+        }
+        Some(record)
+    }
+
+    /// Marks a piece of the first record as merged.
+    #[inline(always)]
+    pub fn take_piece(&mut self) {
+        self.merged += 1;
+    }
+
+    /// Takes the first record out.
+    #[inline(always)]
+    pub fn take<C: Codec>(&mut self, record: &Record<'a, C>) {
+        (self.bytes, self.merged) = (record.after, 0);
+    }
+}

@@ -1,0 +1,234 @@
+//! Writing records to partitions, and spilling when the pages run out.
+
+use super::{Pages, Partitions, Records, SHORT_RECORD, record::Header};
+use crate::aggregate::{
+    Error, Sink,
+    codec::Encode,
+    engine::Store,
+    function::Put,
+    policy::{self, MIN_PAGE},
+    table::{KeyCodec, KeyHasher},
+};
+
+pub struct Writer<'a> {
+    partitions: &'a mut Partitions,
+    store: &'a mut Store,
+    /// How far the top byte of a hash is shifted to give a partition.
+    shift: u32,
+    /// Why a write failed. A [`Put`] has no way to tell the aggregate that is saving.
+    error: Option<Error>,
+}
+
+impl<'a> Writer<'a> {
+    #[inline]
+    pub fn new(partitions: &'a mut Partitions, store: &'a mut Store) -> Self {
+        Self { shift: 8 - partitions.fanout.ilog2(), partitions, store, error: None }
+    }
+
+    /// Tells whether every write succeeded.
+    #[inline]
+    pub fn finish(self) -> Result<(), Error> {
+        self.error.map_or(Ok(()), Err)
+    }
+
+    #[inline(always)]
+    fn partition(&self, hash: u64) -> usize {
+        (hash >> 56) as usize >> self.shift
+    }
+
+    /// Writes the pieces that `save` gives under the framed `key`.
+    #[inline(always)]
+    pub fn write<K: Encode>(
+        &mut self,
+        key: K,
+        hash: u64,
+        save: impl FnOnce(&mut RecordWriter<'_, 'a, K>),
+    ) {
+        let partition = self.partition(hash);
+        let mut record = RecordWriter { out: self, partition, key, open: None, written: false };
+        save(&mut record);
+        if !record.written {
+            record.start(Header::KEY_ONLY, &[][..]);
+        }
+    }
+
+    /// Writes a record of at most `N` bytes, which `build` puts at the front of the room that it is
+    /// given, returning its length. Loads and stores of a fixed size are far quicker than copies.
+    #[inline(always)]
+    pub fn write_built<const N: usize>(
+        &mut self,
+        hash: u64,
+        build: impl FnOnce(&mut [u8; N]) -> usize,
+    ) {
+        const { assert!(N <= SHORT_RECORD) };
+        let partition = self.partition(hash);
+        if let Some((page, filled)) = self.partitions.pages.as_mut().and_then(|p| p.tail(partition))
+            && let Some(room) = page.get_mut(*filled..).and_then(<[u8]>::first_chunk_mut)
+        {
+            let size = build(room);
+            *filled += size;
+            self.partitions.bytes += size as u64;
+        } else {
+            let mut room = [0; N];
+            let size = build(&mut room);
+            self.write_across(partition, &room[..size]);
+        }
+    }
+
+    /// Copies up to `most` records to their partitions, and returns how many.
+    #[inline]
+    pub fn route<C: KeyCodec>(
+        &mut self,
+        records: &mut Records<'_>,
+        hasher: &KeyHasher,
+        most: usize,
+    ) -> usize {
+        let (mut left, mut count) = (*records, 0);
+        while count < most
+            && let Some(mut record) = left.first::<C>()
+        {
+            let ((bytes, merged), hash) = (left.rest(), hasher.hash::<C>(C::probe(record.key)));
+            let size = bytes.len() - record.after.len();
+            if merged > 0 {
+                self.write(C::framed(record.key), hash, |out| {
+                    while let Some(piece) = record.piece {
+                        out.write(piece);
+                        record.advance();
+                    }
+                });
+            } else if let Some(padded) = bytes.first_chunk::<32>().filter(|_| size <= 32) {
+                self.write_built(hash, |room| {
+                    *room = *padded;
+                    size
+                });
+            } else {
+                self.write_whole(self.partition(hash), &bytes[..size]);
+            }
+            left.take(&record);
+            count += 1;
+        }
+        *records = left;
+        count
+    }
+
+    /// Writes a record, and returns where it starts if it is short and all in the last page.
+    #[inline(always)]
+    fn write_whole(&mut self, partition: usize, record: impl Encode) -> Option<usize> {
+        let size = record.size();
+        if size <= SHORT_RECORD
+            && let Some((page, start)) = self.extend(partition, size)
+        {
+            record.copy_to(&mut page[start..]);
+            return Some(start);
+        }
+        self.write_across(partition, record);
+        None
+    }
+
+    /// Extends a partition by `size` bytes if its last page has room for them. Returns that page up
+    /// to the end of the new bytes, and where they start.
+    #[inline(always)]
+    fn extend(&mut self, partition: usize, size: usize) -> Option<(&mut [u8], usize)> {
+        let (page, filled) = self.partitions.pages.as_mut()?.tail(partition)?;
+        let (start, page) = (*filled, page.get_mut(..*filled + size)?);
+        *filled += size;
+        self.partitions.bytes += size as u64;
+        Some((page, start))
+    }
+
+    /// Writes a record that may cross pages.
+    #[inline(never)]
+    fn write_across(&mut self, partition: usize, record: impl Encode) {
+        let size = record.size();
+        if size > SHORT_RECORD {
+            // A longer record could not be read back and merged.
+            let limit = self.store.budget.own_limit();
+            if size > limit / 4 {
+                self.error.get_or_insert(Error::RowTooLarge { size, limit });
+            }
+            self.partitions.longest_record = self.partitions.longest_record.max(size);
+        }
+        self.partitions.bytes += size as u64;
+        record.encode(&mut |bytes| self.append(partition, bytes));
+    }
+
+    fn append(&mut self, partition: usize, mut bytes: &[u8]) {
+        while self.error.is_none() {
+            if let Some(pages) = &mut self.partitions.pages {
+                bytes = pages.write(partition, bytes);
+            }
+            if bytes.is_empty() {
+                return;
+            }
+            self.error = self.add_page(partition).err();
+        }
+    }
+
+    /// Gives a partition room for more bytes, by writing others to disk if need be.
+    fn add_page(&mut self, partition: usize) -> Result<(), Error> {
+        let Self { partitions, store, .. } = self;
+        let (fanout, memory) = (partitions.fanout, store.budget.pages.clone());
+        let size_for = |bytes| policy::page_size(bytes, fanout);
+        let mut size = size_for(memory.account.used().saturating_add(memory.account.available()));
+        loop {
+            let added = match &mut partitions.pages {
+                Some(pages) => pages.add(partition),
+                none => Pages::new(&memory, fanout, size)
+                    .and_then(|pages| none.insert(pages).add(partition)),
+            };
+            let Err(refusal) = added else { return Ok(()) };
+            // What is held at a refusal is what can be had, whoever refused.
+            let held = memory.account.used();
+            if partitions.resident() < policy::STEP_BYTES && store.evict()? {
+                continue;
+            }
+            if partitions.write_run(&mut store.disk)? {
+                size = size_for(held);
+                partitions.pages.take_if(|pages| pages.bytes() == 0 && pages.size() != size);
+            } else if partitions.pages.take().map_or(size, |pages| pages.size()) == MIN_PAGE {
+                return Err(refusal.into());
+            } else {
+                size = MIN_PAGE;
+            }
+        }
+    }
+}
+
+/// Turns the pieces of one row or state into as few records as it easily can.
+pub struct RecordWriter<'w, 'a, K> {
+    out: &'w mut Writer<'a>,
+    partition: usize,
+    key: K,
+    /// Where the latest record starts in the partition's last page, where its latest header is, and
+    /// where it ends; `None` unless all of it is in that page.
+    open: Option<(usize, usize, usize)>,
+    written: bool,
+}
+
+impl<K: Encode> RecordWriter<'_, '_, K> {
+    #[inline(always)]
+    fn start(&mut self, header: Header, piece: impl Encode) {
+        let record = (self.key, (header.encoded(), piece));
+        self.written = true;
+        self.open = (self.out.write_whole(self.partition, record))
+            .map(|start| (start, start + self.key.size(), start + record.size()));
+    }
+}
+
+impl<K: Encode> Put for RecordWriter<'_, '_, K> {
+    #[inline(always)]
+    fn put(&mut self, piece: impl Encode) {
+        let header = Header::of_piece(piece.size());
+        let addition = (header.encoded(), piece);
+        if let Some((start, last_header, end)) = self.open
+            && end + addition.size() - start <= SHORT_RECORD
+            && let Some((page, _)) = self.out.extend(self.partition, addition.size())
+        {
+            page[last_header] |= Header::MORE;
+            addition.copy_to(&mut page[end..]);
+            self.open = Some((start, end, page.len()));
+        } else {
+            self.start(header, piece);
+        }
+    }
+}

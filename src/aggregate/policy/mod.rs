@@ -1,0 +1,312 @@
+//! Every threshold of the engine, and the decisions that use them.
+//!
+//! Each decision is a pure function from measurements to a plan. `total` is always the memory that
+//! one engine means to hold at most.
+
+const KIB: usize = 1 << 10;
+const MIB: usize = 1 << 20;
+
+/// How many rows go through the engine between looks at the spill flag and at the pages.
+pub const BATCH: usize = 1024;
+/// The most bytes that one step flushes or writes to disk, which takes a few milliseconds.
+pub const STEP_BYTES: usize = 4 * MIB;
+/// The most steps in one call for a batch of groups. A step reads up to 32 KiB.
+pub const STEPS_PER_CALL: usize = 32;
+/// A step that flushes or writes this much is the last of its call.
+pub const LONG_STEP: u64 = 256 << 10;
+
+/// The capacity at which a table starts, unless more groups are expected.
+pub const MIN_GROUPS: usize = 16;
+/// The most groups in one table, so that rebuilding its slots is a short step.
+pub const MAX_GROUPS: usize = 2 << 20;
+/// From this many groups, lookups mostly miss the level 2 cache, and prefetching pays.
+pub const UNCACHED_GROUPS: usize = 24 << 10;
+/// Among fewer groups, neighbouring rows share a key by chance, so looking for runs does not pay.
+pub const MANY_GROUPS: usize = 64;
+
+/// A result of up to this many groups that never left its table is given out as it lies.
+pub const SMALL_RESULT: usize = 16 << 10;
+
+/// Each level divides the keys by at least [`MIN_FANOUT`], so only equal hashes go deeper.
+pub const MAX_DEPTH: usize = 16;
+pub const MIN_FANOUT: usize = 8;
+pub const MAX_FANOUT: usize = 256;
+/// Once this many partitions in a row did not fit, the rest are partitioned without a try.
+pub const OVERFLOWS_TO_GIVE_UP: usize = 2;
+
+pub const MIN_PAGE: usize = 128;
+/// With its block's header, such a page is 32 KiB, and is released as soon as it is dropped.
+pub const MAX_PAGE: usize = 32 * KIB - 64;
+
+/// How many rows skip the table after each flush, to measure what a row takes in partitions.
+pub const SAMPLE_ROWS: usize = 256;
+/// How many rows skip a table that did not pay, for each row that it took.
+const BYPASS_FACTOR: usize = 32;
+/// How many records are merged in the pages for each row that arrives, so that merging keeps ahead.
+pub const MERGES_PER_ROW: usize = 16;
+/// Pages of up to this many bytes are merged in one go.
+pub const MERGED_AT_ONCE: usize = 2 * MIB;
+
+/// How many slots a table of `capacity` groups gets, if `spare` bytes may go to slots.
+///
+/// Half full is enough, but each collision costs a mispredicted branch. So where memory allows, a
+/// table is a quarter full, and a 32nd while its slots still fit the cache.
+pub fn slots(capacity: usize, spare: usize) -> usize {
+    const CACHED_SLOTS: usize = 64 << 10;
+    let dense = (2 * capacity).next_power_of_two();
+    let sparse = (3 * capacity).next_power_of_two().max((16 * dense).min(CACHED_SLOTS));
+    let affordable = 1 << (spare / size_of::<u32>()).max(1).ilog2();
+    sparse.min(affordable).max(dense)
+}
+
+/// No table is allowed less, since its account is guaranteed about this much in any case.
+pub const MIN_ALLOWANCE: usize = 56 * KIB;
+
+/// The bytes that the first table may hold before it must show that growing pays.
+pub fn first_allowance(total: usize) -> usize {
+    (total / 4).min(4 * MIB)
+}
+
+/// The same for a table in front of partitions, which should stay in the level 2 cache.
+pub fn front_allowance(total: usize) -> usize {
+    (total / 8).min(MIB)
+}
+
+/// How often lookups found a group from the older half of a table.
+///
+/// Runs and clusters of a key find young groups, and a small table serves them as well as a large
+/// one. Only keys that come back later find old groups.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Returns {
+    hits: u64,
+    /// The sum, over the lookups, of how many groups counted as old.
+    chances: u64,
+}
+
+impl Returns {
+    /// Counts `lookups`, of which `hits` found one of the first `old` groups.
+    #[inline]
+    pub fn add(&mut self, lookups: usize, old: usize, hits: usize) {
+        self.hits += hits as u64;
+        self.chances = self.chances.saturating_add(lookups as u64 * old as u64);
+    }
+
+    pub fn and(self, other: Self) -> Self {
+        Self { hits: self.hits + other.hits, chances: self.chances.saturating_add(other.chances) }
+    }
+
+    /// How many keys the recent rows were drawn from, if enough came back to tell.
+    pub fn keys(self) -> Option<usize> {
+        const TRUSTED_HITS: u64 = 16;
+        (self.hits >= TRUSTED_HITS).then(|| (self.chances / self.hits).try_into().ok())?
+    }
+}
+
+/// Where groups have gone so far.
+#[derive(Clone, Copy, Debug)]
+pub enum Outflow {
+    Nowhere,
+    /// To pages, which hold this many bytes.
+    Pages(usize),
+    Disk,
+}
+
+/// The most bytes that a table may grow to while rows arrive.
+///
+/// Until something is on disk, the table leaves room to flush itself into pages. A flush is done
+/// within one call, so it is kept short, and shorter once a large table has `overflowed`. That cap
+/// is lifted if rows cannot skip the table, since then each one could cost a whole saved state.
+pub fn largest_table(total: usize, outflow: Outflow, overflowed: bool, can_pass: bool) -> usize {
+    let room = match outflow {
+        Outflow::Nowhere => total / 8 * 5,
+        Outflow::Pages(held) => (total - merge_reserve(total)).saturating_sub(held) / 2,
+        Outflow::Disk => total / 4 * 3,
+    };
+    match (can_pass, overflowed) {
+        (false, _) => room,
+        (true, false) => room.min(48 * MIB),
+        (true, true) => room.min(16 * MIB),
+    }
+}
+
+/// A table that has used up its allowance.
+#[derive(Clone, Copy, Debug)]
+pub struct FullTable {
+    pub groups: usize,
+    /// The bytes that each takes, without slots.
+    pub group_size: usize,
+    pub allowance: usize,
+    /// How many keys the input seems to have.
+    pub keys: Option<usize>,
+    /// Whether the memory was wanted by a group that already had rows.
+    pub state_grew: bool,
+    /// Whether rows can go to partitions without becoming states.
+    pub can_pass: bool,
+}
+
+/// The bytes that a table may hold, and the groups to make room for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Growth {
+    pub allowance: usize,
+    pub expected: usize,
+}
+
+/// Lets a full table grow, up to `largest` bytes, if all the keys would then fit.
+///
+/// States that grow with their rows, such as lists, would fill any table, and are cheaper in pages.
+pub fn grow(table: FullTable, largest: usize) -> Option<Growth> {
+    if table.allowance >= largest || (table.state_grew && table.can_pass) {
+        return None;
+    }
+    // A few large groups say too little about the keys to come.
+    let keys = table.keys.or((table.groups < 16 * MANY_GROUPS).then_some(0))?.max(table.groups);
+    let growth = room_for(keys, table.group_size, largest)?;
+    let doubled = table.allowance.saturating_mul(2).min(largest);
+    Some(Growth { allowance: growth.allowance.max(doubled), ..growth })
+}
+
+/// A table for `keys` groups and a margin, if they fit in `largest` bytes.
+pub fn room_for(keys: usize, group_size: usize, largest: usize) -> Option<Growth> {
+    let needed = (keys <= MAX_GROUPS).then(|| table_bytes(keys, group_size))?;
+    let allowance = needed.saturating_mul(2).min(largest);
+    (needed <= largest).then_some(Growth { allowance, expected: keys + keys / 8 })
+}
+
+/// The least that a table with room for `capacity` groups holds.
+fn table_bytes(capacity: usize, group_size: usize) -> usize {
+    capacity.saturating_mul(group_size).saturating_add(slots(capacity, 0) * size_of::<u32>())
+}
+
+/// The capacity to give a table that has `groups`, and the bytes to spare for its slots, unless it
+/// cannot grow by a useful amount.
+///
+/// It doubles, or goes straight to what is expected. But growing needs room for a copy, so when no
+/// later step could be afforded, this one takes all of the allowance.
+pub fn capacity(groups: usize, group_size: usize, growth: Growth) -> Option<(usize, usize)> {
+    /// A larger block is grown by remapping its pages, with no copy.
+    const COPIED_BYTES: usize = 4 * MIB;
+    let needed = |from: usize, to: usize| {
+        let copy = Some(from.saturating_mul(group_size)).filter(|&bytes| bytes < COPIED_BYTES);
+        table_bytes(to, group_size).saturating_add(copy.unwrap_or(0))
+    };
+    let mut capacity = (2 * groups).max(growth.expected).max(MIN_GROUPS);
+    if groups >= growth.expected.max(1) && needed(capacity, 2 * capacity) > growth.allowance {
+        capacity *= 4;
+    }
+    capacity = capacity.min(MAX_GROUPS);
+    while capacity > groups && needed(groups, capacity) > growth.allowance {
+        capacity -= capacity.div_ceil(32);
+    }
+    let spare = growth.allowance.saturating_sub(capacity.saturating_mul(group_size));
+    (capacity > groups + groups / 8).then_some((capacity, spare.min(growth.allowance / 4)))
+}
+
+/// The bytes that a table may hold to aggregate a whole partition. If that is too little, the rest
+/// lets it be flushed in writes of a fair size.
+pub fn partition_allowance(total: usize) -> usize {
+    total - total / 8
+}
+
+/// Rows, and the bytes that they came to in partitions.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Yield {
+    pub rows: u64,
+    pub bytes: u64,
+}
+
+/// How many rows should skip the table: none if it saved a third of the bytes that rows take.
+pub fn bypass(merged: Yield, passed: Yield) -> usize {
+    let cost = |a: Yield, b: Yield| u128::from(a.bytes) * u128::from(b.rows);
+    if 3 * cost(merged, passed) <= 2 * cost(passed, merged) {
+        return 0;
+    }
+    usize::try_from(merged.rows).unwrap_or(usize::MAX).saturating_mul(BYPASS_FACTOR)
+}
+
+/// How many rows a partial operator passes straight on, after `rows` made `groups`.
+pub fn pass_on(rows: u64, groups: usize) -> usize {
+    let reduced = groups as u64 <= rows / 5 * 4;
+    if reduced { 0 } else { groups.saturating_mul(BYPASS_FACTOR) }
+}
+
+/// Whether an operator that has spilled should try its largest table, having partitioned `bytes`.
+///
+/// Keys that come round in a long cycle look new to a small table. The tries grow ever rarer.
+pub fn tries_large_table(bytes: u64, total: usize, tries: u32) -> bool {
+    bytes >> (2 * (tries + 1)).min(63) >= total as u64
+}
+
+/// How many partitions a level gets, if the table filled on `1 / tables` of its input.
+pub fn fanout(total: usize, tables: Option<u64>) -> usize {
+    /// The memory for pages that makes another partition worth its small writes and reads.
+    const BYTES_PER_PARTITION: usize = 8 * KIB;
+    let affordable = 1 << (total / 4 * 3 / BYTES_PER_PARTITION).max(1).ilog2();
+    let needed = tables.map_or(u64::MAX, |tables| tables.saturating_mul(4));
+    (needed.min(MAX_FANOUT as u64) as usize).next_power_of_two().min(affordable).max(MIN_FANOUT)
+}
+
+/// The size of page at which `budget` gives each partition four to eight.
+///
+/// Larger pages would be spilled half empty, and smaller ones cost more to change and to write.
+pub fn page_size(budget: usize, fanout: usize) -> usize {
+    (1 << (budget / (4 * fanout)).max(MIN_PAGE).ilog2()).min(MAX_PAGE)
+}
+
+/// The memory that is set aside for merging pages. With too little for that, it is zero.
+pub fn merge_reserve(total: usize) -> usize {
+    if total < 384 * KIB { 0 } else { (total / 8).min(64 * MIB) }
+}
+
+/// The pages of an operator that has written nothing to disk.
+#[derive(Clone, Copy, Debug)]
+pub struct Resident {
+    pub bytes: usize,
+    /// How many more bytes fit before the first write.
+    pub room: usize,
+}
+
+/// Whether to go on merging pages, now that `before` bytes of them have come to `after`.
+///
+/// Merging must about halve them to be worth its time. But a write to disk is put off for a far
+/// smaller gain, as long as the groups take at most half the memory.
+pub fn merging_pays(before: usize, after: usize, pages: Resident, total: usize) -> bool {
+    let ratio = after as f64 / before.max(1) as f64;
+    let about_to_spill = pages.room < pages.bytes / 2;
+    ratio <= 0.5
+        || (about_to_spill && ratio <= 0.9375 && ratio * pages.bytes as f64 <= (total / 2) as f64)
+}
+
+/// How many more bytes may go to the pages before the next try at merging them.
+pub fn merge_interval(pages: Resident, merged: bool, total: usize) -> usize {
+    let wanted = if merged { pages.bytes.saturating_mul(2) } else { pages.bytes / 2 };
+    wanted.max(front_allowance(total)).min((pages.room / 4 * 3).max(total / 64))
+}
+
+/// Whether `combine` reads the other operator's groups at once, in place of keeping its partitions.
+///
+/// That is quick for few bytes. It also keeps the number of open files down, once many are `kept`.
+pub fn pours(bytes: u64, on_disk: u64, kept: usize) -> bool {
+    const MOST_KEPT: usize = 64;
+    (bytes <= STEP_BYTES as u64 && on_disk <= MIB as u64) || kept >= MOST_KEPT
+}
+
+/// After how many partitions the space that they took in runs of `run_bytes` is given back.
+///
+/// Each time costs a system call for every run, so it should free a good part of each.
+pub fn release_interval(fanout: usize, run_bytes: u64) -> usize {
+    let times = (run_bytes / (128 << 10)).clamp(4, 8).next_power_of_two();
+    (fanout / times as usize).max(1)
+}
+
+/// The largest range of integer keys that is worth an array with an entry for each.
+pub fn direct_range(groups: usize) -> usize {
+    groups.saturating_mul(8).max(2048)
+}
+
+/// The bytes of text and lists after which a batch of output is ended.
+pub fn output_bytes(limit: usize) -> usize {
+    (limit / 8).min(MIB)
+}
+
+#[cfg(test)]
+mod tests;

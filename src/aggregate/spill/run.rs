@@ -1,0 +1,202 @@
+//! Writing the runs of one set of partitions, and reading one partition out of them.
+//!
+//! A directory entry tells where its run ends, so adjacent runs are followed with no memory for each.
+
+use std::{
+    io::IoSlice,
+    ops::Range,
+    sync::atomic::{AtomicU64, Ordering},
+};
+
+use smallvec::SmallVec;
+
+use super::{
+    file::{Disk, SharedFile},
+    frame::{self, CHECKSUM},
+};
+use crate::aggregate::{
+    DiskQuota, Error, Fixed,
+    codec::{Encode, Inline},
+    partitions::Pages,
+    policy::{MAX_FANOUT, MAX_PAGE},
+};
+
+/// The most bytes in one read, before and after decompression. It holds the largest frame.
+pub const READ_SIZE: usize = 32 << 10;
+const _: () = assert!(MAX_PAGE <= READ_SIZE);
+/// The most pages in one call to write.
+const WRITE_BATCH: usize = 256;
+
+/// Where a partition's frames start, where they end, and where the run ends.
+type Entry = (u64, u64, u64);
+const ENTRY: usize = CHECKSUM + Entry::SIZE;
+
+/// Runs that are adjacent in one file.
+struct Extent {
+    file: SharedFile,
+    range: Range<u64>,
+}
+
+/// All the runs of a set of partitions, oldest first.
+pub struct Runs {
+    fanout: usize,
+    /// Differs from that of any runs which had the same place in a file before.
+    salt: u64,
+    extents: SmallVec<[Extent; 1]>,
+    pub count: u64,
+    pub bytes: u64,
+}
+
+impl Runs {
+    pub fn new(fanout: usize) -> Self {
+        static MADE: AtomicU64 = AtomicU64::new(0);
+        let salt = MADE.fetch_add(1, Ordering::Relaxed);
+        Self { fanout, salt, extents: SmallVec::new(), count: 0, bytes: 0 }
+    }
+
+    /// Writes the pages of `partitions` as a run, and leaves them fit only to be freed.
+    pub fn write(
+        &mut self,
+        pages: &mut Pages,
+        partitions: Range<usize>,
+        disk: &mut Disk,
+    ) -> Result<(), Error> {
+        let shared = disk.file()?;
+        let mut file = shared.lock()?;
+        let start = file.top();
+        let mut directory = [0; MAX_FANOUT * ENTRY];
+        let directory = &mut directory[..self.fanout * ENTRY];
+
+        let mut bounds = [start + directory.len() as u64; MAX_FANOUT + 1];
+        for partition in 0..self.fanout {
+            let mut end = bounds[partition];
+            if partitions.contains(&partition) {
+                pages.for_each_mut(partition, |page| {
+                    frame::seal((self.salt, end), page, disk.space.compress);
+                    end += page.len() as u64;
+                });
+            }
+            bounds[partition + 1] = end;
+        }
+        let end = bounds[self.fanout];
+        for (partition, entry) in directory.chunks_exact_mut(ENTRY).enumerate() {
+            Inline::<Entry>((bounds[partition], bounds[partition + 1], end))
+                .copy_to(&mut entry[..Entry::SIZE]);
+            frame::sign((self.salt, start + (partition * ENTRY) as u64), entry);
+        }
+
+        let mut batch = SmallVec::<[IoSlice<'_>; WRITE_BATCH]>::new();
+        batch.push(IoSlice::new(directory));
+        for page in partitions.flat_map(|partition| pages.iter(partition)) {
+            if batch.len() == WRITE_BATCH {
+                file.append(&mut batch)?;
+                batch.clear();
+            }
+            batch.push(IoSlice::new(page));
+        }
+        file.append(&mut batch)?;
+        drop(file);
+
+        match self.extents.last_mut() {
+            Some(last) if last.file.is(&shared) && last.range.end == start => last.range.end = end,
+            _ => self.extents.push(Extent { file: shared, range: start..end }),
+        }
+        self.count += 1;
+        self.bytes += end - start;
+        disk.runs_written += 1;
+        disk.bytes_written += end - start;
+        Ok(())
+    }
+
+    pub fn move_charge_to(&self, quota: &DiskQuota) -> Result<(), Error> {
+        self.extents.iter().try_for_each(|extent| extent.file.lock()?.move_charge_to(quota))
+    }
+
+    /// Puts `cursor` on the next run that it has not seen. False if there is none.
+    pub fn advance(&self, cursor: &mut RunCursor) -> bool {
+        for (number, extent) in self.extents.iter().enumerate().skip(cursor.extent) {
+            if number != cursor.extent || cursor.file.is_none() {
+                let (file, run) = (Some(extent.file.clone()), extent.range.start);
+                *cursor = RunCursor { file, salt: self.salt, extent: number, run, frames: 0..0 };
+            }
+            if cursor.run < extent.range.end {
+                return true;
+            }
+        }
+        false
+    }
+}
+
+impl Drop for Runs {
+    fn drop(&mut self) {
+        while let Some(Extent { file, range }) = self.extents.pop() {
+            if let Ok(mut file) = file.lock() {
+                file.discard(range);
+            }
+        }
+    }
+}
+
+/// A position among runs. It reads with no hold on them, so that threads can share them.
+#[derive(Default)]
+pub struct RunCursor {
+    file: Option<SharedFile>,
+    salt: u64,
+    extent: usize,
+    /// Where the first run starts that has not been entered.
+    run: u64,
+    /// What is left to read of the run that was.
+    frames: Range<u64>,
+}
+
+impl RunCursor {
+    fn file(&self) -> &SharedFile {
+        self.file.as_ref().expect("the cursor was put on a run")
+    }
+
+    fn entry(&self, partition: usize) -> Result<Entry, Error> {
+        let (offset, mut entry) = (self.run + (partition * ENTRY) as u64, [0; ENTRY]);
+        self.file().lock()?.read(offset, &mut entry)?;
+        frame::verify((self.salt, offset), &entry).map(Entry::decode)
+    }
+
+    pub fn has_frames(&self) -> bool {
+        !self.frames.is_empty()
+    }
+
+    /// Starts on the frames that the run has of `partition`.
+    pub fn enter(&mut self, partition: usize) -> Result<(), Error> {
+        let (start, end, next_run) = self.entry(partition)?;
+        (self.frames, self.run) = (start..end, next_run);
+        Ok(())
+    }
+
+    /// Puts the data of the next frames in `target`, of [`READ_SIZE`] bytes, and returns its length.
+    #[inline(never)]
+    pub fn read(&mut self, target: &mut [u8]) -> Result<usize, Error> {
+        let mut stored = [0; READ_SIZE];
+        let stored =
+            &mut stored[..(self.frames.end - self.frames.start).min(READ_SIZE as u64) as usize];
+        self.file().lock()?.read(self.frames.start, stored)?;
+
+        let (mut stored, mut filled) = (&*stored, 0);
+        while let Some((frame, len)) = frame::first(stored)
+            && let Some(target) = target.get_mut(filled..filled + len)
+        {
+            frame::open((self.salt, self.frames.start), frame, target)?;
+            self.frames.start += frame.len() as u64;
+            stored = &stored[frame.len()..];
+            filled += len;
+        }
+        // Any one frame fits, unless its lengths were damaged.
+        if filled == 0 { Err(Error::Corrupt) } else { Ok(filled) }
+    }
+
+    /// Gives back the space that `partitions` take in the run, and goes past it.
+    pub fn release(&mut self, partitions: Range<usize>) -> Result<(), Error> {
+        let (start, ..) = self.entry(partitions.start)?;
+        let (_, end, next_run) = self.entry(partitions.end - 1)?;
+        self.run = next_run;
+        if start < end { self.file().lock()?.release(start..end) } else { Ok(()) }
+    }
+}

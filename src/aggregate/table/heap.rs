@@ -1,0 +1,89 @@
+//! Byte strings that are freed all together, in chunks that never move or grow.
+
+use allocator_api2::{alloc::Allocator, vec::Vec};
+
+use super::filled;
+use crate::{OutOfMemory, aggregate::policy::MAX_PAGE};
+
+const MIN_CHUNK: usize = 512;
+const OFFSET_BITS: u32 = 16;
+const _: () = assert!(MAX_PAGE < 1 << OFFSET_BITS);
+
+/// A chunk's number plus one, and an offset in it. It is never zero, and fits in seven bytes.
+pub type Place = u64;
+
+#[derive(Debug)]
+pub struct Heap<A: Allocator> {
+    chunks: Vec<Vec<u8, A>, A>,
+    /// Where the next string goes, and how many bytes its chunk has left.
+    next: Place,
+    left: usize,
+    /// The bytes of the chunks that strings share.
+    shared: usize,
+}
+
+impl<A: Allocator> Heap<A> {
+    /// The bytes from `place` to the end of its chunk.
+    #[inline(always)]
+    pub fn at(&self, place: Place) -> &[u8] {
+        &self.chunks[(place >> OFFSET_BITS) as usize - 1][usize::from(place as u16)..]
+    }
+
+    #[inline(always)]
+    pub fn at_mut(&mut self, place: Place) -> &mut [u8] {
+        &mut self.chunks[(place >> OFFSET_BITS) as usize - 1][usize::from(place as u16)..]
+    }
+
+    /// Copies `len` bytes from one string to another.
+    pub fn copy(&mut self, from: Place, to: Place, len: usize) {
+        let [from, to] =
+            [from, to].map(|at| ((at >> OFFSET_BITS) as usize - 1, usize::from(at as u16)));
+        match self.chunks.get_disjoint_mut([from.0, to.0]) {
+            Ok([source, target]) => target[to.1..][..len].copy_from_slice(&source[from.1..][..len]),
+            Err(_) => self.chunks[from.0].copy_within(from.1..from.1 + len, to.1),
+        }
+    }
+
+    pub fn clear(&mut self) {
+        self.chunks.clear();
+        (self.left, self.shared) = (0, 0);
+    }
+}
+
+impl<A: Allocator + Clone> Heap<A> {
+    pub fn new(alloc: A) -> Self {
+        Self { chunks: Vec::new_in(alloc), next: 0, left: 0, shared: 0 }
+    }
+
+    /// Sets aside `size` zeroes.
+    #[inline(always)]
+    pub fn allocate(&mut self, size: usize) -> Result<Place, OutOfMemory> {
+        if size >= self.left {
+            return self.allocate_in_new_chunk(size);
+        }
+        let place = self.next;
+        self.next += size as u64;
+        self.left -= size;
+        Ok(place)
+    }
+
+    /// A new chunk is a quarter of those so far, so that little is unused. A string that would take
+    /// much of it gets a chunk to itself.
+    #[cold]
+    fn allocate_in_new_chunk(&mut self, size: usize) -> Result<Place, OutOfMemory> {
+        let shares = size <= MAX_PAGE / 4;
+        let usual = (self.shared / 4)
+            .max(2 * size.min(MAX_PAGE))
+            .next_power_of_two()
+            .clamp(MIN_CHUNK, MAX_PAGE);
+        let len = if shares { usual } else { size };
+        self.chunks.try_reserve(1)?;
+        self.chunks.push(filled(0, len, self.chunks.allocator().clone())?);
+        let place = (self.chunks.len() as u64) << OFFSET_BITS;
+        if shares {
+            (self.next, self.left) = (place + size as u64, len - size);
+            self.shared += len;
+        }
+        Ok(place)
+    }
+}

@@ -1,0 +1,278 @@
+//! A hash table that keeps its entries in a row and reports every refusal.
+//!
+//! hashbrown would serve for lookups, but dense entries give each group a number, are flushed and
+//! output as one sequential scan, can be reserved to any length, and survive the slots being
+//! dropped to make room for more.
+
+use allocator_api2::{alloc::Allocator, vec::Vec};
+
+use super::{Full, Heap, KeyCodec, KeyHasher, filled};
+use crate::{
+    OutOfMemory,
+    aggregate::{codec::Bytes, policy},
+    hint::prefetch,
+};
+
+/// How many lookups are prepared together.
+pub const PREFETCH: usize = 128;
+/// A search that goes further has met keys with one hash, and would make the work quadratic.
+const MAX_PROBES: usize = 8 << 10;
+
+/// Keys of the codec `C`, each with an `S`.
+pub struct Index<C: KeyCodec, S, A: Allocator> {
+    /// None, or a power of two of them, probed linearly. A slot is zero if it is free. Else its low
+    /// bits, as many as index a slot, hold its entry's number plus one, and the rest are hash bits.
+    slots: Vec<u32, A>,
+    entries: Vec<(C::Stored, S), A>,
+    heap: Heap<A>,
+    /// How many entries there may be. It is zero while there are no slots.
+    capacity: usize,
+    /// Whether the entries were appended, and so no slot is taken.
+    appended: bool,
+    pub hasher: KeyHasher,
+}
+
+/// The top byte of a hash chooses the partition, and so says nothing within one.
+#[inline(always)]
+fn tag(hash: u64, mask: usize) -> u32 {
+    (hash >> 24) as u32 & !(mask as u32)
+}
+
+impl<C: KeyCodec, S, A: Allocator + Clone> Index<C, S, A> {
+    pub fn new(alloc: A, hasher: KeyHasher) -> Self {
+        Self {
+            slots: Vec::new_in(alloc.clone()),
+            entries: Vec::new_in(alloc.clone()),
+            heap: Heap::new(alloc),
+            capacity: 0,
+            appended: false,
+            hasher,
+        }
+    }
+
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        self.entries.len()
+    }
+
+    pub fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    /// The bytes of the slots, and of the entries that are not in use.
+    pub fn overhead(&self) -> usize {
+        let unused = self.entries.capacity() - self.entries.len();
+        size_of_val(&*self.slots) + unused * size_of::<(C::Stored, S)>()
+    }
+
+    #[inline(always)]
+    pub fn get(&self, group: usize) -> (C::Raw<'_>, &S) {
+        let (key, state) = &self.entries[group];
+        (C::load(key, &self.heap), state)
+    }
+
+    #[inline(always)]
+    pub fn state_mut(&mut self, group: usize) -> &mut S {
+        &mut self.entries[group].1
+    }
+
+    #[inline(always)]
+    pub fn hash_of(&self, group: usize) -> u64 {
+        self.hasher.hash::<C>(C::reload(&self.entries[group].0, &self.heap))
+    }
+
+    /// Whether `group` exists and has `key`.
+    #[inline(always)]
+    pub fn has_key(&self, group: usize, key: C::Probe<'_>) -> bool {
+        self.entries.get(group).is_some_and(|entry| C::matches(&entry.0, key, &self.heap))
+    }
+
+    #[inline(always)]
+    pub fn prefetch_slot(&self, hash: u64) {
+        let mask = self.slots.len().wrapping_sub(1);
+        prefetch(self.slots.as_ptr().wrapping_add(hash as usize & mask));
+    }
+
+    /// Prefetches the entry that the first slot of a hash points to. No branch depends on what is
+    /// read, so the cache misses overlap, as those of lookups do not.
+    #[inline(always)]
+    pub fn prefetch_entry(&self, hash: u64) {
+        let mask = self.slots.len().wrapping_sub(1);
+        let Some(&slot) = self.slots.get(hash as usize & mask) else { return };
+        // An entry's number plus one is where it ends.
+        let end = self.entries.as_ptr().wrapping_add(slot as usize & mask);
+        prefetch(end.wrapping_sub(1));
+        if !size_of::<(C::Stored, S)>().is_power_of_two() {
+            prefetch(end.wrapping_byte_sub(1));
+        }
+    }
+
+    /// The group of `key`, or else the free slot where it belongs.
+    #[inline(always)]
+    pub fn find(&self, key: C::Probe<'_>, hash: u64) -> Result<usize, Vacancy> {
+        let mask = self.slots.len().wrapping_sub(1);
+        let (home, tag) = (hash as usize, tag(hash, mask));
+        let mut probe = home;
+        while let Some(&slot @ 1..) = self.slots.get(probe & mask) {
+            // With equal tags, the bits that differ are the entry's number plus one. With unequal
+            // ones they are more than there are entries.
+            let group = ((slot ^ tag) as usize).wrapping_sub(1);
+            if self.has_key(group, key) {
+                return Ok(group);
+            }
+            probe = probe.wrapping_add(1);
+        }
+        Err(Vacancy { hash, distance: probe.wrapping_sub(home) })
+    }
+
+    /// Adds a key that [`find`](Self::find) has just missed, and returns its group.
+    #[inline(always)]
+    pub fn insert(
+        &mut self,
+        key: C::Probe<'_>,
+        Vacancy { hash, distance }: Vacancy,
+        init: impl FnOnce() -> Result<S, OutOfMemory>,
+    ) -> Result<usize, Full> {
+        debug_assert!(!self.appended, "appended keys cannot be looked up");
+        if distance > MAX_PROBES {
+            return Err(Full::Crowded);
+        }
+        let group = self.push(key, init)?;
+        let mask = self.slots.len() - 1;
+        self.slots[(hash as usize).wrapping_add(distance) & mask] =
+            tag(hash, mask) | (group as u32 + 1);
+        Ok(group)
+    }
+
+    /// Finds the group of `key`, or adds one with the state that `init` makes.
+    #[inline(always)]
+    pub fn group(
+        &mut self,
+        key: C::Probe<'_>,
+        hash: u64,
+        init: impl FnOnce() -> Result<S, OutOfMemory>,
+    ) -> Result<usize, Full> {
+        match self.find(key, hash) {
+            Ok(group) => Ok(group),
+            Err(vacancy) => self.insert(key, vacancy, init),
+        }
+    }
+
+    /// Adds a group without looking for its key. Until the table is cleared, none may be looked up.
+    #[inline(always)]
+    pub fn append(&mut self, key: C::Probe<'_>, state: S) -> Result<usize, Full> {
+        debug_assert!(self.appended || self.entries.is_empty());
+        let group = self.push(key, || Ok(state))?;
+        self.appended = true;
+        Ok(group)
+    }
+
+    #[inline(always)]
+    fn push(
+        &mut self,
+        key: C::Probe<'_>,
+        init: impl FnOnce() -> Result<S, OutOfMemory>,
+    ) -> Result<usize, Full> {
+        let group = self.entries.len();
+        if group >= self.capacity {
+            return Err(Full::Groups);
+        }
+        let state = init()?;
+        self.entries.push((C::store(key, &mut self.heap)?, state));
+        Ok(group)
+    }
+
+    /// After a refusal the table may have no slots. It then finds nothing, and takes nothing.
+    pub fn reserve(&mut self, capacity: usize, spare: usize) -> Result<(), OutOfMemory> {
+        let alloc = self.entries.allocator().clone();
+        self.entries.try_reserve_exact(capacity - self.entries.len())?;
+        let (wanted, needed) = (policy::slots(capacity, spare), policy::slots(capacity, 0));
+        if self.slots.len() < wanted {
+            // The entries are enough to rebuild the slots, so the old ones can go first.
+            (self.slots, self.capacity) = (Vec::new_in(alloc.clone()), 0);
+            self.slots = filled(0, wanted, alloc.clone()).or_else(|_| filled(0, needed, alloc))?;
+            if !self.appended {
+                self.link_all();
+            }
+        }
+        self.capacity = capacity;
+        Ok(())
+    }
+
+    /// Puts each entry in the first free slot for its hash.
+    fn link_all(&mut self) {
+        let (mask, mut hashes) = (self.slots.len() - 1, [0; PREFETCH]);
+        for first in (0..self.len()).step_by(PREFETCH) {
+            let groups = first..self.len().min(first + PREFETCH);
+            for (hash, group) in hashes.iter_mut().zip(groups.clone()) {
+                *hash = self.hash_of(group);
+                self.prefetch_slot(*hash);
+            }
+            for (&hash, group) in hashes.iter().zip(groups) {
+                let mut probe = hash as usize & mask;
+                while self.slots[probe] != 0 {
+                    probe = (probe + 1) & mask;
+                }
+                self.slots[probe] = tag(hash, mask) | (group as u32 + 1);
+            }
+        }
+    }
+
+    /// Removes every entry, and keeps the room for them.
+    pub fn clear(&mut self) {
+        if !self.appended && !self.entries.is_empty() {
+            self.slots.fill(0);
+        }
+        self.appended = false;
+        self.entries.clear();
+        self.heap.clear();
+    }
+}
+
+impl<const W: usize, S, A: Allocator> Index<Bytes<W>, S, A> {
+    /// The bytes from the start of a group's key on, and how many of them are the key.
+    #[inline(always)]
+    pub fn padded_key(&self, group: usize) -> (&[u8], usize) {
+        Bytes::padded(&self.entries[group].0, &self.heap)
+    }
+}
+
+/// Where a search ended.
+#[derive(Clone, Copy)]
+pub struct Vacancy {
+    hash: u64,
+    distance: usize,
+}
+
+#[cfg(test)]
+mod tests {
+    use allocator_api2::alloc::Global;
+
+    use super::*;
+    use crate::aggregate::codec::Inline;
+
+    /// The mean distance of an entry from its first slot.
+    fn displacement(keys: &[u64], hasher: &KeyHasher) -> f64 {
+        let mut index = Index::<Inline<u64>, (), _>::new(Global, hasher.clone());
+        index.reserve(keys.len(), 16 * keys.len()).unwrap();
+        let distances = keys.iter().map(|&key| {
+            let vacancy = index.find(key, hasher.hash::<Inline<u64>>(key)).unwrap_err();
+            assert!(index.insert(key, vacancy, || Ok(())).is_ok());
+            vacancy.distance
+        });
+        distances.sum::<usize>() as f64 / keys.len() as f64
+    }
+
+    #[test]
+    fn probes_are_as_short_four_levels_down_as_at_the_top() {
+        const KEYS: usize = 2048;
+        let mut keys: std::vec::Vec<u64> = (0..600_000).map(|i| i << 32).collect();
+        for depth in 0..=4 {
+            let hasher = KeyHasher::new(7, depth);
+            // Random hashes give 1/6 in a table that is a quarter full.
+            let mean = displacement(&keys[..KEYS], &hasher);
+            assert!(mean < 0.25, "{mean} at depth {depth}");
+            keys.retain(|&key| hasher.hash::<Inline<u64>>(key) >> 62 == 0);
+        }
+    }
+}

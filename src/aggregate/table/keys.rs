@@ -1,0 +1,289 @@
+//! How keys are hashed, compared and kept in a table.
+//!
+//! The items are `pub` only because sealed traits name them.
+
+use std::hash::{Hash, Hasher};
+
+use allocator_api2::alloc::Allocator;
+use foldhash::{SharedSeed, quality::FoldHasher};
+
+use super::{Heap, Place};
+use crate::{
+    OutOfMemory,
+    aggregate::{
+        Fixed,
+        codec::{Bytes, Codec, Encode, Inline, Varint},
+    },
+};
+
+/// The hash function of one level. Each level has its own, so keys that shared a partition are
+/// spread afresh in the next table and the next partitions.
+#[derive(Clone)]
+pub struct KeyHasher {
+    shared: SharedSeed,
+    seed: u64,
+}
+
+impl KeyHasher {
+    pub fn new(seed: u64, depth: usize) -> Self {
+        let mut mixer = FoldHasher::with_seed(seed, SharedSeed::global_fixed());
+        mixer.write_usize(depth);
+        let seed = mixer.finish();
+        Self { shared: SharedSeed::from_u64(seed), seed }
+    }
+
+    #[inline(always)]
+    pub fn hash<C: KeyCodec>(&self, key: C::Probe<'_>) -> u64 {
+        let mut hasher = FoldHasher::with_seed(self.seed, &self.shared);
+        C::hash(key, &mut hasher);
+        hasher.finish()
+    }
+}
+
+pub trait KeyCodec: Codec {
+    /// A key in the form that is quickest to look up.
+    type Probe<'a>: Copy;
+    /// What a table's entry keeps of its key. The rest is in the table's heap.
+    type Stored: Copy + Send;
+
+    fn probe<'a>(key: Self::Raw<'a>) -> Self::Probe<'a>;
+    fn hash(key: Self::Probe<'_>, hasher: &mut impl Hasher);
+    fn matches<A: Allocator>(stored: &Self::Stored, key: Self::Probe<'_>, heap: &Heap<A>) -> bool;
+    fn store<A: Allocator + Clone>(
+        key: Self::Probe<'_>,
+        heap: &mut Heap<A>,
+    ) -> Result<Self::Stored, OutOfMemory>;
+    fn load<'a, A: Allocator>(stored: &'a Self::Stored, heap: &'a Heap<A>) -> Self::Raw<'a>;
+    /// The same as the probe of what [`load`](Self::load) gives.
+    fn reload<'a, A: Allocator>(stored: &'a Self::Stored, heap: &'a Heap<A>) -> Self::Probe<'a>;
+}
+
+impl<T: Fixed + Hash + Eq> KeyCodec for Inline<T> {
+    type Probe<'a> = T;
+    type Stored = T;
+
+    #[inline(always)]
+    fn probe<'a>(key: Self::Raw<'a>) -> Self::Probe<'a> {
+        key.0
+    }
+
+    #[inline(always)]
+    fn hash(key: T, hasher: &mut impl Hasher) {
+        key.hash(hasher);
+    }
+
+    #[inline(always)]
+    fn matches<A: Allocator>(stored: &T, key: T, _: &Heap<A>) -> bool {
+        *stored == key
+    }
+
+    #[inline(always)]
+    fn store<A: Allocator + Clone>(key: T, _: &mut Heap<A>) -> Result<T, OutOfMemory> {
+        Ok(key)
+    }
+
+    #[inline(always)]
+    fn load<'a, A: Allocator>(stored: &'a T, _: &'a Heap<A>) -> Self {
+        Inline(*stored)
+    }
+
+    #[inline(always)]
+    fn reload<'a, A: Allocator>(stored: &'a T, _: &'a Heap<A>) -> T {
+        *stored
+    }
+}
+
+/// The last byte of a key that is too long to pack.
+const LONG: u8 = 0xff;
+
+/// A byte string in `W` words: its bytes, then zeroes, and its length in the last byte. Comparing
+/// such keys touches no string. A longer string is only marked in the words, and is in `long`.
+#[derive(Clone, Copy, Debug)]
+pub struct Packed<'a, const W: usize> {
+    words: [u64; W],
+    long: &'a [u8],
+}
+
+impl<'a, const W: usize> Packed<'a, W> {
+    /// The most bytes that are packed.
+    pub const SHORT: usize = 8 * W - 1;
+
+    /// For each length, the bits of the words that are the string's.
+    const MASKS: [[u64; W]; 32] = {
+        let (mut masks, mut len) = ([[0; W]; 32], 0);
+        while len < Self::SHORT {
+            len += 1;
+            masks[len] = masks[len - 1];
+            masks[len][(len - 1) / 8] |= 0xff << ((len - 1) % 8 * 8);
+        }
+        masks
+    };
+
+    /// Packs the first `len` bytes of `words`, which are at most [`SHORT`](Self::SHORT).
+    #[inline(always)]
+    pub fn short(words: [u64; W], len: usize) -> Self {
+        debug_assert!(len <= Self::SHORT);
+        let mut words: [u64; W] = std::array::from_fn(|at| words[at] & Self::MASKS[len % 32][at]);
+        words[W - 1] |= (len as u64) << 56;
+        Self { words, long: &[] }
+    }
+
+    /// Words that are packed already.
+    #[inline(always)]
+    pub fn from_words(words: [u64; W]) -> Self {
+        debug_assert!(words[W - 1] >> 56 <= Self::SHORT as u64);
+        Self { words, long: &[] }
+    }
+
+    #[inline(always)]
+    fn long(bytes: &'a [u8]) -> Self {
+        let mut words = [0; W];
+        words[W - 1] = u64::from(LONG) << 56;
+        Self { words, long: bytes }
+    }
+
+    /// Packs the first `len` of `bytes`. If more follow, that takes no branch on the length.
+    #[inline(always)]
+    pub fn prefix(bytes: &'a [u8], len: usize) -> Self {
+        match bytes.as_chunks::<8>().0.first_chunk::<W>() {
+            Some(words) if len <= Self::SHORT => Self::short(words.map(u64::from_le_bytes), len),
+            _ => Self::new(&bytes[..len]),
+        }
+    }
+
+    #[inline(always)]
+    pub fn new(bytes: &'a [u8]) -> Self {
+        let len = bytes.len();
+        if len > Self::SHORT {
+            return Self::long(bytes);
+        }
+        // Loads that overlap cover any length without a loop over the bytes.
+        let mut words = [0; W];
+        if let Some(last) = bytes.last_chunk::<8>() {
+            let tail = u64::from_le_bytes(*last) >> 8 >> (56 - len % 8 * 8);
+            words = std::array::from_fn(|at| match bytes.as_chunks::<8>().0.get(at) {
+                Some(word) => u64::from_le_bytes(*word),
+                None if at == len / 8 => tail,
+                None => 0,
+            });
+        } else if let (Some(first), Some(last)) = (bytes.first_chunk(), bytes.last_chunk()) {
+            let [first, last] = [first, last].map(|half| u64::from(u32::from_le_bytes(*half)));
+            words[0] = first | last << (8 * (len - 4));
+        } else if len > 0 {
+            let byte = |at: usize| u64::from(bytes[at]) << (8 * at);
+            words[0] = byte(0) | byte(len / 2) | byte(len - 1);
+        }
+        words[W - 1] |= (len as u64) << 56;
+        Self { words, long: &[] }
+    }
+
+    #[inline(always)]
+    pub fn words(self) -> [u64; W] {
+        self.words
+    }
+
+    #[inline(always)]
+    fn is_long(&self) -> bool {
+        (self.words[W - 1] >> 56) as u8 == LONG
+    }
+}
+
+impl<const W: usize> Bytes<W> {
+    /// The bytes from the start of a stored key on, and how many of them are the key.
+    #[inline(always)]
+    pub(super) fn padded<'a, A: Allocator>(
+        stored: &'a [[u8; 8]; W],
+        heap: &'a Heap<A>,
+    ) -> (&'a [u8], usize) {
+        if stored[W - 1][7] != LONG {
+            return (stored.as_flattened(), stored[W - 1][7].into());
+        }
+        let place: Place = u64::from_le_bytes(stored[W - 1]) << 8 >> 8;
+        let (len, bytes) = Varint::split(heap.at(place)).expect("a key starts with its length");
+        (bytes, len)
+    }
+}
+
+impl<const W: usize> KeyCodec for Bytes<W> {
+    type Probe<'a> = Packed<'a, W>;
+    /// The packed words. Those of a long key also say where in the heap it is.
+    type Stored = [[u8; 8]; W];
+
+    #[inline(always)]
+    fn probe<'a>(key: Self::Raw<'a>) -> Self::Probe<'a> {
+        Packed::new(key)
+    }
+
+    #[inline(always)]
+    fn hash(key: Packed<'_, W>, hasher: &mut impl Hasher) {
+        if key.is_long() {
+            hasher.write(key.long);
+        } else {
+            key.words.iter().for_each(|&word| hasher.write_u64(word));
+        }
+    }
+
+    #[inline(always)]
+    fn matches<A: Allocator>(stored: &Self::Stored, key: Packed<'_, W>, heap: &Heap<A>) -> bool {
+        if key.is_long() {
+            return stored[W - 1][7] == LONG && Self::load(stored, heap) == key.long;
+        }
+        (0..W).all(|at| u64::from_le_bytes(stored[at]) == key.words[at])
+    }
+
+    #[inline(always)]
+    fn store<A: Allocator + Clone>(
+        mut key: Packed<'_, W>,
+        heap: &mut Heap<A>,
+    ) -> Result<Self::Stored, OutOfMemory> {
+        if key.is_long() {
+            let framed = Self::framed(key.long);
+            let place = heap.allocate(framed.size())?;
+            framed.copy_to(&mut heap.at_mut(place)[..framed.size()]);
+            key.words[W - 1] |= place;
+        }
+        Ok(key.words.map(u64::to_le_bytes))
+    }
+
+    #[inline(always)]
+    fn load<'a, A: Allocator>(stored: &'a Self::Stored, heap: &'a Heap<A>) -> &'a [u8] {
+        let (bytes, len) = Self::padded(stored, heap);
+        &bytes[..len]
+    }
+
+    #[inline(always)]
+    fn reload<'a, A: Allocator>(stored: &'a Self::Stored, heap: &'a Heap<A>) -> Packed<'a, W> {
+        match stored[W - 1][7] {
+            LONG => Packed::long(Self::load(stored, heap)),
+            _ => Packed::from_words(stored.map(u64::from_le_bytes)),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use allocator_api2::alloc::Global;
+
+    use super::*;
+
+    fn packs_every_length<const W: usize>() {
+        let (text, mut heap): (Vec<u8>, _) = ((201..=255).collect(), Heap::new(Global));
+        for len in 0..40 {
+            let key = Packed::<W>::new(&text[..len]);
+            assert_eq!(key.words, Packed::<W>::prefix(&text, len).words, "{len} in {W} words");
+            let stored = Bytes::<W>::store(key, &mut heap).unwrap();
+            assert_eq!(Bytes::<W>::load(&stored, &heap), &text[..len]);
+            assert!(Bytes::<W>::matches(&stored, key, &heap));
+            let padded = [&text[..len], &[0]].concat();
+            assert!(!Bytes::<W>::matches(&stored, Packed::new(&padded), &heap));
+        }
+    }
+
+    #[test]
+    fn a_key_of_any_length_is_stored_as_it_is_and_differs_from_itself_with_a_zero_added() {
+        packs_every_length::<1>();
+        packs_every_length::<2>();
+        packs_every_length::<3>();
+        packs_every_length::<4>();
+    }
+}

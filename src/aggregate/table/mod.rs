@@ -1,0 +1,213 @@
+//! What the engine needs of a table of groups, and the parts that tables are made of.
+//!
+//! There are two tables: one for rows, whose types are fixed at compile time, and one for columns.
+
+mod heap;
+mod index;
+mod keys;
+
+use allocator_api2::{alloc::Allocator, vec::Vec};
+
+pub(super) use self::{
+    heap::{Heap, Place},
+    index::{Index, PREFETCH},
+    keys::{KeyCodec, KeyHasher, Packed},
+};
+use super::{
+    Error,
+    partitions::{Records, Writer},
+    policy::{self, Growth, Returns},
+};
+use crate::{Account, AllocSet, OutOfMemory, Pool, Root};
+
+/// Groups, numbered from zero in the order that their keys arrived.
+pub(super) trait Table: Sized {
+    /// What to compute. The operator owns it, and lends it to each call.
+    type Spec;
+
+    /// Makes a table with room for no groups.
+    fn new(spec: &Self::Spec, memory: &Memory, hasher: KeyHasher) -> Result<Self, OutOfMemory>;
+
+    /// Whether a row can go to partitions for less than a saved state costs.
+    fn can_pass(spec: &Self::Spec) -> bool;
+
+    fn len(&self) -> usize;
+
+    fn capacity(&self) -> usize;
+
+    fn held(&self) -> usize;
+
+    /// The part of [`held`](Self::held) that is slots, or room for groups to come.
+    fn overhead(&self) -> usize;
+
+    fn tally(&mut self) -> &mut Tally;
+
+    /// Makes room for `capacity` groups, with up to `spare` bytes of slots if those speed it up.
+    fn reserve(&mut self, capacity: usize, spare: usize) -> Result<(), OutOfMemory>;
+
+    /// Merges records until none is left. Those that are merged are taken out of `records`.
+    fn merge(&mut self, spec: &Self::Spec, records: &mut Records<'_>) -> Result<(), Full>;
+
+    /// Copies up to `most` records to their partitions, and returns how many.
+    fn route(&self, records: &mut Records<'_>, out: &mut Writer<'_>, most: usize) -> usize;
+
+    /// Writes some groups as records. Groups are saved in order, and at most once.
+    fn save(
+        &mut self,
+        spec: &Self::Spec,
+        groups: std::ops::Range<usize>,
+        out: &mut Writer<'_>,
+    ) -> Result<(), Error>;
+
+    /// Removes every group, and returns the table if it is worth using again.
+    fn cleared(self, spec: &Self::Spec) -> Option<Self>;
+
+    /// The bytes that a group takes on average.
+    fn group_size(&self) -> usize {
+        self.held().saturating_sub(self.overhead()).checked_div(self.len()).unwrap_or(0)
+    }
+
+    /// Makes room for more groups of `group_size` bytes. False if `growth` does not permit that.
+    fn enlarge(&mut self, group_size: usize, growth: Growth) -> Result<bool, OutOfMemory> {
+        let groups = self.len();
+        let least = (groups + groups / 4 + 1).min(policy::MAX_GROUPS);
+        match policy::capacity(groups, group_size, growth) {
+            Some((capacity, spare)) => {
+                self.reserve(capacity, spare).or_else(|_| self.reserve(least.min(capacity), 0))?;
+            }
+            // The sizes of so few groups say little, so the account decides.
+            None if groups < policy::MIN_GROUPS => self.reserve(least, 0)?,
+            None => return Ok(false),
+        }
+        self.tally().start_stretch();
+        Ok(true)
+    }
+}
+
+/// Rows or records on their way into a table of type `T`.
+pub(super) trait Source<T: Table> {
+    /// Whether all have been taken.
+    fn is_empty(&self) -> bool;
+
+    /// Adds to `table` until none is left.
+    fn add(&mut self, spec: &T::Spec, table: &mut T) -> Result<(), Full>;
+
+    fn can_pass(&self, spec: &T::Spec) -> bool {
+        T::can_pass(spec)
+    }
+
+    /// Writes up to `most` straight to partitions, and returns how many. `table` is empty, and may
+    /// be used on the way.
+    fn pass(
+        &mut self,
+        spec: &T::Spec,
+        table: &mut T,
+        out: &mut Writer<'_>,
+        most: usize,
+    ) -> Result<usize, Full>;
+}
+
+impl<T: Table> Source<T> for Records<'_> {
+    fn is_empty(&self) -> bool {
+        self.is_exhausted()
+    }
+
+    fn add(&mut self, spec: &T::Spec, table: &mut T) -> Result<(), Full> {
+        table.merge(spec, self)
+    }
+
+    fn can_pass(&self, _: &T::Spec) -> bool {
+        true
+    }
+
+    fn pass(
+        &mut self,
+        _: &T::Spec,
+        table: &mut T,
+        out: &mut Writer<'_>,
+        most: usize,
+    ) -> Result<usize, Full> {
+        Ok(table.route(self, out, most))
+    }
+}
+
+/// Why a table takes no more.
+pub(super) enum Full {
+    /// It has as many groups as it has room for.
+    Groups,
+    /// Too many of its keys have one hash.
+    Crowded,
+    /// A new group was refused memory.
+    Refused(OutOfMemory),
+    /// A group that already had rows was refused more.
+    Outgrown(OutOfMemory),
+    Failed(Box<Error>),
+}
+
+impl From<OutOfMemory> for Full {
+    fn from(refusal: OutOfMemory) -> Self {
+        Self::Refused(refusal)
+    }
+}
+
+impl From<Error> for Full {
+    fn from(error: Error) -> Self {
+        Self::Failed(Box::new(error))
+    }
+}
+
+/// What a table has measured since it was empty.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Tally {
+    /// The rows and records that it took.
+    pub(super) rows: u64,
+    /// Since it last grew, and in the stretch before that.
+    pub(super) returns: Returns,
+    earlier: Returns,
+    /// Whether most of the latest rows had the key of the row before.
+    pub(super) has_runs: bool,
+}
+
+impl Tally {
+    /// Forgets all but the latest stretch, so that a change in the input shows.
+    fn start_stretch(&mut self) {
+        self.earlier = std::mem::take(&mut self.returns);
+    }
+
+    pub(super) fn keys(&self) -> Option<usize> {
+        self.returns.and(self.earlier).keys()
+    }
+}
+
+/// Where contexts get their blocks, and which account pays.
+#[derive(Clone)]
+pub(super) struct Memory {
+    pub(super) account: Account,
+    pub(super) pool: Option<Pool>,
+}
+
+impl Memory {
+    pub(super) fn with_account(&self, account: Account) -> Self {
+        Self { account, pool: self.pool.clone() }
+    }
+
+    pub(super) fn root(&self, name: &'static str) -> Result<Root, OutOfMemory> {
+        let builder = Root::builder(name, AllocSet::new()).account(&self.account);
+        match &self.pool {
+            Some(pool) => builder.pool(pool).build(),
+            None => builder.build(),
+        }
+    }
+}
+
+/// `len` copies of `value`.
+pub(super) fn filled<T: Copy, A: Allocator>(
+    value: T,
+    len: usize,
+    alloc: A,
+) -> Result<Vec<T, A>, OutOfMemory> {
+    let mut items = Vec::new_in(alloc);
+    items.try_reserve_exact(len)?;
+    items.resize(len, value);
+    Ok(items)
+}
