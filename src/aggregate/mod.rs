@@ -1,7 +1,8 @@
 //! Hash aggregation, SQL's `GROUP BY`, that never passes its memory limit.
 //!
 //! An [`Aggregator`] takes rows and gives [`Groups`]. Its table, keys, states and buffers all come
-//! from contexts under one account, and what does not fit goes to a temporary file.
+//! from contexts under one account, and what does not fit goes to a temporary file. Its types are
+//! fixed at compile time; [`columns`] has the same engine for queries that are known at run time.
 //!
 //! ```
 //! use memctx::aggregate::{Aggregator, Sum};
@@ -26,7 +27,8 @@
 //! | Compute several | a tuple of them, or a `Vec` |
 //! | Skip missing inputs | [`Optional`] |
 //! | Share a budget, or choose where to spill | [`Builder`] |
-//! | Use several threads | [`Aggregator::combine`] |
+//! | Bound the disk space of several operators | [`DiskQuota`] |
+//! | Use several threads | [`Aggregator::combine`] and [`Groups::split`] |
 //!
 //! The `State` types of the built-in aggregates, and the pieces that they save, may change in any
 //! release. To build on one, name its state as `<G as Aggregate>::State<A>` and call its methods.
