@@ -1,5 +1,6 @@
 //! Tests of `memctx::aggregate` and of the `group_by` example.
 
+mod accumulators;
 mod builtins;
 mod example;
 mod faults;

@@ -211,8 +211,10 @@ impl Table for ColumnTable {
         with_keys!(&self.keys, keys => self.states.save(plan, &keys.index, groups, out))
     }
 
-    fn cleared(mut self, _: &Arc<Plan>) -> Option<Self> {
+    /// A table with accumulators is not kept. Clearing frees them, so its empty keys and words could
+    /// fill a smaller allowance and leave the next accumulators room for only a few groups.
+    fn cleared(mut self, plan: &Arc<Plan>) -> Option<Self> {
         self.clear();
-        Some(self)
+        plan.customs.is_empty().then_some(self)
     }
 }
