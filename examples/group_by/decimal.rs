@@ -1,20 +1,16 @@
-//! Exact decimal numbers of up to 38 digits, and an aggregate that sums them.
+//! Exact decimal numbers of up to 38 digits.
 
-use std::{cmp::Ordering, fmt};
-
-use memctx::{
-    OutOfMemory,
-    aggregate::{Aggregate, Error, Fixed, Sink},
-    allocator_api2::alloc::Allocator,
-};
+use std::{fmt, io::Write, iter};
 
 /// How many more places than its sum an average has, at most.
 const AVERAGE_PLACES: u8 = 16;
-const MAX_PLACES: i32 = 200;
+const MAX_PLACES: u8 = 200;
 
 /// `units` divided by ten to the power of `places`.
+///
+/// It has no padding, since each group holds one and more groups then fit in the memory limit.
 #[derive(Clone, Copy)]
-#[repr(Rust, packed(8))]
+#[repr(Rust, packed)]
 pub struct Decimal {
     units: i128,
     places: u8,
@@ -51,16 +47,67 @@ impl Decimal {
                 n.checked_mul(10)?.checked_add(sign * i128::from(digit - b'0'))
             })
             .and_then(|units| shift(units, places.min(0).unsigned_abs()))
-            .filter(|_| places <= MAX_PLACES)
+            .filter(|_| places <= MAX_PLACES.into())
             .map(|units| Self { units, places: places.max(0) as u8 })
             .ok_or(ParseError::TooManyDigits)
+    }
+
+    /// Gives the places, and then the units in as few bytes as hold them, highest first. Most
+    /// numbers take two to four bytes, which keeps spill files small.
+    pub fn pack(self, buffer: &mut [u8; 17]) -> &[u8] {
+        let units = self.units;
+        let sign_bits = if units < 0 { units.leading_ones() } else { units.leading_zeros() };
+        let start = (sign_bits as usize - 1) / 8;
+        buffer[1..].copy_from_slice(&units.to_be_bytes());
+        buffer[start] = self.places;
+        &buffer[start..]
+    }
+
+    /// Reads what [`pack`](Self::pack) gave. Returns `None` if there are too few bytes.
+    pub fn unpack(bytes: &[u8]) -> Option<Self> {
+        let [places, highest, ref rest @ ..] = *bytes else { return None };
+        let highest = i128::from(highest.cast_signed());
+        let units = rest.iter().fold(highest, |units, &byte| units << 8 | i128::from(byte));
+        Some(Self { units, places })
+    }
+
+    /// Gives a sort key: bytes that compare as the numbers do, and by `rank` if those are equal.
+    ///
+    /// The key has a byte for the sign, one for the power of ten, the digits without trailing
+    /// zeroes, and a zero byte. These are inverted for a negative number. The rank and the places follow.
+    pub fn sort_key(self, rank: u64, key: &mut Vec<u8>) -> &[u8] {
+        let units = self.units;
+        key.clear();
+        key.extend([u8::MAX, 0]);
+        if units != 0 {
+            write!(key, "{}", units.unsigned_abs()).expect("a vector takes any bytes");
+            key[1] = (key.len() - 2) as u8 + (MAX_PLACES - self.places);
+            while key.pop_if(|digit| *digit == b'0').is_some() {}
+        }
+        key.push(0);
+        if units < 0 {
+            key.iter_mut().for_each(|byte| *byte = !*byte);
+        }
+        key.extend(rank.to_be_bytes());
+        key.push(self.places);
+        key
+    }
+
+    /// Reads what [`sort_key`](Self::sort_key) gave.
+    pub fn from_sort_key(key: &[u8]) -> Self {
+        let (sign, inverted) = if key[0] == 0 { (-1, u8::MAX) } else { (1, 0) };
+        let (digits, places) = (&key[2..key.len() - size_of::<u64>() - 2], key[key.len() - 1]);
+        let len = (key[1] ^ inverted).saturating_sub(MAX_PLACES - places);
+        let digits = digits.iter().map(|digit| (digit ^ inverted) - b'0').chain(iter::repeat(0));
+        let units = digits.take(len.into()).fold(0, |n, digit| n * 10 + sign * i128::from(digit));
+        Self { units, places }
     }
 
     fn units_at(self, places: u8) -> Option<i128> {
         shift(self.units, u32::from(places - self.places))
     }
 
-    fn checked_add(self, other: Self) -> Option<Self> {
+    pub fn checked_add(self, other: Self) -> Option<Self> {
         let places = self.places.max(other.places);
         Some(Self { units: self.units_at(places)?.checked_add(other.units_at(places)?)?, places })
     }
@@ -94,24 +141,6 @@ impl From<u64> for Decimal {
     }
 }
 
-impl PartialOrd for Decimal {
-    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
-        let places = self.places.max(other.places);
-        // A number that overflows with more places is the further from zero.
-        Some(match (self.units_at(places), other.units_at(places)) {
-            (Some(a), Some(b)) => a.cmp(&b),
-            (None, _) => { self.units }.cmp(&0),
-            (_, None) => 0.cmp(&{ other.units }),
-        })
-    }
-}
-
-impl PartialEq for Decimal {
-    fn eq(&self, other: &Self) -> bool {
-        self.partial_cmp(other) == Some(Ordering::Equal)
-    }
-}
-
 impl fmt::Display for Decimal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (units, places) = (self.units, usize::from(self.places));
@@ -121,83 +150,5 @@ impl fmt::Display for Decimal {
             Some(one) => write!(f, "{sign}{}.{:0places$}", magnitude / one, magnitude % one),
             None => write!(f, "{sign}0.{magnitude:0places$}"),
         }
-    }
-}
-
-impl Fixed for Decimal {
-    const SIZE: usize = <(i128, u8)>::SIZE;
-
-    fn encode(&self, out: &mut impl FnMut(&[u8])) {
-        (self.units, self.places).encode(out);
-    }
-
-    fn decode(bytes: &[u8]) -> Self {
-        let (units, places) = Fixed::decode(bytes);
-        Self { units, places }
-    }
-}
-
-/// The sum of decimals, or `None` if it overflowed, and how many there were.
-pub struct Total;
-
-type SumAndCount = (Option<Decimal>, u64);
-/// Units, places and count, for the many totals that are small.
-type Short = (i32, u8, u8);
-
-impl Total {
-    fn add((sum, count): &mut SumAndCount, (more, more_count): SumAndCount) {
-        *sum = sum.zip(more).and_then(|(sum, more)| sum.checked_add(more));
-        *count += more_count;
-    }
-
-    fn write((sum, count): SumAndCount, out: &mut impl Sink) {
-        let short =
-            |sum: Decimal| Some((sum.units.try_into().ok()?, sum.places, count.try_into().ok()?));
-        match sum.and_then::<Short, _>(short) {
-            Some(short) => out.write_fixed(short),
-            None => out.write_fixed((sum, count)),
-        }
-    }
-
-    fn read(piece: &[u8]) -> SumAndCount {
-        if piece.len() != Short::SIZE {
-            return Fixed::decode(piece);
-        }
-        let (units, places, count) = Short::decode(piece);
-        (Some(Decimal { units: units.into(), places }), count.into())
-    }
-}
-
-impl Aggregate for Total {
-    type Input<'r> = Decimal;
-    type State<A: Allocator + Copy> = SumAndCount;
-    type Output<'s> = SumAndCount;
-
-    fn init<A: Allocator + Copy>(&self, _: A) -> Result<SumAndCount, OutOfMemory> {
-        Ok((Some(0.into()), 0))
-    }
-
-    fn update<A: Allocator + Copy>(&self, total: &mut SumAndCount, value: Decimal) {
-        Self::add(total, (Some(value), 1));
-    }
-
-    fn save<A: Allocator + Copy>(&self, total: &SumAndCount, out: &mut impl Sink) {
-        Self::write(*total, out);
-    }
-
-    fn merge<A: Allocator + Copy>(&self, total: &mut SumAndCount, piece: &[u8]) {
-        Self::add(total, Self::read(piece));
-    }
-
-    fn output<A: Allocator + Copy>(&self, total: &SumAndCount) -> Result<SumAndCount, Error> {
-        Ok(*total)
-    }
-
-    fn has_save_input(&self) -> bool {
-        true
-    }
-
-    fn save_input(&self, value: Decimal, out: &mut impl Sink) {
-        Self::write((Some(value), 1), out);
     }
 }

@@ -5,10 +5,12 @@
 //! cargo run --release --example group_by -- sales.csv --by shop,day --agg count --agg sum:price
 //! ```
 
-mod column;
+mod cells;
 mod decimal;
 mod input;
 mod query;
+mod strings;
+mod sum;
 mod tpch;
 
 use std::{
@@ -23,6 +25,10 @@ use clap::Parser;
 use memctx::{Pool, aggregate::Stats};
 
 type Result<T, E = Box<dyn std::error::Error>> = std::result::Result<T, E>;
+
+/// The most rows in a batch of input or output. That is enough to make the cost of a call
+/// negligible, and few enough that the batch stays in the processor's cache.
+const BATCH_ROWS: usize = 1024;
 
 /// Groups the rows of a CSV file within a memory limit, and prints the result as CSV.
 ///

@@ -1,22 +1,28 @@
 //! Aggregating a CSV file. An empty cell is skipped by every aggregate but `count`, like SQL's `NULL`.
 
-use std::{io::Write, path::Path, str::FromStr};
+use std::{io::Write, iter::zip, path::Path, str::FromStr};
 
 use clap::ValueEnum;
 use memctx::aggregate::{
-    Aggregator, Concat, Count, CountDistinct, Error, Groups, Max, Min, Optional, Stats,
+    Error, Stats,
+    columns::{Aggregator, Array, Column, Function, GroupBy, Groups, Scalar, Type},
 };
-use smallvec::SmallVec;
 
 use super::{
-    Args, Result,
-    column::Column,
-    decimal::{Decimal, Total},
+    Args, BATCH_ROWS, Result,
+    cells::CellReader,
+    decimal::Decimal,
     input::{Input, quoted},
+    strings::Strings,
+    sum::{DecimalSum, Total},
 };
 
+/// A batch ends with the row that brings it to this many bytes, since it is not charged to the
+/// memory limit. Any row that is too large for the smallest limit is longer than this.
+const BATCH_BYTES: usize = 16 << 10;
+
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum Function {
+enum Kind {
     Count,
     Sum,
     Avg,
@@ -29,7 +35,7 @@ enum Function {
 /// One `--agg`.
 #[derive(Clone)]
 pub struct Spec {
-    function: Function,
+    kind: Kind,
     column: Option<String>,
     title: String,
 }
@@ -40,45 +46,43 @@ impl FromStr for Spec {
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let (name, column) =
             text.split_once(':').map_or((text, None), |(name, column)| (name, Some(column)));
-        let function = Function::from_str(name, true)
+        let kind = Kind::from_str(name, true)
             .ok()
-            .filter(|&function| (function == Function::Count) == column.is_none())
+            .filter(|&kind| (kind == Kind::Count) == column.is_none())
             .ok_or(
                 "expected count, sum:COL, min:COL, max:COL, avg:COL, list:COL or distinct:COL",
             )?;
         let title = column.map_or(name.into(), |column| format!("{name}({column})"));
-        Ok(Self { function, column: column.map(String::from), title })
+        Ok(Self { kind, column: column.map(String::from), title })
     }
 }
 
-/// Every `--agg`, by kind. A minimum or maximum is of numbers or of text, whichever its column has.
-type Aggregates = (
-    Count,
-    Vec<Optional<Total>>,
-    Vec<(Optional<Min<Decimal>>, Optional<Min<[u8]>>)>,
-    Vec<(Optional<Max<Decimal>>, Optional<Max<[u8]>>)>,
-    Vec<Optional<Concat>>,
-    Vec<Optional<CountDistinct<[u8]>>>,
-);
-
-fn aggregates(specs: &[Spec]) -> Aggregates {
-    let mut all = Aggregates::default();
-    for spec in specs {
-        match spec.function {
-            Function::Count => {}
-            Function::Sum | Function::Avg => all.1.push(Optional::new(Total)),
-            Function::Min => all.2.push(Default::default()),
-            Function::Max => all.3.push(Default::default()),
-            Function::List => all.4.push(Optional::new(Concat::new(","))),
-            Function::Distinct => all.5.push(Default::default()),
+/// The input has a column for each key, and then one for each aggregate but `count`.
+fn query(args: &Args) -> GroupBy {
+    let inputs = args.agg.iter().filter(|spec| spec.kind != Kind::Count).count();
+    let mut query = GroupBy::new(vec![Type::Bytes; args.by.len() + inputs]);
+    query = (0..args.by.len()).fold(query, GroupBy::key);
+    let mut column = args.by.len();
+    for spec in &args.agg {
+        query = query.aggregate(match spec.kind {
+            Kind::Count => Function::count_rows(),
+            Kind::Sum | Kind::Avg => Function::custom(DecimalSum, [column]),
+            Kind::Min => Function::min(column),
+            Kind::Max => Function::max(column),
+            Kind::List => Function::concat(column, ","),
+            Kind::Distinct => Function::count_distinct(column),
+        });
+        if spec.kind == Kind::Avg {
+            query = query.aggregate(Function::count(column));
         }
+        column += usize::from(spec.kind != Kind::Count);
     }
-    all
+    query
 }
 
 pub fn run(path: &Path, args: &Args, limit: usize, out: impl Write) -> Result<Stats> {
-    let mut aggregator = Aggregator::<[u8], _>::new(aggregates(&args.agg), limit)?;
-    let read = args.agg.iter().filter_map(|spec| Some((spec.function, spec.column.as_deref()?)));
+    let mut aggregator = query(args).builder().limit(limit).build()?;
+    let read = args.agg.iter().filter_map(|spec| Some((spec.kind, spec.column.as_deref()?)));
     let names: Vec<_> =
         args.by.iter().map(String::as_str).chain(read.clone().map(|(_, name)| name)).collect();
     let mut input = Input::open(path, args.delimiter, &names, (limit / 4).max(2 << 20))?;
@@ -86,109 +90,144 @@ pub fn run(path: &Path, args: &Args, limit: usize, out: impl Write) -> Result<St
     let keys = args.by.iter().map(|name| input.column(name)).collect::<Result<Vec<_>>>()?;
 
     let point = args.decimal_comma.then_some(b',').or(args.decimal_point.then_some(b'.'));
-    let mut columns = Vec::new();
-    for (function, name) in read {
-        let numbers_only = matches!(function, Function::Sum | Function::Avg);
-        columns.push((function, Column::new(&input, name, numbers_only, point)?));
+    let mut readers = Vec::new();
+    for (kind, name) in read {
+        let numbers_only = matches!(kind, Kind::Sum | Kind::Avg);
+        readers.push((kind, CellReader::new(&input, name, numbers_only, point)?));
     }
 
-    let mut key = Vec::new();
-    while input.next_row()? {
-        join_key(keys.iter().map(|&index| &input.row[index]), &mut key);
-        push_row(&mut aggregator, &key, &mut columns, &input)?;
-    }
-    columns.into_iter().try_for_each(|(_, column)| column.finish())?;
+    push_rows(&mut aggregator, &mut input, &keys, &mut readers)?;
+    readers.iter_mut().try_for_each(|(_, reader)| reader.finish())?;
     drop(input);
     let mut groups = aggregator.finish();
-    write_result(&mut groups, args, out)?;
+    write_result(&mut groups, args, &readers, out)?;
     Ok(groups.stats())
 }
 
-/// Puts a length before each cell but the last, so that `ab`, `c` differs from `a`, `bc`.
-fn join_key<'a>(mut cells: impl ExactSizeIterator<Item = &'a [u8]>, key: &mut Vec<u8>) {
-    key.clear();
-    while let Some(cell) = cells.next() {
-        if cells.len() > 0 {
-            key.extend(cell.len().to_le_bytes());
-        }
-        key.extend_from_slice(cell);
-    }
-}
-
-fn split_key(mut key: &[u8], cells: usize) -> impl Iterator<Item = &[u8]> {
-    (1..=cells).map(move |nth| {
-        let Some((size, rest)) = key.split_first_chunk().filter(|_| nth < cells) else {
-            return key;
-        };
-        let cell;
-        (cell, key) = rest.split_at(usize::from_le_bytes(*size));
-        cell
-    })
-}
-
-fn push_row(
-    aggregator: &mut Aggregator<[u8], Aggregates>,
-    key: &[u8],
-    columns: &mut [(Function, Column<'_>)],
-    input: &Input,
+/// Gathers the rows into batches of the columns that [`query`] describes, and pushes each batch.
+fn push_rows(
+    aggregator: &mut Aggregator,
+    input: &mut Input,
+    keys: &[usize],
+    readers: &mut [(Kind, CellReader<'_>)],
 ) -> Result<()> {
-    let mut totals = SmallVec::<[_; 4]>::new();
-    let (mut mins, mut maxes) = (SmallVec::<[_; 4]>::new(), SmallVec::<[_; 4]>::new());
-    let (mut lists, mut sets) = (SmallVec::<[_; 4]>::new(), SmallVec::<[_; 4]>::new());
-    for (function, column) in columns {
-        match function {
-            Function::Count => {}
-            Function::Sum | Function::Avg => totals.push(column.value(input)?.0),
-            Function::Min => mins.push(column.value(input)?),
-            Function::Max => maxes.push(column.value(input)?),
-            Function::List => lists.push(column.text(input)),
-            Function::Distinct => sets.push(column.text(input)),
+    let mut batch: Vec<_> = (0..keys.len() + readers.len()).map(|_| Strings::new()).collect();
+    let mut push = |batch: &mut [Strings]| {
+        let result = aggregator.push(&Vec::from_iter(batch.iter().map(Strings::as_column)));
+        batch.iter_mut().for_each(Strings::clear);
+        result
+    };
+    let (mut row, mut sort_key) = (0, Vec::new());
+    while input.next_row()? {
+        let (key_columns, columns) = batch.split_at_mut(keys.len());
+        zip(key_columns, keys).for_each(|(column, &key)| column.push(Some(&input.row[key])));
+        for (column, (kind, reader)) in zip(columns, &mut *readers) {
+            match kind {
+                Kind::Sum | Kind::Avg => {
+                    reader.value(input)?.0.map_or(Total::Empty, Total::Exact).write(column);
+                }
+                // Numbers become sort keys, so one built-in function serves numbers and text. The
+                // rank makes the first of equal numbers win, as between `1` and `1.0`.
+                Kind::Min | Kind::Max => {
+                    let (number, text) = reader.value(input)?;
+                    let rank = if *kind == Kind::Min { row } else { u64::MAX - row };
+                    column.push(number.map(|number| number.sort_key(rank, &mut sort_key)).or(text));
+                }
+                _ => column.push(reader.text(input)),
+            }
+        }
+        row += 1;
+        let bytes: usize = batch.iter().map(Strings::bytes).sum();
+        if batch[0].len() == BATCH_ROWS || bytes >= BATCH_BYTES {
+            push(&mut batch).map_err(|error| match error {
+                // A row that is too large ends its batch, so the input is still at its line.
+                Error::RowTooLarge { .. } => input.error(error),
+                _ => error.into(),
+            })?;
         }
     }
-    aggregator.push(key, ((), &totals, &mins, &maxes, &lists, &sets)).map_err(|error| match error {
-        Error::RowTooLarge { .. } => input.error(error),
-        _ => error.into(),
+    Ok(push(&mut batch)?)
+}
+
+enum Field<'a> {
+    Number(Decimal),
+    Text(&'a [u8]),
+}
+
+/// Takes the results of one aggregate, and makes its field. Returns `None` if a sum overflowed.
+fn field<'a>(
+    kind: Kind,
+    has_numbers: bool,
+    results: &mut impl Iterator<Item = Scalar<'a>>,
+) -> Option<Field<'a>> {
+    let mut next = || results.next().expect("each function has a result");
+    Some(match (kind, next()) {
+        (Kind::Count | Kind::Distinct, result) => Field::Number(count(result).into()),
+        (Kind::Sum | Kind::Avg, total) => {
+            let divisor = (kind == Kind::Avg).then(|| count(next()));
+            match Total::read(total) {
+                Total::Empty => Field::Text(b""),
+                Total::Exact(sum) => Field::Number(divisor.map_or(sum, |count| sum.divide(count))),
+                Total::Overflowed => return None,
+            }
+        }
+        (_, Scalar::Bytes(key)) if has_numbers => Field::Number(Decimal::from_sort_key(key)),
+        (_, result) => Field::Text(text(result)),
     })
 }
 
-fn write_result(groups: &mut Groups<[u8], Aggregates>, args: &Args, out: impl Write) -> Result<()> {
+fn write_result(
+    groups: &mut Groups,
+    args: &Args,
+    readers: &[(Kind, CellReader<'_>)],
+    out: impl Write,
+) -> Result<()> {
     let mut out = csv::WriterBuilder::new().buffer_capacity(64 << 10).from_writer(out);
     out.write_record(args.by.iter().chain(args.agg.iter().map(|spec| &spec.title)))?;
+    let mut readers = readers.iter().map(|(_, reader)| reader.has_numbers());
+    let has_numbers: Vec<_> = args
+        .agg
+        .iter()
+        .map(|spec| spec.kind != Kind::Count && readers.next() == Some(true))
+        .collect();
     let mut digits = Vec::new();
-    while let Some((key, results)) = groups.next_group()? {
-        let (count, mut totals, mut mins, mut maxes, mut lists, mut sets) = results;
-        let cells = || split_key(key, args.by.len());
-        // Nothing of a row is written until all of it is known to be right.
-        let mut fields = SmallVec::<[_; 8]>::new();
-        for spec in &args.agg {
-            fields.push(match spec.function {
-                Function::Count => (Some(count.into()), None),
-                Function::Sum | Function::Avg => match totals.next().flatten() {
-                    None => (None, None),
-                    Some((Some(sum), _)) if spec.function == Function::Sum => (Some(sum), None),
-                    Some((Some(sum), count)) => (Some(sum.divide(count)), None),
-                    Some((None, _)) => {
-                        let key = cells().map(quoted).collect::<Vec<_>>().join(", ");
-                        return Err(format!(
-                            "{} overflows 38 digits for the key {key}",
-                            spec.title
-                        )
-                        .into());
+    while let Some(batch) = groups.next_batch(BATCH_ROWS)? {
+        let columns: Vec<Column<'_>> = batch.columns().iter().map(Array::as_column).collect();
+        let mut fields = Vec::new();
+        for row in 0..batch.len() {
+            let (keys, results) = columns.split_at(args.by.len());
+            let keys = keys.iter().map(|column| text(column.get(row)));
+            let mut results = results.iter().map(|column| column.get(row));
+            // Nothing of a row is written until all of it is known to be right.
+            fields.extend(keys.clone().map(Field::Text));
+            for (spec, &has_numbers) in zip(&args.agg, &has_numbers) {
+                fields.push(field(spec.kind, has_numbers, &mut results).ok_or_else(|| {
+                    let key = keys.clone().map(quoted).collect::<Vec<_>>().join(", ");
+                    format!("{} overflows 38 digits for the key {key}", spec.title)
+                })?);
+            }
+            for field in fields.drain(..) {
+                match field {
+                    Field::Text(text) => out.write_field(text)?,
+                    Field::Number(number) => {
+                        digits.clear();
+                        write!(digits, "{number}")?;
+                        out.write_field(&digits)?;
                     }
-                },
-                Function::Min => mins.next().unwrap_or_default(),
-                Function::Max => maxes.next().unwrap_or_default(),
-                Function::List => (None, lists.next().flatten()),
-                Function::Distinct => (Some(sets.next().flatten().unwrap_or(0).into()), None),
-            });
+                }
+            }
+            out.write_record(None::<&[u8]>)?;
         }
-        cells().try_for_each(|cell| out.write_field(cell))?;
-        for (number, text) in fields {
-            digits.clear();
-            number.map_or(Ok(()), |number: Decimal| write!(digits, "{number}"))?;
-            out.write_field(text.unwrap_or(&digits))?;
-        }
-        out.write_record(None::<&[u8]>)?;
     }
     Ok(out.flush()?)
+}
+
+/// A value of a column of strings, with NULL as an empty string.
+fn text(value: Scalar<'_>) -> &[u8] {
+    if let Scalar::Bytes(text) = value { text } else { b"" }
+}
+
+fn count(value: Scalar<'_>) -> u64 {
+    let Scalar::UInt(count) = value else { unreachable!("a count is a U64, and never NULL") };
+    count as u64
 }

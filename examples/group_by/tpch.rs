@@ -2,15 +2,19 @@
 
 use std::io::Write;
 
-use memctx::aggregate::{Aggregator, Stats, Sum};
+use memctx::aggregate::{
+    Stats,
+    columns::{Column, Function, GroupBy, Type},
+};
 use tpchgen::{distribution::Distributions, generators::LineItemGenerator, text::TextPool};
 
-use super::{Result, note};
+use super::{BATCH_ROWS, Result, note};
 
 const SHOWN: usize = 10;
 
 pub fn run(limit: usize, mut out: impl Write) -> Result<Stats> {
-    let mut sums = Aggregator::<i64, _>::new(Sum::<i64>::new(), limit)?;
+    let query = GroupBy::new([Type::I64, Type::I64]).key(0).aggregate(Function::sum(1));
+    let mut aggregator = query.builder().limit(limit).build()?;
 
     note(format_args!("sum(l_quantity) by l_orderkey over TPC-H lineitem, scale factor 1"));
     // The default pool of text takes 300 MB, and only the comments, unused here, depend on it.
@@ -18,14 +22,24 @@ pub fn run(limit: usize, mut out: impl Write) -> Result<Stats> {
     let text = TextPool::new(64 << 10, distributions);
     let lineitem =
         LineItemGenerator::new_with_distributions_and_text_pool(1.0, 1, 1, distributions, &text);
-    sums.push_batch(lineitem.iter().map(|item| (item.l_orderkey, item.l_quantity)))?;
+    let mut rows = lineitem.iter().map(|item| (item.l_orderkey, item.l_quantity)).peekable();
+    while rows.peek().is_some() {
+        let (orders, quantities): (Vec<_>, Vec<_>) = rows.by_ref().take(BATCH_ROWS).unzip();
+        aggregator.push(&[Column::new(&orders), Column::new(&quantities)])?;
+    }
 
-    let mut groups = sums.finish();
+    let mut groups = aggregator.finish();
     let mut largest = Vec::new();
-    while let Some((order, quantity)) = groups.next_group()? {
-        let row = (-quantity, order);
-        largest.insert(largest.partition_point(|kept| *kept < row), row);
-        largest.truncate(SHOWN);
+    while let Some(batch) = groups.next_batch(BATCH_ROWS)? {
+        // An empty batch has no columns.
+        let [orders, sums] = batch.columns() else { continue };
+        let [orders, sums] =
+            [orders, sums].map(|array| array.as_column().as_slice::<i64>().expect("both are I64"));
+        for (&order, &quantity) in orders.iter().zip(sums) {
+            let row = (-quantity, order);
+            largest.insert(largest.partition_point(|kept| *kept < row), row);
+            largest.truncate(SHOWN);
+        }
     }
 
     note(format_args!("the {SHOWN} largest orders:"));

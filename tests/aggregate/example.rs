@@ -220,3 +220,73 @@ fn errors_name_the_right_line_of_a_pipe() {
         }
     }
 }
+
+#[test]
+fn numbers_of_every_width_come_back_as_written() {
+    let edges = (0..127).flat_map(|bit| [1i128 << bit, (1 << bit) - 1, -(1 << bit), !(1 << bit)]);
+    let numbers: Vec<_> = edges.chain([i128::MIN, i128::MAX]).collect();
+    let csv: String = numbers.iter().enumerate().map(|(key, n)| format!("{key},{n}\n")).collect();
+    let mut expected: Vec<_> = csv.lines().collect();
+    expected.sort();
+    assert_eq!(lines(format!("k,v\n{csv}"), "--by k --agg sum:v")[1..], expected);
+}
+
+/// Rows for `keys` groups in each of several rounds, so that every group is spilled between its rows.
+fn rounds(header: &str, keys: usize, cells: &[&str]) -> String {
+    let rows = cells.iter().flat_map(|cells| (0..keys).map(move |key| format!("{key},{cells}\n")));
+    format!("{header}\n{}", String::from_iter(rows))
+}
+
+#[test]
+fn every_aggregate_survives_spills_with_its_order_and_its_empty_cells() {
+    // The first round is empty, so the type of a column is learnt only after many batches.
+    let csv = rounds("k,j,v,t,e", 5000, &[",,,", ",1.0,b,", ",-2,,", ",1,a,", ",-2.00,b,"]);
+    let options = "--by k,j --memory 256KiB --agg min:v --agg min:t --agg avg:e --agg max:v --agg count \
+                   --agg max:t --agg avg:v --agg max:e --agg sum:v --agg distinct:t --agg list:v";
+    let results = "-2,a,,1.0,5,b,-0.50,,-2.00,2,\"1.0,-2,1,-2.00\"";
+    let mut expected: Vec<_> = (0..5000).map(|key| format!("{key},,{results}")).collect();
+    expected.sort();
+    assert!(lines(csv, options)[1..] == expected);
+}
+
+#[test]
+fn an_overflow_survives_spills() {
+    let nines = "9".repeat(38);
+    let csv = rounds(&format!("k,v\nbig,{nines}\nbig,{nines}"), 20_000, &["1"]) + "big,-1\n";
+    assert_fails(csv, "--by k --agg sum:v --memory 256KiB", &["overflow", "\"big\""]);
+}
+
+#[test]
+fn a_row_too_large_for_the_limit_is_named_by_its_line_within_a_batch() {
+    let csv = format!("k,v\na,1\n{},2\nb,3\n", "x".repeat(300 << 10));
+    for aggregate in ["count", "sum:v", "distinct:v"] {
+        let options = format!("--by k --agg {aggregate} --memory 256KiB");
+        assert_fails(&csv, &options, &["line 3", "one row needs"]);
+    }
+}
+
+#[test]
+fn min_and_max_order_numbers_by_value_and_keep_the_first_of_equal_ones() {
+    let (least, greatest) = (i128::MIN.to_string(), i128::MAX.to_string());
+    let tiny = format!("0.{}1", "0".repeat(199));
+    let (zero, minus_tiny) = (format!("0.{}", "0".repeat(200)), format!("-{tiny}"));
+    // These are in ascending order, and the numbers within one string are equal.
+    let ascending = format!(
+        "{least},-100 -100.0,-10.01,-10,-9.99,-1.25,-1.2 -1.20,-1,-0.05,{minus_tiny},0 0.00 {zero},\
+         {tiny},0.05,1 1.000,1.2,1.25,9.99,10,10.01,100 100.0,{greatest}"
+    );
+    let ranked = ascending.split(',').enumerate();
+    let numbers: Vec<_> =
+        ranked.flat_map(|(rank, equal)| equal.split(' ').map(move |n| (rank, n))).collect();
+    let (mut csv, mut expected) = (String::from("a,b,v\n"), Vec::new());
+    for &(rank_a, a) in &numbers {
+        for &(rank_b, b) in &numbers {
+            writeln!(csv, "{a},{b},{a}\n{a},{b},{b}").unwrap();
+            let (min, max) =
+                (if rank_b < rank_a { b } else { a }, if rank_b > rank_a { b } else { a });
+            expected.push(format!("{a},{b},{min},{max}"));
+        }
+    }
+    expected.sort();
+    assert_eq!(lines(csv, "--by a,b --agg min:v --agg max:v")[1..], expected);
+}

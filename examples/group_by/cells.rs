@@ -7,7 +7,7 @@ use super::{
     note,
 };
 
-pub struct Column<'a> {
+pub struct CellReader<'a> {
     name: &'a str,
     index: usize,
     /// The decimal point, once it is known.
@@ -18,7 +18,7 @@ pub struct Column<'a> {
     numeric: Option<bool>,
 }
 
-impl<'a> Column<'a> {
+impl<'a> CellReader<'a> {
     pub fn new(
         input: &Input,
         name: &'a str,
@@ -36,8 +36,12 @@ impl<'a> Column<'a> {
     }
 
     /// Call this after the last row.
-    pub fn finish(self) -> Result<()> {
-        self.doubt.map_or(Ok(()), Err)
+    pub fn finish(&mut self) -> Result<()> {
+        self.doubt.take().map_or(Ok(()), Err)
+    }
+
+    pub fn has_numbers(&self) -> bool {
+        self.numeric == Some(true)
     }
 
     pub fn text<'r>(&self, input: &'r Input) -> Option<&'r [u8]> {
