@@ -130,13 +130,30 @@ impl Input {
 
     /// An error that names the file and the line on which the current row starts.
     pub fn error(&self, why: impl Display) -> Box<dyn std::error::Error> {
+        self.place().error(why)
+    }
+
+    /// Where the current row starts.
+    pub fn place(&self) -> Place {
         let position = self.row.position().cloned().unwrap_or_else(csv::Position::new);
-        let line = line_after(&self.path, position.byte()).unwrap_or_else(|| {
-            // A pipe cannot be read again, so count back from the end of the row.
-            let breaks = self.row.as_slice().iter().filter(|&&byte| byte == b'\n').count() as u64;
-            let last = u64::from(!self.has_crlf && !self.reader.get_ref().ended);
-            self.reader.position().line().saturating_sub(breaks + last).max(position.line())
-        });
+        // A pipe cannot be read again, so count back from the end of the row.
+        let breaks = self.row.as_slice().iter().filter(|&&byte| byte == b'\n').count() as u64;
+        let last = u64::from(!self.has_crlf && !self.reader.get_ref().ended);
+        let line = self.reader.position().line().saturating_sub(breaks + last).max(position.line());
+        Place { path: self.path.clone(), byte: position.byte(), line_in_pipe: line }
+    }
+}
+
+/// Where a row starts, for an error that is found after later rows were read.
+pub struct Place {
+    path: PathBuf,
+    byte: u64,
+    line_in_pipe: u64,
+}
+
+impl Place {
+    pub fn error(&self, why: impl Display) -> Box<dyn std::error::Error> {
+        let line = line_after(&self.path, self.byte).unwrap_or(self.line_in_pipe);
         format!("{}, line {line}: {why}", self.path.display()).into()
     }
 }

@@ -12,7 +12,7 @@ use super::{
     Args, BATCH_ROWS, Result,
     cells::CellReader,
     decimal::Decimal,
-    input::{Input, quoted},
+    input::{Input, Place, quoted},
     strings::Strings,
     sum::{DecimalSum, Total},
 };
@@ -85,7 +85,7 @@ pub fn run(path: &Path, args: &Args, limit: usize, out: impl Write) -> Result<St
     let read = args.agg.iter().filter_map(|spec| Some((spec.kind, spec.column.as_deref()?)));
     let names: Vec<_> =
         args.by.iter().map(String::as_str).chain(read.clone().map(|(_, name)| name)).collect();
-    let mut input = Input::open(path, args.delimiter, &names, (limit / 4).max(2 << 20))?;
+    let input = Input::open(path, args.delimiter, &names, (limit / 4).max(2 << 20))?;
 
     let keys = args.by.iter().map(|name| input.column(name)).collect::<Result<Vec<_>>>()?;
 
@@ -96,20 +96,24 @@ pub fn run(path: &Path, args: &Args, limit: usize, out: impl Write) -> Result<St
         readers.push((kind, CellReader::new(&input, name, numbers_only, point)?));
     }
 
-    push_rows(&mut aggregator, &mut input, &keys, &mut readers)?;
-    readers.iter_mut().try_for_each(|(_, reader)| reader.finish())?;
-    drop(input);
-    let mut groups = aggregator.finish();
-    write_result(&mut groups, args, &readers, out)?;
-    Ok(groups.stats())
+    // A row may prove too large long after it was pushed, when its group is spilled or merged.
+    let mut longest = input.place();
+    let result = push_rows(&mut aggregator, input, &keys, &mut readers, &mut longest)
+        .and_then(|()| write_result(aggregator.finish(), args, &readers, out));
+    result.map_err(|error| match error.downcast_ref() {
+        Some(Error::RowTooLarge { .. }) => longest.error(error),
+        _ => error,
+    })
 }
 
 /// Gathers the rows into batches of the columns that [`query`] describes, and pushes each batch.
+/// Leaves in `longest` the row that ended the largest batch. A very long row always ends its batch.
 fn push_rows(
     aggregator: &mut Aggregator,
-    input: &mut Input,
+    mut input: Input,
     keys: &[usize],
     readers: &mut [(Kind, CellReader<'_>)],
+    longest: &mut Place,
 ) -> Result<()> {
     let mut batch: Vec<_> = (0..keys.len() + readers.len()).map(|_| Strings::new()).collect();
     let mut push = |batch: &mut [Strings]| {
@@ -117,36 +121,36 @@ fn push_rows(
         batch.iter_mut().for_each(Strings::clear);
         result
     };
-    let (mut row, mut sort_key) = (0, Vec::new());
+    let (mut row, mut most_bytes, mut sort_key) = (0, 0, Vec::new());
     while input.next_row()? {
         let (key_columns, columns) = batch.split_at_mut(keys.len());
         zip(key_columns, keys).for_each(|(column, &key)| column.push(Some(&input.row[key])));
         for (column, (kind, reader)) in zip(columns, &mut *readers) {
             match kind {
                 Kind::Sum | Kind::Avg => {
-                    reader.value(input)?.0.map_or(Total::Empty, Total::Exact).write(column);
+                    reader.value(&input)?.0.map_or(Total::Empty, Total::Exact).write(column);
                 }
                 // Numbers become sort keys, so one built-in function serves numbers and text. The
                 // rank makes the first of equal numbers win, as between `1` and `1.0`.
                 Kind::Min | Kind::Max => {
-                    let (number, text) = reader.value(input)?;
+                    let (number, text) = reader.value(&input)?;
                     let rank = if *kind == Kind::Min { row } else { u64::MAX - row };
                     column.push(number.map(|number| number.sort_key(rank, &mut sort_key)).or(text));
                 }
-                _ => column.push(reader.text(input)),
+                _ => column.push(reader.text(&input)),
             }
         }
         row += 1;
         let bytes: usize = batch.iter().map(Strings::bytes).sum();
         if batch[0].len() == BATCH_ROWS || bytes >= BATCH_BYTES {
-            push(&mut batch).map_err(|error| match error {
-                // A row that is too large ends its batch, so the input is still at its line.
-                Error::RowTooLarge { .. } => input.error(error),
-                _ => error.into(),
-            })?;
+            if bytes > most_bytes {
+                (most_bytes, *longest) = (bytes, input.place());
+            }
+            push(&mut batch)?;
         }
     }
-    Ok(push(&mut batch)?)
+    push(&mut batch)?;
+    readers.iter_mut().try_for_each(|(_, reader)| reader.finish())
 }
 
 enum Field<'a> {
@@ -177,11 +181,11 @@ fn field<'a>(
 }
 
 fn write_result(
-    groups: &mut Groups,
+    mut groups: Groups,
     args: &Args,
     readers: &[(Kind, CellReader<'_>)],
     out: impl Write,
-) -> Result<()> {
+) -> Result<Stats> {
     let mut out = csv::WriterBuilder::new().buffer_capacity(64 << 10).from_writer(out);
     out.write_record(args.by.iter().chain(args.agg.iter().map(|spec| &spec.title)))?;
     let mut readers = readers.iter().map(|(_, reader)| reader.has_numbers());
@@ -219,7 +223,8 @@ fn write_result(
             out.write_record(None::<&[u8]>)?;
         }
     }
-    Ok(out.flush()?)
+    out.flush()?;
+    Ok(groups.stats())
 }
 
 /// A value of a column of strings, with NULL as an empty string.

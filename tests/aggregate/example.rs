@@ -257,11 +257,14 @@ fn an_overflow_survives_spills() {
 }
 
 #[test]
-fn a_row_too_large_for_the_limit_is_named_by_its_line_within_a_batch() {
-    let csv = format!("k,v\na,1\n{},2\nb,3\n", "x".repeat(300 << 10));
-    for aggregate in ["count", "sum:v", "distinct:v"] {
-        let options = format!("--by k --agg {aggregate} --memory 256KiB");
-        assert_fails(&csv, &options, &["line 3", "one row needs"]);
+fn a_row_too_large_for_the_limit_is_named_by_its_line_however_late_it_is_refused() {
+    // The shorter row fits in a table, and is refused only when the rows after it cause a spill.
+    for length in [70 << 10, 300 << 10] {
+        let csv = rounds(&format!("k,v\na,1\n{},2", "x".repeat(length)), 50_000, &["1"]);
+        for aggregate in ["count", "sum:v", "distinct:v"] {
+            let options = format!("--by k --agg {aggregate} --memory 256KiB");
+            assert_fails(&csv, &options, &["line 3:", "one row needs"]);
+        }
     }
 }
 
