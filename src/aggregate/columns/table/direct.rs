@@ -53,7 +53,7 @@ impl Direct {
     }
 
     pub(super) fn clear(&mut self) {
-        if self.planned > 0 || !self.groups.is_empty() {
+        if self.planned > 0 || !self.groups.is_empty() || self.null != UNKNOWN {
             *self = Self::new(self.groups.allocator());
         }
     }
