@@ -2,6 +2,7 @@
 
 mod accumulators;
 mod builtins;
+mod column_model;
 mod example;
 mod faults;
 mod heap;
