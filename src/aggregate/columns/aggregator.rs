@@ -32,8 +32,12 @@ impl Builder<(), GroupBy> {
     /// [`Error::Invalid`] if the query names a column that it lacks or cannot use,
     /// [`Error::LimitTooSmall`], or [`Error::OutOfMemory`] if the parent refuses the floor.
     pub fn build(self) -> Result<Aggregator, Error> {
-        let (query, setup) = self.open()?;
+        let (query, mut setup) = self.open()?;
         let plan = Plan::new(&query, false)?;
+        if !plan.customs.is_empty() {
+            // An accumulator is promised that its groups are taken out from the first one on.
+            setup.turn = 0;
+        }
         let counts_distinct = !plan.distincts.is_empty();
         Operator::new(Arc::new(plan), setup, counts_distinct).map(Aggregator)
     }
