@@ -219,7 +219,8 @@ impl Stage {
 
     fn make_ready(&mut self) {
         if self.ready.is_empty() {
-            self.ready = 0..self.table.as_ref().map_or(0, Table::len);
+            let with_rows = |table: &mut ColumnTable| table.len() - table.tally().empty_groups;
+            self.ready = 0..self.table.as_mut().map_or(0, with_rows);
         }
     }
 
@@ -295,8 +296,8 @@ impl Stage {
         self.ready.start += batch.len();
         if self.ready.is_empty() {
             self.passing = match std::mem::take(&mut self.was_full) && self.passing == 0 {
-                true => policy::pass_on(table.tally().rows, table.len()),
-                false => self.passing.saturating_sub(table.len()),
+                true => policy::pass_on(table.tally().rows, self.ready.end),
+                false => self.passing.saturating_sub(self.ready.end),
             };
             table.clear();
             if table.held() > self.first_allowance() {

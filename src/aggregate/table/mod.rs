@@ -166,6 +166,8 @@ pub(super) struct Tally {
     earlier: Returns,
     /// Whether most of the latest rows had the key of the row before.
     pub(super) has_runs: bool,
+    /// How many of the newest groups have no rows yet, because memory for those was refused.
+    pub(super) empty_groups: usize,
 }
 
 impl Tally {

@@ -74,6 +74,8 @@ impl<'c, 'a> Input<'c, 'a> {
             result =
                 states.update_stores(plan, &batch, &groups[..batch.rows.len()], before).and(result);
             batch.rows.end = batch.rows.start + taken(&result);
+            let reached = groups[..batch.rows.len()].iter().max().map_or(0, |&last| last + 1);
+            tally.empty_groups = after - (before - tally.empty_groups).max(reached as usize);
         }
 
         let groups = &groups[..batch.rows.len()];
