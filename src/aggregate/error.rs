@@ -20,7 +20,10 @@ pub enum Error {
         /// The smallest limit that works, in bytes.
         minimum: usize,
     },
-    /// One row cannot be held or spilled within the limit. A quarter of the limit always can.
+    /// One row cannot be held or spilled within the limit. A quarter of the limit always can, or an
+    /// eighth if the operator counts distinct values, which takes half its memory.
+    ///
+    /// The same bound holds for what a user's aggregate saves of a group in one piece.
     #[non_exhaustive]
     RowTooLarge {
         /// The bytes that the row needs, at least.
@@ -72,7 +75,7 @@ impl fmt::Display for Error {
             Self::RowTooLarge { size, limit } => write!(
                 f,
                 "one row needs at least {size} bytes, too large for the memory limit of {limit} bytes: \
-                 a row may take a quarter of the limit, which is {} bytes",
+                 a row, or the saved state of a group, may take a quarter of that, which is {} bytes",
                 limit / 4
             ),
             Self::GroupTooLarge { size, limit } => write!(

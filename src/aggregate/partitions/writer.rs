@@ -144,6 +144,8 @@ impl<'a> Writer<'a> {
             // A longer record could not be read back and merged.
             let limit = self.store.budget.own_limit();
             if size > limit / 4 {
+                // An engine that has only a share of the limit cannot promise a quarter of all of it.
+                let limit = limit.min(self.store.budget.share.limit);
                 self.error.get_or_insert(Error::RowTooLarge { size, limit });
             }
             self.partitions.longest_record = self.partitions.longest_record.max(size);
