@@ -102,8 +102,11 @@ impl Budget {
     }
 
     /// Whether it was the limit of the table's own account that refused.
+    ///
+    /// The sizes alone do not always show that, as a block is larger than the chunk that needs it.
     pub fn table_refused(&self, refusal: &OutOfMemory) -> bool {
         self.table.account.used().saturating_add(refusal.requested()) > self.table_limit()
+            || refusal.account().is_some_and(|account| account == self.table.account)
     }
 
     /// The error for a refusal that no spilling can answer.
