@@ -117,7 +117,9 @@ impl<const N: usize> Pairs<'_, N> {
         let mut bytes: Vec<u8, Shared> = (self.engine)
             .allocate(&(), |memory| filled(0, pair.size(), memory.root("buffer")?.into_shared()))?;
         pair.copy_to(&mut bytes);
-        self.engine.feed(&(), &mut Rows::new(once((&*bytes, ()))))
+        self.engine.feed(&(), &mut Rows::new(once((&*bytes, ()))))?;
+        self.engine.free(bytes);
+        Ok(())
     }
 
     #[inline]

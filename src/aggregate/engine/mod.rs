@@ -100,6 +100,12 @@ impl<T: Table> Engine<T> {
         self.ingest.allocate(spec, &mut self.store, make)
     }
 
+    /// Drops a buffer from [`allocate`](Self::allocate), and lets the pages have its memory again.
+    pub(super) fn free<R>(&mut self, buffer: R) {
+        drop(buffer);
+        self.ingest.apply(&self.store);
+    }
+
     /// Moves all that it can to disk, and releases the memory.
     pub(super) fn spill(&mut self, spec: &T::Spec) -> Result<(), Error> {
         while self.spill_step(spec)? {}

@@ -103,9 +103,12 @@ impl<T: Table> Ingest<T> {
         store: &mut Store,
         make: impl Fn(&Memory) -> Result<R, OutOfMemory>,
     ) -> Result<R, Error> {
+        let allowance = self.growth.allowance;
         loop {
             let refusal = match make(&store.budget.table) {
                 Ok(made) => {
+                    // What was made now counts as a buffer, on top of the allowance.
+                    self.growth.allowance = self.growth.allowance.min(allowance);
                     self.apply(store);
                     return Ok(made);
                 }
@@ -203,7 +206,14 @@ impl<T: Table> Ingest<T> {
     }
 
     /// An allowance with room for what was refused, which nothing else can stand in for.
+    ///
+    /// There is none while pages hold part of the present allowance. They must be evicted first, or
+    /// the allowance would rise until it left them nothing, and every spill would be tiny.
     fn widened(&self, store: &Store, refusal: &OutOfMemory) -> Option<Growth> {
+        let allotted = self.growth.allowance.saturating_add(self.buffers(store));
+        if store.budget.table_limit() < allotted && (self.has_pages() || store.has_pages()) {
+            return None;
+        }
         let more = refusal.requested().max(self.growth.allowance / 2);
         let allowance = self.growth.allowance.saturating_add(more).min(store.budget.limit());
         store.budget.table_refused(refusal).then_some(Growth { allowance, ..self.growth })
