@@ -1,7 +1,9 @@
 //! What the tests share: storage that can go wrong, an aggregate with a large state, and checks.
 
 use std::{
+    fs::File,
     io::{self, IoSlice},
+    ops::Range,
     sync::{Arc, Mutex, MutexGuard},
 };
 
@@ -21,6 +23,20 @@ pub const MIB: usize = 1 << 20;
 /// A number of rows, cut down where every allocation is slow.
 pub const fn scaled(rows: u64) -> u64 {
     if cfg!(memctx_asan) { rows / 4 } else { rows }
+}
+
+/// A number of rows, keys or bytes: `full` in an optimised build, and `full / factor` in a debug one.
+pub const fn reduced(full: usize, factor: usize) -> usize {
+    if cfg!(debug_assertions) { full / factor } else { full }
+}
+
+/// A key below `keys` that looks random, and is always the same for one row.
+pub fn random_key(row: usize, keys: usize) -> u64 {
+    // The row is mixed as in the SplitMix64 generator.
+    let mut bits = (row as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    bits = (bits ^ (bits >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    bits = (bits ^ (bits >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+    ((bits >> 32) * keys as u64) >> 32
 }
 
 /// An operator with a fixed seed, so that a failure repeats.
@@ -153,5 +169,66 @@ impl SpillFile for TestFile {
 impl Drop for TestFile {
     fn drop(&mut self) {
         self.0.files().open -= 1;
+    }
+}
+
+/// Real temporary files, whose reads and writes are counted.
+#[derive(Clone, Default)]
+pub struct MeteredStorage(Arc<Mutex<Meter>>);
+
+#[derive(Default)]
+struct Meter {
+    traffic: Traffic,
+    /// A second handle to each file, through which its size is seen.
+    files: Vec<File>,
+}
+
+/// A number of bytes read from files, and a number written to them.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Traffic {
+    pub read: usize,
+    pub written: usize,
+}
+
+impl MeteredStorage {
+    /// Returns the traffic since the last call.
+    pub fn take_traffic(&self) -> Traffic {
+        std::mem::take(&mut self.0.lock().unwrap().traffic)
+    }
+
+    /// The bytes that the file system has allocated to the files.
+    #[cfg(target_os = "linux")]
+    pub fn allocated(&self) -> u64 {
+        use std::os::unix::fs::MetadataExt;
+        let meter = self.0.lock().unwrap();
+        meter.files.iter().map(|file| 512 * file.metadata().unwrap().blocks()).sum()
+    }
+}
+
+impl Storage for MeteredStorage {
+    fn create(&self) -> io::Result<Box<dyn SpillFile>> {
+        let file = tempfile::tempfile()?;
+        self.0.lock().unwrap().files.push(file.try_clone()?);
+        Ok(Box::new(MeteredFile(self.clone(), file)))
+    }
+}
+
+struct MeteredFile(MeteredStorage, File);
+
+impl SpillFile for MeteredFile {
+    fn write_at(&mut self, offset: u64, buffers: &[IoSlice<'_>]) -> io::Result<usize> {
+        let written = self.1.write_at(offset, buffers)?;
+        self.0.0.lock().unwrap().traffic.written += written;
+        Ok(written)
+    }
+
+    fn read_at(&mut self, offset: u64, buffer: &mut [u8]) -> io::Result<usize> {
+        let read = self.1.read_at(offset, buffer)?;
+        self.0.0.lock().unwrap().traffic.read += read;
+        Ok(read)
+    }
+
+    fn release(&mut self, bytes: Range<u64>) -> io::Result<u64> {
+        self.1.release(bytes)
     }
 }
