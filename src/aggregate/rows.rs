@@ -87,7 +87,12 @@ impl<C: KeyCodec, G: Aggregate> Table for RowTable<C, G> {
         // Copies in locals stay in registers.
         let (mut left, mut merged) = (*records, 0);
         let result = self.index.with_mut(|arena, index| {
+            let prefetches = index.capacity() >= UNCACHED_GROUPS / 2;
+            let mut prefetched = 0;
             while let Some(mut record) = left.first::<C>() {
+                if prefetches && merged >= prefetched {
+                    prefetched = merged + prefetch_slots(index, left);
+                }
                 let key = C::probe(record.key);
                 let group =
                     index.group(key, index.hasher.hash::<C>(key), || aggregate.init(arena))?;
@@ -138,6 +143,23 @@ impl<C: KeyCodec, G: Aggregate> Table for RowTable<C, G> {
     }
 }
 
+/// Prefetches the slots of the first few of `records`, and returns how many that was.
+#[inline(never)]
+fn prefetch_slots<C: KeyCodec, S, A: Allocator + Clone>(
+    index: &Index<C, S, A>,
+    mut records: Records<'_>,
+) -> u64 {
+    let mut count = 0;
+    while count < PREFETCH as u64
+        && let Some(record) = records.first::<C>()
+    {
+        index.finder().prefetch_slot(index.hasher.hash::<C>(C::probe(record.key)));
+        records.take(&record);
+        count += 1;
+    }
+    count
+}
+
 type Row<'k, 'r, C, G> = (Raw<'k, C>, <G as Aggregate>::Input<'r>);
 
 /// Rows from an iterator of keys and inputs.
@@ -179,24 +201,25 @@ struct Adder<'t, C: KeyCodec, G: Aggregate, A: Allocator + Copy> {
 }
 
 impl<C: KeyCodec, G: Aggregate, A: Allocator + Copy> Adder<'_, C, G, A> {
-    /// `MANY` says that the table has [`MANY_GROUPS`].
+    /// If it `COUNTS` for the tally, it first tries the group that is its `guess`.
     #[inline(always)]
-    fn add<const MANY: bool>(
+    fn add<const COUNTS: bool>(
         &mut self,
         key: C::Probe<'_>,
+        guess: usize,
         hash: impl FnOnce(&KeyHasher) -> u64,
         input: G::Input<'_>,
     ) -> Result<(), Full> {
-        let mut group = self.last_group;
-        if MANY && self.index.has_key(group, key) {
-            self.repeats += 1;
-        } else {
+        let mut group = guess;
+        if !COUNTS || !self.index.finder().has_key(group, key) {
             let hash = hash(&self.index.hasher);
             group = self.index.group(key, hash, || self.aggregate.init(self.alloc))?;
-            if MANY {
-                self.hits += usize::from(group < self.old);
-                self.last_group = group;
-            }
+        }
+        if COUNTS {
+            let repeats = group == self.last_group;
+            self.repeats += usize::from(repeats);
+            self.hits += usize::from(!repeats & (group < self.old));
+            self.last_group = group;
         }
         let is_newest = group + 1 == self.index.len();
         let state = self.index.state_mut(group);
@@ -210,13 +233,14 @@ impl<C: KeyCodec, G: Aggregate, A: Allocator + Copy> Adder<'_, C, G, A> {
 
     /// Adds rows as they come. Returns the one that was not taken, if any.
     #[inline(always)]
-    fn add_each<'k, 'r, const MANY: bool>(
+    fn add_each<'k, 'r, const COUNTS: bool>(
         &mut self,
         rows: impl Iterator<Item = Row<'k, 'r, C, G>>,
     ) -> Option<(Row<'k, 'r, C, G>, Full)> {
         for row in rows {
             let key = C::probe(row.0);
-            if let Err(full) = self.add::<MANY>(key, |hasher| hasher.hash::<C>(key), row.1) {
+            let hash = |hasher: &KeyHasher| hasher.hash::<C>(key);
+            if let Err(full) = self.add::<COUNTS>(key, self.last_group, hash, row.1) {
                 return Some((row, full));
             }
         }
@@ -224,22 +248,33 @@ impl<C: KeyCodec, G: Aggregate, A: Allocator + Copy> Adder<'_, C, G, A> {
     }
 
     /// Adds up to [`PREFETCH`] rows, from `next` on, once their entries are on the way to the cache.
-    #[inline(always)]
+    #[inline(never)]
     fn add_prefetched(
         &mut self,
         rows: &[(C::Raw<'_>, G::Input<'_>)],
         next: &mut usize,
     ) -> Result<(), Full> {
-        let (rows, mut hashes) = (&rows[*next..], [0; PREFETCH]);
+        let (rows, finder) = (&rows[*next..], self.index.finder());
+        let (mut hashes, mut guesses) = ([0; PREFETCH], [0; PREFETCH]);
         for (hash, row) in hashes.iter_mut().zip(rows) {
             *hash = self.index.hasher.hash::<C>(C::probe(row.0));
-            self.index.prefetch_slot(*hash);
+            finder.prefetch_slot(*hash);
         }
-        hashes[..rows.len()].iter().for_each(|&hash| self.index.prefetch_entry(hash));
-        let before = self.rows;
-        let result = (hashes.iter().zip(rows))
-            .try_for_each(|(&hash, row)| self.add::<true>(C::probe(row.0), |_| hash, row.1));
-        *next += self.rows - before;
+        for (guess, &hash) in guesses.iter_mut().zip(&hashes[..rows.len()]) {
+            *guess = finder.guess(hash);
+        }
+        // A copy in locals stays in registers.
+        let mut adder = Adder { index: &mut *self.index, ..*self };
+        let mut result = Ok(());
+        for ((&hash, &guess), row) in hashes.iter().zip(&guesses).zip(rows) {
+            if let Err(full) = adder.add::<true>(C::probe(row.0), guess as usize, |_| hash, row.1) {
+                result = Err(full);
+                break;
+            }
+        }
+        let Adder { last_group, rows, repeats, hits, .. } = adder;
+        *next += rows - self.rows;
+        (self.last_group, self.rows, self.repeats, self.hits) = (last_group, rows, repeats, hits);
         result
     }
 }
@@ -260,7 +295,9 @@ where
         let tally = &mut table.tally;
         table.index.with_mut(|alloc, index| {
             let groups = index.len();
-            let old = if groups >= MANY_GROUPS { groups / 2 } else { 0 };
+            // Nothing is to be decided about a table that has stopped growing.
+            let counts = groups >= MANY_GROUPS && (tally.is_growing || tally.has_runs);
+            let old = if counts { groups / 2 } else { 0 };
             let (last_group, rows, repeats, hits) = (groups.wrapping_sub(1), 0, 0, 0);
             let mut adder =
                 Adder::<C, G, _> { index, aggregate, alloc, old, last_group, rows, repeats, hits };
@@ -298,6 +335,7 @@ where
             tally.rows += adder.rows as u64;
             tally.returns.add(adder.rows - adder.repeats.min(adder.rows), old, adder.hits);
             tally.has_runs = adder.repeats > adder.rows / 2;
+            tally.is_growing = adder.index.len() > groups;
             result
         })
     }

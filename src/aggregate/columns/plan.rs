@@ -1,6 +1,6 @@
 //! A query, checked and turned into states, the passes that change them, and the arrays to output.
 
-use std::sync::Arc;
+use std::sync::{Arc, atomic::AtomicBool};
 
 use super::{
     Custom, Function, GroupBy, Invalid, Type,
@@ -18,6 +18,8 @@ pub(super) struct Plan {
     pub(super) takes_states: bool,
     pub(super) gives_states: bool,
     pub(super) layout: Layout,
+    /// Set once a table has needed rows of the full width, so that later ones start with those.
+    pub(super) was_widened: AtomicBool,
     pub(super) stores: Vec<StorePlan>,
     pub(super) customs: Vec<CustomPlan>,
     pub(super) distincts: Vec<DistinctPlan>,
@@ -56,7 +58,8 @@ pub(super) enum Output {
 
 /// What a piece of a record belongs to, which its first number says.
 pub(super) enum Tag {
-    Words,
+    NarrowWords,
+    FullWords,
     Store(usize),
     Custom(usize),
     Distinct(usize),
@@ -66,7 +69,8 @@ impl Tag {
     #[inline(always)]
     pub(super) fn number(self) -> usize {
         match self {
-            Self::Words => 0,
+            Self::NarrowWords => 0,
+            Self::FullWords => 4,
             Self::Store(at) => 4 * at + 1,
             Self::Custom(at) => 4 * at + 2,
             Self::Distinct(at) => 4 * at + 3,
@@ -76,7 +80,8 @@ impl Tag {
     #[inline(always)]
     pub(super) fn of(number: usize) -> Self {
         match number % 4 {
-            0 => Self::Words,
+            0 if number == 0 => Self::NarrowWords,
+            0 => Self::FullWords,
             1 => Self::Store(number / 4),
             2 => Self::Custom(number / 4),
             _ => Self::Distinct(number / 4),
@@ -169,6 +174,7 @@ impl Plan {
             takes_states: query.takes_states,
             gives_states,
             layout: Layout::default(),
+            was_widened: AtomicBool::new(false),
             stores: Vec::new(),
             customs: Vec::new(),
             distincts: Vec::new(),
@@ -270,6 +276,11 @@ impl Plan {
             }
         }
         Ok(())
+    }
+
+    /// Whether a group has no state but its row of words.
+    pub(super) fn has_only_words(&self) -> bool {
+        self.stores.is_empty() && self.customs.is_empty()
     }
 
     fn output(&mut self, reader: Reader) {

@@ -14,7 +14,7 @@ pub(super) use self::{
     level::{Level, SharedPartitions},
     pages::{Page, PageCursor, Pages},
     reader::{Partition, RecordBuffer},
-    record::{Header, Records, key_only, record},
+    record::{Header, Records, key_only, record, split_short},
     writer::Writer,
 };
 use super::{

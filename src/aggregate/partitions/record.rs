@@ -29,6 +29,19 @@ pub fn record(key: impl Encode, piece: impl Encode) -> impl Encode {
     (key, (Header::of_piece(piece.size()).encoded(), piece))
 }
 
+/// Takes a record from the front of `bytes`, if it has a key of bytes and one piece, each with a
+/// length of one byte. Returns the length of the key, which starts at the second byte, the bytes
+/// from the piece on, and those after the record.
+#[inline(always)]
+pub fn split_short(bytes: &[u8]) -> Option<(usize, &[u8], &[u8])> {
+    let &[key_len @ ..0x80, ref rest @ ..] = bytes else { return None };
+    let (&header, piece) = rest.get(key_len.into()..)?.split_first()?;
+    if header & (0x80 | Header::MORE) != 0 {
+        return None;
+    }
+    Some((key_len.into(), piece, piece.get(usize::from(header >> 1).checked_sub(1)?..)?))
+}
+
 /// The record of a framed key with no piece, which makes sure that the key has a group.
 pub fn key_only(key: impl Encode) -> impl Encode {
     (key, Header::KEY_ONLY.encoded())
@@ -55,6 +68,14 @@ pub struct Record<'a, C: Codec> {
     /// The bytes that follow the record.
     pub after: &'a [u8],
 }
+
+impl<C: Codec> Clone for Record<'_, C> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<C: Codec> Copy for Record<'_, C> {}
 
 impl<'a, C: Codec> Record<'a, C> {
     /// The record at the front of `bytes`, unless they end first.

@@ -1,6 +1,9 @@
 //! Writing records to partitions, and spilling when the pages run out.
 
-use super::{Pages, Partitions, Records, SHORT_RECORD, record::Header};
+use super::{
+    Pages, Partitions, Records, SHORT_RECORD,
+    record::{Header, Record},
+};
 use crate::aggregate::{
     Error, Sink,
     codec::Encode,
@@ -54,25 +57,26 @@ impl<'a> Writer<'a> {
 
     /// Writes a record of at most `N` bytes, which `build` puts at the front of the room that it is
     /// given, returning its length. Loads and stores of a fixed size are far quicker than copies.
+    /// False, with nothing written, if the partition's last page lacks that room.
     #[inline(always)]
-    pub fn write_built<const N: usize>(
+    pub fn try_build<const N: usize>(
         &mut self,
         hash: u64,
         build: impl FnOnce(&mut [u8; N]) -> usize,
-    ) {
+    ) -> bool {
         const { assert!(N <= SHORT_RECORD) };
         let partition = self.partition(hash);
-        if let Some((page, filled)) = self.partitions.pages.as_mut().and_then(|p| p.tail(partition))
-            && let Some(room) = page.get_mut(*filled..).and_then(<[u8]>::first_chunk_mut)
-        {
-            let size = build(room);
-            *filled += size;
-            self.partitions.bytes += size as u64;
-        } else {
-            let mut room = [0; N];
-            let size = build(&mut room);
-            self.write_across(partition, &room[..size]);
-        }
+        let Some((page, filled)) = self.partitions.pages.as_mut().and_then(|p| p.tail(partition))
+        else {
+            return false;
+        };
+        let Some(room) = page.get_mut(*filled..).and_then(<[u8]>::first_chunk_mut) else {
+            return false;
+        };
+        let size = build(room);
+        *filled += size;
+        self.partitions.bytes += size as u64;
+        true
     }
 
     /// Copies up to `most` records to their partitions, and returns how many.
@@ -85,23 +89,20 @@ impl<'a> Writer<'a> {
     ) -> usize {
         let (mut left, mut count) = (*records, 0);
         while count < most
-            && let Some(mut record) = left.first::<C>()
+            && let Some(record) = left.first::<C>()
         {
             let ((bytes, merged), hash) = (left.rest(), hasher.hash::<C>(C::probe(record.key)));
             let size = bytes.len() - record.after.len();
             if merged > 0 {
-                self.write(C::framed(record.key), hash, |out| {
-                    while let Some(piece) = record.piece {
-                        out.write(piece);
-                        record.advance();
-                    }
-                });
-            } else if let Some(padded) = bytes.first_chunk::<32>().filter(|_| size <= 32) {
-                self.write_built(hash, |room| {
-                    *room = *padded;
-                    size
-                });
-            } else {
+                self.write_rest(hash, record);
+            } else if size > 32
+                || !bytes.first_chunk::<32>().is_some_and(|padded| {
+                    self.try_build(hash, |room| {
+                        *room = *padded;
+                        size
+                    })
+                })
+            {
                 self.write_whole(self.partition(hash), &bytes[..size]);
             }
             left.take(&record);
@@ -109,6 +110,17 @@ impl<'a> Writer<'a> {
         }
         *records = left;
         count
+    }
+
+    /// Writes the pieces of `record` that are still to be merged.
+    #[cold]
+    fn write_rest<C: KeyCodec>(&mut self, hash: u64, mut record: Record<'_, C>) {
+        self.write(C::framed(record.key), hash, |out| {
+            while let Some(piece) = record.piece {
+                out.write(piece);
+                record.advance();
+            }
+        });
     }
 
     /// Writes a record, and returns where it starts if it is short and all in the last page.

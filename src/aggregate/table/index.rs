@@ -81,51 +81,12 @@ impl<C: KeyCodec, S, A: Allocator + Clone> Index<C, S, A> {
         self.hasher.hash::<C>(C::reload(&self.entries[group].0, &self.heap))
     }
 
-    /// Whether `group` exists and has `key`.
     #[inline(always)]
-    pub fn has_key(&self, group: usize, key: C::Probe<'_>) -> bool {
-        self.entries.get(group).is_some_and(|entry| C::matches(&entry.0, key, &self.heap))
+    pub fn finder(&self) -> Finder<'_, C, S, A> {
+        Finder { slots: &self.slots, entries: &self.entries, heap: &self.heap }
     }
 
-    #[inline(always)]
-    pub fn prefetch_slot(&self, hash: u64) {
-        let mask = self.slots.len().wrapping_sub(1);
-        prefetch(self.slots.as_ptr().wrapping_add(hash as usize & mask));
-    }
-
-    /// Prefetches the entry that the first slot of a hash points to. No branch depends on what is
-    /// read, so the cache misses overlap, as those of lookups do not.
-    #[inline(always)]
-    pub fn prefetch_entry(&self, hash: u64) {
-        let mask = self.slots.len().wrapping_sub(1);
-        let Some(&slot) = self.slots.get(hash as usize & mask) else { return };
-        // An entry's number plus one is where it ends.
-        let end = self.entries.as_ptr().wrapping_add(slot as usize & mask);
-        prefetch(end.wrapping_sub(1));
-        if !size_of::<(C::Stored, S)>().is_power_of_two() {
-            prefetch(end.wrapping_byte_sub(1));
-        }
-    }
-
-    /// The group of `key`, or else the free slot where it belongs.
-    #[inline(always)]
-    pub fn find(&self, key: C::Probe<'_>, hash: u64) -> Result<usize, Vacancy> {
-        let mask = self.slots.len().wrapping_sub(1);
-        let (home, tag) = (hash as usize, tag(hash, mask));
-        let mut probe = home;
-        while let Some(&slot @ 1..) = self.slots.get(probe & mask) {
-            // With equal tags, the bits that differ are the entry's number plus one. With unequal
-            // ones they are more than there are entries.
-            let group = ((slot ^ tag) as usize).wrapping_sub(1);
-            if self.has_key(group, key) {
-                return Ok(group);
-            }
-            probe = probe.wrapping_add(1);
-        }
-        Err(Vacancy { hash, distance: probe.wrapping_sub(home) })
-    }
-
-    /// Adds a key that [`find`](Self::find) has just missed, and returns its group.
+    /// Adds a key that [`Finder::find`] has just missed, and returns its group.
     #[inline(always)]
     pub fn insert(
         &mut self,
@@ -152,7 +113,7 @@ impl<C: KeyCodec, S, A: Allocator + Clone> Index<C, S, A> {
         hash: u64,
         init: impl FnOnce() -> Result<S, OutOfMemory>,
     ) -> Result<usize, Full> {
-        match self.find(key, hash) {
+        match self.finder().find(key, hash) {
             Ok(group) => Ok(group),
             Err(vacancy) => self.insert(key, vacancy, init),
         }
@@ -206,7 +167,7 @@ impl<C: KeyCodec, S, A: Allocator + Clone> Index<C, S, A> {
             let groups = first..self.len().min(first + PREFETCH);
             for (hash, group) in hashes.iter_mut().zip(groups.clone()) {
                 *hash = self.hash_of(group);
-                self.prefetch_slot(*hash);
+                self.finder().prefetch_slot(*hash);
             }
             for (&hash, group) in hashes.iter().zip(groups) {
                 let mut probe = hash as usize & mask;
@@ -237,6 +198,67 @@ impl<const W: usize, S, A: Allocator> Index<Bytes<W>, S, A> {
     }
 }
 
+/// An index while it is only read. A loop can keep a copy in registers.
+pub struct Finder<'i, C: KeyCodec, S, A: Allocator> {
+    slots: &'i [u32],
+    entries: &'i [(C::Stored, S)],
+    heap: &'i Heap<A>,
+}
+
+impl<C: KeyCodec, S, A: Allocator> Finder<'_, C, S, A> {
+    /// Whether `group` exists and has `key`.
+    #[inline(always)]
+    pub fn has_key(&self, group: usize, key: C::Probe<'_>) -> bool {
+        self.entries.get(group).is_some_and(|entry| C::matches(&entry.0, key, self.heap))
+    }
+
+    #[inline(always)]
+    pub fn prefetch_slot(&self, hash: u64) {
+        let mask = self.slots.len().wrapping_sub(1);
+        prefetch(self.slots.as_ptr().wrapping_add(hash as usize & mask));
+    }
+
+    /// The group that a key with `hash` almost surely has if it has any, or else no group's number.
+    /// This reads only slots, and prefetches the group's entry.
+    #[inline(always)]
+    pub fn guess(&self, hash: u64) -> u32 {
+        let mask = self.slots.len().wrapping_sub(1);
+        let (mut probe, tag) = (hash as usize, tag(hash, mask));
+        while let Some(&slot @ 1..) = self.slots.get(probe & mask) {
+            let group = (slot ^ tag).wrapping_sub(1);
+            if let Some(entry) = self.entries.get(group as usize) {
+                let entry = std::ptr::from_ref(entry);
+                prefetch(entry);
+                if !size_of::<(C::Stored, S)>().is_power_of_two() {
+                    prefetch(entry.wrapping_add(1).wrapping_byte_sub(1));
+                }
+                return group;
+            }
+            probe = probe.wrapping_add(1);
+        }
+        u32::MAX
+    }
+
+    /// The group of `key`, or else the free slot where it belongs.
+    #[inline(always)]
+    pub fn find(&self, key: C::Probe<'_>, hash: u64) -> Result<usize, Vacancy> {
+        let mask = self.slots.len().wrapping_sub(1);
+        let (home, tag) = (hash as usize, tag(hash, mask));
+        let mut probe = home;
+        while let Some(&slot @ 1..) = self.slots.get(probe & mask) {
+            // With equal tags, the bits that differ are the entry's number plus one. With unequal
+            // ones they are more than there are entries.
+            let group = ((slot ^ tag) as usize).wrapping_sub(1);
+            if self.has_key(group, key) {
+                return Ok(group);
+            }
+            std::hint::cold_path();
+            probe = probe.wrapping_add(1);
+        }
+        Err(Vacancy { hash, distance: probe.wrapping_sub(home) })
+    }
+}
+
 /// Where a search ended.
 #[derive(Clone, Copy)]
 pub struct Vacancy {
@@ -256,7 +278,7 @@ mod tests {
         let mut index = Index::<Inline<u64>, (), _>::new(Global, hasher.clone());
         index.reserve(keys.len(), 16 * keys.len()).unwrap();
         let distances = keys.iter().map(|&key| {
-            let vacancy = index.find(key, hasher.hash::<Inline<u64>>(key)).unwrap_err();
+            let vacancy = index.finder().find(key, hasher.hash::<Inline<u64>>(key)).unwrap_err();
             assert!(index.insert(key, vacancy, || Ok(())).is_ok());
             vacancy.distance
         });

@@ -93,7 +93,7 @@ impl<T: Fixed + Hash + Eq> KeyCodec for Inline<T> {
     }
 }
 
-/// The last byte of a key that is too long to pack.
+/// The last byte of a key that is too long to pack. No length has its top bit.
 const LONG: u8 = 0xff;
 
 /// A byte string in `W` words: its bytes, then zeroes, and its length in the last byte. Comparing
@@ -102,6 +102,14 @@ const LONG: u8 = 0xff;
 pub struct Packed<'a, const W: usize> {
     words: [u64; W],
     long: &'a [u8],
+}
+
+impl<const W: usize> PartialEq for Packed<'_, W> {
+    #[inline(always)]
+    fn eq(&self, other: &Self) -> bool {
+        (0..W).all(|at| self.words[at] == other.words[at])
+            && (!self.is_long() || self.long == other.long)
+    }
 }
 
 impl<'a, const W: usize> Packed<'a, W> {
@@ -121,7 +129,7 @@ impl<'a, const W: usize> Packed<'a, W> {
 
     /// Packs the first `len` bytes of `words`, which are at most [`SHORT`](Self::SHORT).
     #[inline(always)]
-    pub fn short(words: [u64; W], len: usize) -> Self {
+    fn short(words: [u64; W], len: usize) -> Self {
         debug_assert!(len <= Self::SHORT);
         let mut words: [u64; W] = std::array::from_fn(|at| words[at] & Self::MASKS[len % 32][at]);
         words[W - 1] |= (len as u64) << 56;
@@ -130,8 +138,10 @@ impl<'a, const W: usize> Packed<'a, W> {
 
     /// Words that are packed already.
     #[inline(always)]
-    pub fn from_words(words: [u64; W]) -> Self {
+    pub fn from_words(mut words: [u64; W]) -> Self {
         debug_assert!(words[W - 1] >> 56 <= Self::SHORT as u64);
+        // The bit is clear already. Clearing it tells the compiler that the key is not long.
+        words[W - 1] &= u64::MAX >> 1;
         Self { words, long: &[] }
     }
 
@@ -147,8 +157,14 @@ impl<'a, const W: usize> Packed<'a, W> {
     pub fn prefix(bytes: &'a [u8], len: usize) -> Self {
         match bytes.as_chunks::<8>().0.first_chunk::<W>() {
             Some(words) if len <= Self::SHORT => Self::short(words.map(u64::from_le_bytes), len),
-            _ => Self::new(&bytes[..len]),
+            _ if len > Self::SHORT => Self::long(&bytes[..len]),
+            _ => Self { words: Self::pack_unpadded(&bytes[..len]), long: &[] },
         }
+    }
+
+    #[inline(never)]
+    fn pack_unpadded(bytes: &'a [u8]) -> [u64; W] {
+        Self::new(bytes).words
     }
 
     #[inline(always)]
@@ -184,7 +200,7 @@ impl<'a, const W: usize> Packed<'a, W> {
 
     #[inline(always)]
     fn is_long(&self) -> bool {
-        (self.words[W - 1] >> 56) as u8 == LONG
+        self.words[W - 1] >> 63 == 1
     }
 }
 

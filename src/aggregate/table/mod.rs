@@ -73,7 +73,10 @@ pub(super) trait Table: Sized {
         let least = (groups + groups / 4 + 1).min(policy::MAX_GROUPS);
         match policy::capacity(groups, group_size, growth) {
             Some((capacity, spare)) => {
-                self.reserve(capacity, spare).or_else(|_| self.reserve(least.min(capacity), 0))?;
+                let least = least.min(capacity);
+                (self.reserve(capacity, spare))
+                    .or_else(|_| self.reserve(least.max(capacity / 2), 0))
+                    .or_else(|_| self.reserve(least, 0))?;
             }
             // The sizes of so few groups say little, so the account decides.
             None if groups < policy::MIN_GROUPS => self.reserve(least, 0)?,
@@ -168,6 +171,8 @@ pub(super) struct Tally {
     pub(super) has_runs: bool,
     /// How many of the newest groups have no rows yet, because memory for those was refused.
     pub(super) empty_groups: usize,
+    /// Whether any of them had a new key.
+    pub(super) is_growing: bool,
 }
 
 impl Tally {

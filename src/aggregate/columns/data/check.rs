@@ -4,7 +4,7 @@ use super::{
     Column, Data, Type,
     column::{Offsets, view},
 };
-use crate::aggregate::columns::Invalid;
+use crate::{aggregate::columns::Invalid, hint::with_wide_instructions};
 
 /// Checks the number, types and lengths of `columns`, and returns how many rows they have.
 pub fn check_shape(columns: &[Column<'_>], types: &[Type]) -> Result<usize, Invalid> {
@@ -61,9 +61,12 @@ pub fn check_rows(values: &Column<'_>, column: usize) -> Result<(), Invalid> {
 fn are_ordered(offsets: Offsets<'_>, end: usize) -> bool {
     fn check<T: Copy + Ord + TryInto<usize>>(offsets: &[T], end: usize) -> bool {
         // With no early exit, the loop is compiled to vector instructions.
-        let falls = offsets.iter().zip(&offsets[1..]).fold(false, |falls, (a, b)| falls | (a > b));
+        let falls = with_wide_instructions(
+            #[inline(always)]
+            || offsets.iter().zip(&offsets[1..]).fold(0, |falls, (a, b)| falls | u32::from(a > b)),
+        );
         let within = |offset: T| offset.try_into().is_ok_and(|offset| offset <= end);
-        !falls && within(offsets[0]) && within(offsets[offsets.len() - 1])
+        falls == 0 && within(offsets[0]) && within(offsets[offsets.len() - 1])
     }
     match offsets {
         Offsets::Narrow(offsets) => check(offsets, end),

@@ -1,6 +1,9 @@
 //! A borrowed column, and the ways to read it.
 
-use std::{any::Any, ops::Range};
+use std::{
+    any::Any,
+    ops::{Range, Sub},
+};
 
 use super::{Array, Bitmap, Mask, Native, Number, Type, types::Numbers};
 use crate::aggregate::policy::BATCH;
@@ -291,12 +294,12 @@ impl<'a> Column<'a> {
 /// Reading a column that has been checked. The value of a NULL is anything of the right type.
 impl<'a> Column<'a> {
     #[inline]
-    fn plain<T: Number>(&self) -> Option<&'a [T]> {
+    pub(super) fn plain<T: Number>(&self) -> Option<&'a [T]> {
         if let Data::Numbers(numbers) = self.data { T::unwrap(numbers) } else { None }
     }
 
     /// The bits of a number or a boolean.
-    #[inline]
+    #[inline(never)]
     pub(in super::super) fn bits(&self, row: usize) -> u128 {
         match self.data {
             Data::Numbers(numbers) => numbers.bits(row),
@@ -361,6 +364,27 @@ impl<'a> Column<'a> {
                 visit(target, string, string.len());
             }),
         }
+    }
+
+    /// If its strings are not empty, are of one length and lie end to end: all the bytes that they
+    /// are among, where the first starts, and that length.
+    pub(in super::super) fn even_strings(&self) -> Option<(&'a [u8], usize, usize)> {
+        fn spacing<T: Copy + Eq + Sub<Output = T> + Into<i64>>(at: &[T]) -> Option<(i64, i64)> {
+            let len = *at.get(1)? - at[0];
+            // Most columns of uneven strings show it at once. The loop has no early exit, and so is
+            // compiled to vector instructions.
+            let total = (at[at.len() - 1] - at[0]).into();
+            let pairs = at.iter().zip(&at[1..]);
+            (total == len.into() * (at.len() as i64 - 1)
+                && pairs.fold(true, |even, (&start, &end)| even & (end - start == len)))
+            .then(|| (at[0].into(), len.into()))
+        }
+        let Data::Bytes(offsets, data) = self.data else { return None };
+        let (start, len) = match offsets {
+            Offsets::Narrow(offsets) => spacing(offsets)?,
+            Offsets::Wide(offsets) => spacing(offsets)?,
+        };
+        (len > 0).then_some((data, start as usize, len as usize))
     }
 
     /// The bytes of all its strings, if it has strings.

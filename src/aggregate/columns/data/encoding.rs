@@ -100,6 +100,7 @@ impl Encode for EncodedRow<'_, '_> {
     }
 }
 
+#[inline(always)]
 fn split_length(bytes: &mut &[u8]) -> Option<usize> {
     let length;
     (length, *bytes) = Varint::split(bytes).expect("a value starts with its length");
@@ -140,17 +141,42 @@ fn decode(data_type: &Type, len: usize, sources: &mut [&[u8]], mask: usize) -> A
     with_number!(
         data_type,
         T => numbers::<T>(len, sources, mask).bools_if(*data_type == Type::Bool),
-        _ => decode_sequences(data_type, len, sources, mask)
+        _ => match data_type {
+            Type::List(item_type) => decode_lists(item_type, len, sources, mask),
+            _ => decode_strings(len, sources, mask),
+        }
     )
 }
 
-/// As [`decode`], for strings and lists.
-fn decode_sequences(data_type: &Type, len: usize, sources: &mut [&[u8]], mask: usize) -> Array {
+fn decode_strings(len: usize, sources: &mut [&[u8]], mask: usize) -> Array {
     /// A string of up to this length is copied with what follows it, in one load and one store.
     const PADDED: usize = 16;
-    let (mut validity, mut offsets, mut end) = (Bits::all_set(len), Vec::with_capacity(len + 1), 0);
-    let mut data = Vec::with_capacity(len * PADDED);
-    offsets.push(0);
+    let (mut validity, mut offsets) = (Bits::all_set(len), vec![0; len + 1]);
+    let (mut data, mut end) = (vec![0; (len + 1) * PADDED], 0);
+    for (row, offset) in offsets[1..].iter_mut().enumerate() {
+        let mut source = sources[row & mask];
+        let length = split_length(&mut source).unwrap_or_else(|| {
+            validity.clear(row);
+            0
+        });
+        match (source.first_chunk::<PADDED>(), data[end..].first_chunk_mut()) {
+            (Some(padded), Some(room)) if length <= PADDED => *room = *padded,
+            _ => {
+                data.resize(data.len().max(end + length + PADDED), 0);
+                data[end..][..length].copy_from_slice(&source[..length]);
+            }
+        }
+        sources[row & mask] = &source[length..];
+        end += length;
+        *offset = end as i64;
+    }
+    data.truncate(end);
+    Array::new(Values::Bytes { offsets, data }, validity.into_validity())
+}
+
+fn decode_lists(item_type: &Type, len: usize, sources: &mut [&[u8]], mask: usize) -> Array {
+    let (mut validity, mut offsets, mut items) = (Bits::all_set(len), vec![0], 0);
+    let mut encoded = Vec::new();
     for row in 0..len {
         let source = &mut sources[row & mask];
         let length = split_length(source).unwrap_or_else(|| {
@@ -158,24 +184,11 @@ fn decode_sequences(data_type: &Type, len: usize, sources: &mut [&[u8]], mask: u
             0
         });
         let contents = *source;
-        match data_type {
-            Type::List(item_type) => (0..length).for_each(|_| skip(item_type, source)),
-            _ => *source = &contents[length..],
-        }
-        let size = contents.len() - source.len();
-        match contents.first_chunk::<PADDED>() {
-            Some(padded) if size <= PADDED => {
-                data.extend_from_slice(padded);
-                data.truncate(data.len() - PADDED + size);
-            }
-            _ => data.extend_from_slice(&contents[..size]),
-        }
-        end += length;
-        offsets.push(end as i64);
+        (0..length).for_each(|_| skip(item_type, source));
+        encoded.extend_from_slice(&contents[..contents.len() - source.len()]);
+        items += length;
+        offsets.push(items as i64);
     }
-    let values = match data_type {
-        Type::List(item) => Values::List { offsets, items: Box::new(decode_all(item, end, &data)) },
-        _ => Values::Bytes { offsets, data },
-    };
-    Array::new(values, validity.into_validity())
+    let items = Box::new(decode_all(item_type, items, &encoded));
+    Array::new(Values::List { offsets, items }, validity.into_validity())
 }

@@ -6,6 +6,7 @@ mod check;
 mod column;
 pub(super) mod encoding;
 mod types;
+mod widen;
 
 pub use array::{Array, Batch, Values};
 pub use bitmap::Bitmap;

@@ -13,16 +13,20 @@ use crate::{
             Column, Type,
             data::{Data, Mask, Number, with_number},
         },
-        policy,
+        policy::{self, BATCH},
         table::filled,
     },
+    hint::with_wide_instructions,
 };
 
 /// In place of a group that is not remembered.
 pub(super) const UNKNOWN: u32 = u32::MAX;
 
+/// How many rows are widened at a time while their groups are remembered.
+const LEARNED: usize = 32;
+
 pub(super) struct Direct {
-    /// The group of each number from `first` on.
+    /// The group of each number from `first` on, and then one that is always [`UNKNOWN`].
     groups: Vec<u32, Shared>,
     first: u64,
     null: u32,
@@ -52,6 +56,11 @@ impl Direct {
         size_of_val(&*self.groups)
     }
 
+    /// How many numbers it covers.
+    fn range(&self) -> usize {
+        self.groups.len().saturating_sub(1)
+    }
+
     pub(super) fn clear(&mut self) {
         if self.planned > 0 || !self.groups.is_empty() || self.null != UNKNOWN {
             *self = Self::new(self.groups.allocator());
@@ -63,8 +72,8 @@ impl Direct {
         let context = self.groups.allocator().clone();
         self.groups = Vec::new_in(context.clone());
         let room = context.account().map_or(usize::MAX, |account| account.available());
-        if len.saturating_mul(2 * size_of::<u32>()) <= room
-            && let Ok(groups) = filled(UNKNOWN, len, context)
+        if (1..=room / (2 * size_of::<u32>())).contains(&len)
+            && let Ok(groups) = filled(UNKNOWN, len + 1, context)
         {
             (self.groups, self.first) = (groups, first);
         }
@@ -90,35 +99,41 @@ impl Direct {
         if self.groups.is_empty() {
             return None;
         }
-        let (known, first) = (&self.groups[..], self.first);
-        with_number!(numbers.data_type(), T => {
-            for (group, &number) in groups.iter_mut().zip(numbers.numbers::<T>(&mut None)) {
-                let at = usize::try_from((number.integer() as u64).wrapping_sub(first));
-                *group = at.ok().and_then(|at| known.get(at)).map_or(UNKNOWN, |&group| group);
-            }
-        }, _ => unreachable!("they are integers"));
+        let places = &mut [0; BATCH][..groups.len()];
+        numbers.widen_shifted(0, self.first.wrapping_neg(), places);
+        let known = &self.groups[..];
+        for (group, &place) in groups.iter_mut().zip(&*places) {
+            // The last entry stands for every number outside the range.
+            *group = known[place.min(known.len() as u64 - 1) as usize];
+        }
         let mut nulls = Mask::NONE;
         numbers.mask_nulls(&mut nulls);
         nulls.for_each_left_out(|row| groups[row] = self.null);
-        Some(groups.iter().map(|&group| u32::from(group == UNKNOWN)).sum::<u32>() as usize)
+        Some(with_wide_instructions(
+            #[inline(always)]
+            || groups.iter().map(|&group| u32::from(group == UNKNOWN)).sum::<u32>() as usize,
+        ))
     }
 
     /// Remembers the groups of rows that [`translate`](Self::translate) applied to.
     pub(super) fn learn(&mut self, column: &Column<'_>, groups: &[u32]) {
         let numbers = numbers_of(column).expect("the column was translated");
-        with_number!(numbers.data_type(), T => {
-            for (row, (&group, &number)) in groups.iter().zip(numbers.numbers::<T>(&mut None)).enumerate() {
-                self.remember((!numbers.is_null(row)).then(|| number.integer()), group);
+        for (groups, first) in groups.chunks(LEARNED).zip((0..).step_by(LEARNED)) {
+            let numbers = numbers.slice(first..first + groups.len());
+            let words = &mut [0; LEARNED][..groups.len()];
+            numbers.widen(words);
+            for (row, (&group, &word)) in groups.iter().zip(&*words).enumerate() {
+                self.remember((!numbers.is_null(row)).then_some(word.into()), group);
             }
-        }, _ => unreachable!("they are integers"));
+        }
     }
 
     #[inline]
     fn remember(&mut self, number: Option<i128>, group: u32) {
         let Some(number) = number else { return self.null = group };
         let at = usize::try_from((number as u64).wrapping_sub(self.first));
-        if let Some(slot) = at.ok().and_then(|at| self.groups.get_mut(at)) {
-            *slot = group;
+        if let Some(at) = at.ok().filter(|&at| at < self.range()) {
+            self.groups[at] = group;
         }
     }
 
@@ -151,7 +166,7 @@ impl Direct {
         );
         let Some((least, most)) = range.filter(|(least, most)| least <= most) else { return };
         let covered = (least as u64).wrapping_sub(self.first) as i128 + (most - least);
-        if self.dictionary.take().is_none() && covered < self.groups.len() as i128 {
+        if self.dictionary.take().is_none() && covered < self.range() as i128 {
             return;
         }
         // The keys so far are a sample, and the ends of their range may not be in it.

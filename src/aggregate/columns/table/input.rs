@@ -8,15 +8,13 @@ use super::{AnyKeys, ColumnTable, States, keys::Hints, with_keys};
 use crate::aggregate::{
     columns::{
         plan::Plan,
-        words::{Slice, Targets},
+        words::{LONG_RUN, Slice},
     },
     partitions::Writer,
     policy::{BATCH, MANY_GROUPS},
     table::{Full, Source, Table},
 };
-
-/// Runs of a group are taken one at a time if they have this many rows on average.
-const LONG_RUN: usize = 8;
+use crate::hint::with_wide_instructions;
 
 /// Up to a [`BATCH`] of rows that have been checked.
 pub struct Input<'c, 'a> {
@@ -46,6 +44,12 @@ impl<'c, 'a> Input<'c, 'a> {
         let mut rows = self.left.rows.len().min(if self.one_at_a_time { 1 } else { most });
         let mut batch = self.left.clone();
         let before = with_keys!(&*keys, keys => keys.index.len());
+        if append {
+            rows = rows.min(states.capacity.saturating_sub(before).max(1));
+        }
+        if states.is_narrow(plan) && plan.layout.needs_full_width(&batch) {
+            states.widen(plan)?;
+        }
         if !plan.customs.is_empty() {
             rows = rows.min(states.accumulators.most_rows());
             batch.rows.end = batch.rows.start + rows;
@@ -82,9 +86,8 @@ impl<'c, 'a> Input<'c, 'a> {
         self.one_at_a_time = groups.is_empty() && !matches!(result, Err((_, Full::Groups)));
         if !groups.is_empty() {
             let changes = count_changes(groups, |_| true);
-            let mut run_ends = [0; BATCH / LONG_RUN + 1];
-            let run_ends = find_runs(groups, changes, &mut run_ends);
-            plan.layout.update(&mut states.words, &batch, Targets { groups, run_ends })?;
+            let has_runs = changes < groups.len() / LONG_RUN;
+            plan.layout.update(&mut states.words, states.width, &batch, groups, has_runs)?;
             if !plan.customs.is_empty() {
                 states.accumulators.grow(plan, after)?;
                 states.accumulators.update(plan, &batch, groups)?;
@@ -109,22 +112,11 @@ impl<'c, 'a> Input<'c, 'a> {
 #[inline(always)]
 fn count_changes(groups: &[u32], counts: impl Fn(u32) -> bool) -> usize {
     let pairs = groups.iter().zip(&groups[1..]);
-    pairs.map(|(before, &group)| u32::from((*before != group) & counts(group))).sum::<u32>()
-        as usize
-}
-
-/// Where each run of one group ends, or nothing if the runs are short.
-fn find_runs<'e>(groups: &[u32], changes: usize, ends: &'e mut [u16]) -> &'e [u16] {
-    if changes >= groups.len() / LONG_RUN {
-        return &[];
-    }
-    let mut end = 0;
-    for slot in &mut ends[..changes] {
-        end += groups[end..].iter().take_while(|&&group| group == groups[end]).count();
-        *slot = end as u16;
-    }
-    ends[changes] = groups.len() as u16;
-    &ends[..=changes]
+    let changes = with_wide_instructions(
+        #[inline(always)]
+        || pairs.map(|(before, &group)| u32::from((*before != group) & counts(group))).sum::<u32>(),
+    );
+    changes as usize
 }
 
 impl States {
@@ -169,7 +161,6 @@ impl Source<ColumnTable> for Input<'_, '_> {
         Ok(())
     }
 
-    /// Each row becomes a group, which is then saved as any other.
     fn pass(
         &mut self,
         plan: &Arc<Plan>,
@@ -178,6 +169,15 @@ impl Source<ColumnTable> for Input<'_, '_> {
         most: usize,
     ) -> Result<usize, Full> {
         let start = self.left.rows.start;
+        if plan.has_only_words() {
+            let ColumnTable { keys, states, .. } = table;
+            let mut batch = self.left.clone();
+            batch.rows.end = start + batch.rows.len().min(most);
+            let passed = with_keys!(keys, keys => states.pass_words(plan, keys, batch, out))?;
+            self.left.rows.start += passed;
+            return Ok(passed);
+        }
+        // Each row becomes a group, which is then saved as any other.
         let result = self.add_some(plan, table, most, true);
         let passed = self.left.rows.start - start;
         table.save(plan, 0..passed, out)?;

@@ -1,37 +1,30 @@
 //! A batch of keys to group numbers.
 //!
-//! A key is the [encoding](super::super::data::encoding) of its values, one after the other. There
-//! are three ways to find its group, and each batch takes the quickest that its data allows: through
-//! an array for small integers and dictionary codes, packed in a register if every key is short, or
-//! else written out in a buffer. All three end in the same index, so they can follow each other freely.
+//! There are three ways to find a key's group, and each batch takes the quickest that its data
+//! allows: through an array for small integers and dictionary codes, packed in two words if every
+//! key is short, or else written out in a buffer. All three end in the same index, so they can follow
+//! each other freely.
 
-use allocator_api2::vec::Vec;
-
-use super::direct::{Direct, UNKNOWN};
+use super::{
+    direct::{Direct, UNKNOWN},
+    encoder::{Encoder, PaddedKey, WRITTEN_KEYS},
+    short_keys::{self, ShortKey},
+};
 use crate::{
     OutOfMemory, Shared,
     aggregate::{
-        Fixed,
-        codec::{Bytes, Encode, Varint},
-        columns::{
-            Column, Type,
-            data::{Mask, Number, encoding::EncodedRow, with_number},
-        },
+        codec::{Bytes, Encode},
+        columns::{Column, Type, data::encoding::EncodedRow},
         policy::{BATCH, UNCACHED_GROUPS},
         table::{Full, Index, KeyHasher, Packed},
     },
+    hint::with_wide_instructions,
 };
 
-/// How many keys are written out at a time, and the bytes that they may take unless one is longer.
-const WRITTEN_KEYS: usize = 128;
-const WRITTEN_BYTES: usize = 12 << 10;
-/// The room after each written key, so that short strings are copied in one load and one store.
-const PADDING: usize = 16;
-/// For how many batches keys are not packed after one had a long key.
-const BATCHES_AFTER_LONG_KEY: u8 = 32;
+pub(super) type KeyIndex<const W: usize> = Index<Bytes<W>, (), Shared>;
 
 /// What is known of the rows before they are looked up.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(super) struct Hints {
     /// Whether each row is to get a group of its own.
     pub(super) append: bool,
@@ -45,10 +38,9 @@ pub(super) struct Hints {
 pub(super) type Taken = Result<(), (usize, Full)>;
 
 pub(super) struct Keys<const W: usize> {
-    pub(super) index: Index<Bytes<W>, (), Shared>,
+    pub(super) index: KeyIndex<W>,
+    pub(super) encoder: Encoder,
     direct: Direct,
-    written: Vec<u8, Shared>,
-    batches_until_packing: u8,
 }
 
 impl<const W: usize> Keys<W> {
@@ -56,13 +48,12 @@ impl<const W: usize> Keys<W> {
         Self {
             index: Index::new(context.clone(), hasher),
             direct: Direct::new(context),
-            written: Vec::new_in(context.clone()),
-            batches_until_packing: 0,
+            encoder: Encoder::new(context),
         }
     }
 
     pub(super) fn overhead(&self) -> usize {
-        self.index.overhead() + self.direct.bytes() + self.written.len()
+        self.index.overhead() + self.direct.bytes() + self.encoder.bytes()
     }
 
     pub(super) fn reserve(&mut self, capacity: usize, spare: usize) -> Result<(), OutOfMemory> {
@@ -117,24 +108,10 @@ impl<const W: usize> Keys<W> {
     }
 
     /// Finds or adds the group of one key.
-    pub(super) fn one(&mut self, key: impl Encode) -> Result<u32, Full> {
-        let size = key.size();
-        self.make_room_to_write(size)?;
-        key.copy_to(&mut self.written[..size]);
-        let key = Packed::new(&self.written[..size]);
+    #[inline(never)]
+    fn one(&mut self, key: impl Encode) -> Result<u32, Full> {
+        let key = Packed::new(self.encoder.write_one(key)?);
         Ok(self.index.group(key, self.index.hasher.hash::<Bytes<W>>(key), || Ok(()))? as u32)
-    }
-
-    /// The buffer does not stay larger than usual, or it would crowd out groups.
-    fn make_room_to_write(&mut self, size: usize) -> Result<(), OutOfMemory> {
-        let len = self.written.len();
-        if len < size || (len > WRITTEN_BYTES && len > 2 * size) {
-            self.written = Vec::new_in(self.written.allocator().clone());
-            let size = if size < WRITTEN_BYTES { (2 * size).min(WRITTEN_BYTES) } else { size };
-            self.written.try_reserve_exact(size)?;
-            self.written.resize(size, 0);
-        }
-        Ok(())
     }
 
     fn by_hash(
@@ -144,180 +121,143 @@ impl<const W: usize> Keys<W> {
         hints: Hints,
         groups: &mut [u32],
     ) -> Taken {
-        if W == 2 && self.batches_until_packing == 0 {
-            let mut keys = [0; BATCH];
-            let keys = &mut keys[..groups.len()];
-            if pack(columns, types, keys) {
-                let words = |key: u128| std::array::from_fn(|at| (key >> (64 * (at % 2))) as u64);
-                return resolve(&mut self.index, hints, groups, keys, |&key| {
-                    Packed::from_words(words(key))
-                });
-            }
-            self.batches_until_packing = BATCHES_AFTER_LONG_KEY;
+        let (rows, index) = (groups.len(), &mut self.index);
+        if W == 2
+            && let Some(keys) = self.encoder.pack(columns, types, &mut None, rows)
+        {
+            return resolve_short(index, hints, keys, groups);
         }
-        self.batches_until_packing = self.batches_until_packing.saturating_sub(1);
-
         let mut done = 0;
-        while done < groups.len() {
-            let mut spans = [(0, 0); WRITTEN_KEYS];
-            let spans = &mut spans[..WRITTEN_KEYS.min(groups.len() - done)];
-            let count =
-                self.write(columns, types, done, spans).map_err(|full| (done, full.into()))?;
-            let (groups, written) = (&mut groups[done..done + count], &self.written[..]);
-            let key =
-                |&(start, end): &(usize, usize)| Packed::prefix(&written[start..], end - start);
-            resolve(&mut self.index, hints, groups, &spans[..count], key)
+        while done < rows {
+            let mut keys = [PaddedKey::default(); WRITTEN_KEYS];
+            let keys = (self.encoder.write(columns, types, done..rows, &mut keys))
+                .map_err(|refusal| (done, refusal.into()))?;
+            resolve_padded(index, hints, keys, &mut groups[done..])
                 .map_err(|(taken, full)| (done + taken, full))?;
-            done += count;
+            done += keys.len();
         }
         Ok(())
     }
-
-    /// Writes out the keys of some rows from `first` on, a column at a time. Returns how many, and
-    /// leaves in `spans` where each starts and ends.
-    fn write(
-        &mut self,
-        columns: &[Column<'_>],
-        types: &[Type],
-        first: usize,
-        spans: &mut [(usize, usize)],
-    ) -> Result<usize, OutOfMemory> {
-        let mut fixed = PADDING;
-        for (column, data_type) in columns.iter().zip(types) {
-            match data_type.width() {
-                Some(width) => fixed += 1 + width,
-                None => column
-                    .slice(first..first + spans.len())
-                    .for_each_string(spans.iter_mut(), |span, _, len| {
-                        span.1 += Varint(len + 1).size() + len
-                    }),
-            }
-        }
-        let (mut count, mut total) = (0, 0);
-        while let Some(span) = spans.get_mut(count)
-            && (count == 0 || total + fixed + span.1 <= WRITTEN_BYTES)
-        {
-            (*span, total, count) = ((total, total), total + fixed + span.1, count + 1);
-        }
-        self.make_room_to_write(total)?;
-
-        let out = &mut self.written[..];
-        for (column, data_type) in columns.iter().zip(types) {
-            let (column, mut nulls) = (column.slice(first..first + count), Mask::NONE);
-            column.mask_nulls(&mut nulls);
-            let ends = spans[..count].iter_mut().map(|span| &mut span.1).enumerate();
-            with_number!(data_type, T => {
-                for ((row, end), &value) in ends.zip(column.numbers::<T>(&mut None)) {
-                    let kept = nulls.keeps(row);
-                    let bits = if kept { T::canonical(value).bits() } else { 0 };
-                    let target = &mut out[*end..*end + 1 + T::SIZE];
-                    target[0] = kept.into();
-                    target[1..].copy_from_slice(&bits.to_le_bytes()[..T::SIZE]);
-                    *end += 1 + T::SIZE;
-                }
-            }, _ => column.for_each_string(ends, |(row, end), bytes, len| {
-                let (length, len) = if nulls.keeps(row) { (len + 1, len) } else { (0, 0) };
-                if let Some(padded) = bytes.first_chunk::<PADDING>().filter(|_| len <= PADDING) {
-                    let target = &mut out[*end..*end + 1 + PADDING];
-                    target[0] = length as u8;
-                    target[1..].copy_from_slice(padded);
-                    *end += 1 + len;
-                } else {
-                    let value = (Varint(length), &bytes[..len]);
-                    value.copy_to(&mut out[*end..][..value.size()]);
-                    *end += value.size();
-                }
-            }));
-        }
-        Ok(count)
-    }
 }
 
-/// Packs each key into 128 bits as [`Packed`] has it, unless one is too long.
-fn pack(columns: &[Column<'_>], types: &[Type], keys: &mut [u128]) -> bool {
-    let mut values = columns.iter().zip(types);
-    values.next().is_none_or(|(column, data_type)| pack_column::<true>(column, data_type, keys))
-        && values.all(|(column, data_type)| pack_column::<false>(column, data_type, keys))
-}
-
-/// Appends a column's value to each key. The `FIRST` has nothing before it, and needs no shift.
-fn pack_column<const FIRST: bool>(
-    column: &Column<'_>,
-    data_type: &Type,
-    keys: &mut [u128],
-) -> bool {
-    const SHORT: usize = Packed::<2>::SHORT;
-    let mut longest = 0;
-    let mut append = |key: &mut u128, value: u128, size: usize| {
-        let (before, len) = if FIRST { (0, 0) } else { (*key, (*key >> (8 * SHORT)) as usize) };
-        longest = longest.max(len + size);
-        let length = (size as u128) << (8 * SHORT);
-        *key = before.wrapping_add(length) | value.wrapping_shl(8 * len as u32);
-    };
-
-    // NULLs are few, so they are packed as values, and then put right.
-    let (mut nulls, mut before) = (Mask::NONE, None);
-    column.mask_nulls(&mut nulls);
-    if nulls.any() && !FIRST {
-        before.insert([0; BATCH])[..keys.len()].copy_from_slice(keys);
-    }
-    with_number!(data_type, T => {
-        for (key, &value) in keys.iter_mut().zip(column.numbers::<T>(&mut None)) {
-            append(key, T::canonical(value).bits() << 8 | 1, 1 + T::SIZE);
-        }
-    }, _ => column.for_each_string(keys.iter_mut(), |key, bytes, len| {
-        let [low, high] = Packed::<2>::prefix(bytes, len.min(SHORT)).words();
-        append(key, (u128::from(high) << 64 | u128::from(low)) << 8 | (len as u128 + 1), 1 + len);
-    }));
-    let null_size = 1 + data_type.width().unwrap_or(0);
-    nulls.for_each_left_out(|row| {
-        keys[row] = before.as_ref().map_or(0, |before| before[row]);
-        append(&mut keys[row], 0, null_size);
-    });
-    longest <= SHORT
-}
-
-/// Finds or adds the group of each of `keys`, which `probe` turns into the form that is looked up.
-#[inline(always)]
-fn resolve<'k, const W: usize, K>(
-    index: &mut Index<Bytes<W>, (), Shared>,
+/// Finds or adds the group of each of `keys`.
+#[inline(never)]
+fn resolve_short<const W: usize>(
+    index: &mut KeyIndex<W>,
     hints: Hints,
+    keys: &[ShortKey],
     groups: &mut [u32],
+) -> Taken {
+    if hints.append || hints.has_runs {
+        return resolve_in_turn(index, hints.append, keys, short_keys::probe, groups);
+    }
+    if index.len() >= UNCACHED_GROUPS {
+        return resolve_ahead::<W, BATCH, _>(index, keys, short_keys::probe, groups);
+    }
+    let mut row = 0;
+    loop {
+        row += find_known(index, &keys[row..], &mut groups[row..]);
+        // A new key is often one of many, so the next few are not expected to be known either.
+        let some = row..keys.len().min(row + 8);
+        if some.is_empty() {
+            return Ok(());
+        }
+        resolve_in_turn(index, false, &keys[some.clone()], short_keys::probe, &mut groups[row..])
+            .map_err(|(taken, full)| (row + taken, full))?;
+        row = some.end;
+    }
+}
+
+/// Finds groups up to the first key that has none, and returns how many. The loop cannot change the
+/// index, and so keeps all that it needs in registers.
+#[inline(never)]
+fn find_known<const W: usize>(index: &KeyIndex<W>, keys: &[ShortKey], groups: &mut [u32]) -> usize {
+    with_wide_instructions(
+        #[inline(always)]
+        || {
+            let (finder, hasher) = (index.finder(), index.hasher.clone());
+            for (row, (group, key)) in groups.iter_mut().zip(keys).enumerate() {
+                let key = short_keys::probe(key);
+                let Ok(found) = finder.find(key, hasher.hash::<Bytes<W>>(key)) else { return row };
+                *group = found as u32;
+            }
+            keys.len()
+        },
+    )
+}
+
+/// As [`resolve_short`], for up to [`WRITTEN_KEYS`] of any length.
+#[inline(never)]
+pub(super) fn resolve_padded<'k, const W: usize>(
+    index: &mut KeyIndex<W>,
+    hints: Hints,
+    keys: &[PaddedKey<'k>],
+    groups: &mut [u32],
+) -> Taken {
+    let probe = |&(bytes, len): &PaddedKey<'k>| Packed::prefix(bytes, len);
+    match hints.append || hints.has_runs {
+        true => resolve_in_turn(index, hints.append, keys, probe, groups),
+        false => resolve_ahead::<W, WRITTEN_KEYS, _>(index, keys, probe, groups),
+    }
+}
+
+/// Gives each key a new group if it should `append` them. Otherwise hashes only those that differ
+/// from the key before.
+#[inline(never)]
+fn resolve_in_turn<'k, const W: usize, K>(
+    index: &mut KeyIndex<W>,
+    append: bool,
     keys: &[K],
     probe: impl Fn(&K) -> Packed<'k, W>,
+    groups: &mut [u32],
 ) -> Taken {
-    /// How many rows ahead an entry is prefetched. Its slot is prefetched twice as far ahead.
-    const AHEAD: usize = 16;
-    let hasher = index.hasher.clone();
-    let hash = |key| hasher.hash::<Bytes<W>>(key);
-    let rows = groups.iter_mut().zip(keys).enumerate();
-    if hints.append {
-        for (row, (group, key)) in rows {
-            *group = index.append(probe(key), ()).map_err(|full| (row, full))? as u32;
+    let (mut last, mut last_key) = (0, None);
+    for (row, (group, key)) in groups.iter_mut().zip(keys).enumerate() {
+        let key = probe(key);
+        if append {
+            last = index.append(key, ()).map_err(|full| (row, full))?;
+        } else if last_key.is_none_or(|last_key| key != last_key) {
+            let hash = index.hasher.hash::<Bytes<W>>(key);
+            last = index.group(key, hash, || Ok(())).map_err(|full| (row, full))?;
+            last_key = Some(key);
         }
-    } else if hints.has_runs {
-        let mut last = usize::MAX;
-        for (row, (group, key)) in rows {
-            let key = probe(key);
-            if !index.has_key(last, key) {
-                last = index.group(key, hash(key), || Ok(())).map_err(|full| (row, full))?;
-            }
-            *group = last as u32;
+        *group = last as u32;
+    }
+    Ok(())
+}
+
+/// Works on three of up to `N` keys at a time, so that their cache misses overlap: it prefetches the
+/// slot of one, and the entry of an earlier one, and compares the key of one still earlier.
+#[inline(always)]
+fn resolve_ahead<'k, const W: usize, const N: usize, K>(
+    index: &mut KeyIndex<W>,
+    keys: &[K],
+    probe: impl Fn(&K) -> Packed<'k, W>,
+    groups: &mut [u32],
+) -> Taken {
+    /// How many rows lie between one stage and the next.
+    const AHEAD: usize = 24;
+    let (rows, hasher) = (keys.len(), index.hasher.clone());
+    let (hashes, groups) = (&mut [0; N][..rows], &mut groups[..rows]);
+    for (hash, key) in hashes.iter_mut().zip(keys) {
+        *hash = hasher.hash::<Bytes<W>>(probe(key));
+    }
+    let mut finder = index.finder();
+    hashes.iter().take(2 * AHEAD).for_each(|&hash| finder.prefetch_slot(hash));
+    for (group, &hash) in groups.iter_mut().zip(&*hashes).take(AHEAD) {
+        *group = finder.guess(hash);
+    }
+    for (row, key) in keys.iter().enumerate() {
+        if let Some(&hash) = hashes.get(row + 2 * AHEAD) {
+            finder.prefetch_slot(hash);
         }
-    } else if index.len() < UNCACHED_GROUPS {
-        for (row, (group, key)) in rows {
-            let key = probe(key);
-            *group = index.group(key, hash(key), || Ok(())).map_err(|full| (row, full))? as u32;
+        if let Some(&hash) = hashes.get(row + AHEAD) {
+            groups[row + AHEAD] = finder.guess(hash);
         }
-    } else {
-        let mut hashes = [0; BATCH + 2 * AHEAD];
-        hashes.iter_mut().zip(keys).for_each(|(slot, key)| *slot = hash(probe(key)));
-        hashes[..2 * AHEAD].iter().for_each(|&hash| index.prefetch_slot(hash));
-        for ((row, (group, key)), ahead) in rows.zip(hashes.array_windows::<{ 2 * AHEAD + 1 }>()) {
-            index.prefetch_slot(ahead[2 * AHEAD]);
-            index.prefetch_entry(ahead[AHEAD]);
-            *group =
-                index.group(probe(key), ahead[0], || Ok(())).map_err(|full| (row, full))? as u32;
+        let key = probe(key);
+        if !finder.has_key(groups[row] as usize, key) {
+            let group = index.group(key, hashes[row], || Ok(())).map_err(|full| (row, full))?;
+            (groups[row], finder) = (group as u32, index.finder());
         }
     }
     Ok(())

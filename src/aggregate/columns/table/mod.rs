@@ -3,15 +3,21 @@
 
 mod accumulators;
 mod direct;
+mod encoder;
 mod input;
 mod keys;
 mod lists;
 mod picks;
 mod records;
 mod ropes;
+mod short_keys;
 mod store;
+mod word_records;
 
-use std::{ops::Range, sync::Arc};
+use std::{
+    ops::Range,
+    sync::{Arc, atomic::Ordering::Relaxed},
+};
 
 use allocator_api2::vec::Vec;
 
@@ -62,7 +68,10 @@ pub(super) struct ColumnTable {
 struct States {
     /// A row for each group, and one more that belongs to none.
     words: Vec<u64, Shared>,
+    /// The layout's narrow width or its full one.
     width: usize,
+    /// How many groups there is room for.
+    capacity: usize,
     stores: std::vec::Vec<Box<dyn Store>>,
     accumulators: Accumulators,
     /// Room for rows of words on their way from and to records.
@@ -76,6 +85,26 @@ impl States {
     fn grow(&mut self, groups: usize) {
         self.words.resize((groups + 1) * self.width, 0);
         self.stores.iter_mut().for_each(|store| store.grow(groups));
+    }
+
+    fn is_narrow(&self, plan: &Plan) -> bool {
+        self.width < plan.layout.full_width()
+    }
+
+    /// Gives the rows, which are narrow, their full width.
+    #[cold]
+    fn widen(&mut self, plan: &Plan) -> Result<(), OutOfMemory> {
+        let (narrow, full) = (self.width, plan.layout.full_width());
+        plan.was_widened.store(true, Relaxed);
+        self.words.try_reserve_exact((self.capacity + 1) * full - self.words.len())?;
+        let rows = self.words.len() / narrow;
+        self.words.resize(rows * full, 0);
+        for row in (0..rows).rev() {
+            self.words.copy_within(row * narrow..(row + 1) * narrow, row * full);
+            self.words[row * full + narrow..(row + 1) * full].fill(0);
+        }
+        self.width = full;
+        Ok(())
     }
 }
 
@@ -102,7 +131,8 @@ impl ColumnTable {
         let len = self.len();
         let States { words, width, stores, accumulators, .. } = &mut self.states;
         accumulators.grow(plan, len)?;
-        let (fixed, mut size) = (size_of::<u64>() * *width + accumulators.group_size(), 0);
+        let (fixed, mut size) =
+            (size_of::<u64>() * plan.layout.full_width() + accumulators.group_size(), 0);
         let mut keys = std::vec::Vec::with_capacity(groups.len().min(bytes / fixed.max(1) + 1));
         with_keys!(&self.keys, any => for group in groups.clone() {
             let key = any.index.get(group).0;
@@ -116,10 +146,19 @@ impl ColumnTable {
 
         let decode = |data_type| encoding::decode_each(data_type, &mut keys);
         let mut columns: std::vec::Vec<_> = plan.key_types.iter().map(decode).collect();
-        let words = &words[groups.start * *width..groups.end * *width];
+        let mut words = &words[groups.start * *width..groups.end * *width];
+        let (full, mut widened) = (plan.layout.full_width(), std::vec::Vec::new());
+        if *width < full {
+            widened.resize(groups.len() * full, 0);
+            for at in 0..*width {
+                let targets = widened[at..].iter_mut().step_by(full);
+                targets.zip(words[at..].iter().step_by(*width)).for_each(|(to, from)| *to = *from);
+            }
+            words = &widened;
+        }
         for output in &plan.outputs {
             match *output {
-                Output::Words(ref read) => columns.push(read(words, *width)?),
+                Output::Words(ref read) => columns.push(read(words, full)?),
                 Output::Store(at) => columns.push(stores[at].output(groups.clone())),
                 Output::Custom(at) => {
                     columns.extend(accumulators.output(plan, at, groups.clone())?)
@@ -134,10 +173,11 @@ impl Table for ColumnTable {
     type Spec = Arc<Plan>;
 
     fn new(plan: &Arc<Plan>, memory: &Memory, hasher: KeyHasher) -> Result<Self, OutOfMemory> {
-        let (context, width) = (memory.root("groups")?.into_shared(), plan.layout.width());
+        let (context, width) = (memory.root("groups")?.into_shared(), plan.layout.full_width());
         let states = States {
             words: Vec::new_in(context.clone()),
-            width,
+            width: if plan.was_widened.load(Relaxed) { width } else { plan.layout.narrow_width() },
+            capacity: 0,
             stores: plan.stores.iter().map(|store| store.keeps.store(&context, &hasher)).collect(),
             accumulators: Accumulators::new(&memory.account),
             unpacked: filled(0, UNPACKED_WORDS.max(width), context.clone())?,
@@ -187,12 +227,19 @@ impl Table for ColumnTable {
         let States { words, width, stores, .. } = &mut self.states;
         words.try_reserve_exact((capacity + 1).saturating_mul(*width) - words.len())?;
         stores.iter_mut().try_for_each(|store| store.reserve_groups(capacity))?;
-        with_keys!(&mut self.keys, keys => keys.reserve(capacity, spare))
+        with_keys!(&mut self.keys, keys => keys.reserve(capacity, spare))?;
+        self.states.capacity = capacity;
+        Ok(())
     }
 
     fn merge(&mut self, plan: &Arc<Plan>, records: &mut Records<'_>) -> Result<(), Full> {
         let Self { keys, states, tally } = self;
-        with_keys!(keys, keys => states.merge(plan, &mut keys.index, records, tally))
+        with_keys!(keys, keys => {
+            if plan.has_only_words() {
+                states.merge_words(plan, &mut keys.index, records, tally)?;
+            }
+            states.merge(plan, &mut keys.index, records, tally)
+        })
     }
 
     fn route(&self, records: &mut Records<'_>, out: &mut Writer<'_>, most: usize) -> usize {

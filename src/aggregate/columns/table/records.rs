@@ -1,6 +1,7 @@
 //! The states of a table for columns, to and from records.
 //!
-//! Each piece of a record starts with a [`Tag`]. The first has the group's row of words.
+//! Each piece of a record starts with a [`Tag`]. The first has the group's row of words. Records
+//! that have nothing else take the quicker ways of [`word_records`](super::word_records).
 
 use std::ops::Range;
 
@@ -16,10 +17,10 @@ use crate::{
             Array,
             data::encoding::EncodedRow,
             plan::{Plan, Tag},
-            words::{pack, packed_size, unpack},
+            words::{pack, unpack},
         },
         function::Put,
-        partitions::{Header, Records, Writer},
+        partitions::{Records, Writer},
         policy::BATCH,
         table::{Full, Index, Packed, Tally},
     },
@@ -30,11 +31,6 @@ const GATHERED: usize = 256;
 /// The most bytes that accumulators are asked to save at once, unless one group has more.
 const SAVED_BYTES: usize = 32 << 10;
 
-/// A record is built in place if its key and its only piece are no longer than these, so that each
-/// has a length of one byte.
-const SHORT_KEY: usize = 64;
-const SHORT_PIECE: usize = 62;
-
 impl States {
     pub(super) fn save<const W: usize>(
         &mut self,
@@ -43,11 +39,8 @@ impl States {
         mut groups: Range<usize>,
         out: &mut Writer<'_>,
     ) -> Result<(), Error> {
-        if plan.stores.is_empty()
-            && plan.customs.is_empty()
-            && packed_size(self.width) < SHORT_PIECE
-        {
-            groups.for_each(|group| self.save_words(index, group, out));
+        if plan.has_only_words() {
+            self.save_words(plan, index, groups, out);
             return Ok(());
         }
         self.accumulators.grow(plan, index.len())?;
@@ -62,7 +55,7 @@ impl States {
                     if self.width > 0 {
                         let len =
                             pack(&self.words[group * self.width..][..self.width], &mut self.packed);
-                        out.put((Varint(Tag::Words.number()), &self.packed[..len]));
+                        out.put((Varint(self.tag(plan).number()), &self.packed[..len]));
                     }
                     for (at, store) in self.stores.iter().enumerate() {
                         store.save(group, &mut |piece| {
@@ -85,33 +78,9 @@ impl States {
         Ok(())
     }
 
-    /// Writes a group that has nothing but a short row of words.
-    #[inline(always)]
-    fn save_words<const W: usize>(
-        &mut self,
-        index: &Index<Bytes<W>, (), Shared>,
-        group: usize,
-        out: &mut Writer<'_>,
-    ) {
-        let (words, hash) = (&self.words[group * self.width..][..self.width], index.hash_of(group));
-        let (padded, len) = index.padded_key(group);
-        if len > SHORT_KEY {
-            let len = pack(words, &mut self.packed);
-            let piece = (Varint(Tag::Words.number()), &self.packed[..len]);
-            return out.write(Bytes::<W>::framed(index.get(group).0), hash, |out| out.put(piece));
-        }
-        out.write_built::<{ 2 + SHORT_KEY + SHORT_PIECE }>(hash, |record| {
-            record[0] = len as u8;
-            match padded.first_chunk::<SHORT_KEY>() {
-                _ if len < 8 * W => record[1..][..8 * W].copy_from_slice(&padded[..8 * W]),
-                Some(padded) => record[1..][..SHORT_KEY].copy_from_slice(padded),
-                None => record[1..][..len].copy_from_slice(&padded[..len]),
-            }
-            let piece = 1 + pack(words, &mut record[len + 3..]);
-            record[len + 1] = Header::of_piece(piece).encoded().0 as u8;
-            record[len + 2] = Tag::Words.number() as u8;
-            len + 2 + piece
-        });
+    /// The tag of the rows of words that it saves.
+    pub(super) fn tag(&self, plan: &Plan) -> Tag {
+        if self.width > plan.layout.narrow_width() { Tag::FullWords } else { Tag::NarrowWords }
     }
 
     pub(super) fn merge<const W: usize>(
@@ -139,8 +108,8 @@ impl States {
         (records, merged): (&mut Records<'r>, &mut u64),
         gathered: &mut Gathered<'r>,
     ) -> Result<(), Full> {
-        let (width, hasher) = (self.width, index.hasher.clone());
-        let most_rows = GATHERED.min(self.unpacked.len() / width.max(1));
+        let hasher = index.hasher.clone();
+        let most_rows = GATHERED.min(self.unpacked.len() / plan.layout.full_width().max(1));
         while let Some(mut record) = records.first::<Bytes<W>>() {
             // The bytes that follow a key or a piece let it be read in loads of a fixed size.
             let bytes = records.rest().0;
@@ -149,15 +118,28 @@ impl States {
             let group = index.group(key, hasher.hash::<Bytes<W>>(key), || Ok(()))?;
             while let Some(piece) = record.piece {
                 let (tag, piece) = Varint::split(piece).expect("a piece starts with a tag");
-                if tag == Tag::Words.number() {
-                    unpack(padded(piece), &mut self.unpacked[gathered.rows * width..][..width]);
+                let tag = Tag::of(tag);
+                if let Tag::NarrowWords | Tag::FullWords = tag {
+                    if matches!(tag, Tag::FullWords) && self.is_narrow(plan) {
+                        self.merge_gathered(plan, index.len(), gathered)?;
+                        self.widen(plan)?;
+                    }
+                    let row = &mut self.unpacked[gathered.rows * self.width..][..self.width];
+                    let saved = match tag {
+                        Tag::NarrowWords => plan.layout.narrow_width(),
+                        _ => row.len(),
+                    };
+                    unpack(padded(piece), &mut row[..saved]);
+                    if saved < row.len() {
+                        row[saved..].fill(0);
+                    }
                     gathered.groups[gathered.rows % GATHERED] = group as u32;
                     gathered.rows += 1;
                     if gathered.rows == most_rows {
                         self.merge_gathered(plan, index.len(), gathered)?;
                     }
                 } else {
-                    self.merge_piece(plan, (group, index.len()), Tag::of(tag), piece, gathered)?;
+                    self.merge_piece(plan, (group, index.len()), tag, piece, gathered)?;
                 }
                 records.take_piece();
                 record.advance();
@@ -190,7 +172,9 @@ impl States {
                 gathered.saved.push((at, group as u32, piece));
                 gathered.bytes = bytes;
             }
-            Tag::Words => unreachable!("rows of words are unpacked as they are met"),
+            Tag::NarrowWords | Tag::FullWords => {
+                unreachable!("rows of words are unpacked as they are met")
+            }
         }
         Ok(())
     }
@@ -204,7 +188,7 @@ impl States {
     ) -> Result<(), Error> {
         self.grow(groups);
         let rows = std::mem::take(&mut gathered.rows);
-        plan.layout.merge(&mut self.words, &gathered.groups[..rows], &self.unpacked)?;
+        plan.layout.merge(&mut self.words, self.width, &gathered.groups[..rows], &self.unpacked)?;
         if !gathered.saved.is_empty() {
             self.accumulators.grow(plan, groups)?;
             gathered.bytes = 0;

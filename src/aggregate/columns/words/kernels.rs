@@ -1,10 +1,10 @@
-//! The loops that change states: one for each operation and type, chosen when a query is planned.
+//! The loops that change one state each, which are chosen when a query is planned.
 
-use super::Slice;
+use super::{CHUNK, Slice, lanes::Kind};
 use crate::aggregate::{
     Error,
     columns::{
-        Type,
+        Column, Type,
         data::{Number, with_number},
         query::Pick,
     },
@@ -91,18 +91,36 @@ fn each<V, const N: usize>(
     if overflowed { Err(Overflow) } else { Ok(()) }
 }
 
-pub(super) fn count(words: &mut [u64], width: usize, Targets { groups, run_ends }: Targets<'_>) {
-    if run_ends.is_empty() {
-        groups.iter().for_each(|&group| words[group as usize * width] += 1);
+/// Adds the `inputs` of one lane.
+pub(super) fn fold_lane(
+    kind: Kind,
+    words: &mut [u64],
+    width: usize,
+    targets: Targets<'_>,
+    inputs: &[u64],
+) -> Result<(), Overflow> {
+    let inputs = inputs.iter().map(|&input| [input]);
+    match kind {
+        Kind::Count | Kind::WrappingSum => each(words, width, targets, inputs, add),
+        Kind::CheckedSum => each(words, width, targets, inputs, checked_add::<i64>),
+        Kind::FloatSum => each(words, width, targets, inputs, float_add),
+        Kind::Rank(_) => each(words, width, targets, inputs, max),
     }
-    run_ends.iter().fold(0, |start, &end| {
-        words[groups[usize::from(start)] as usize * width] += u64::from(end - start);
-        end
-    });
 }
 
-/// A [`Fold`] that calls `$step` with each `$T` of the column.
+/// A [`Fold`] that calls `$step` with each word that the method `$widen` makes of the column.
 macro_rules! fold {
+    ($widen:ident, $step:expr) => {
+        |words, width, targets, batch, column| {
+            let values = &mut [0; CHUNK][..targets.groups.len()];
+            batch.column(column).$widen(values);
+            each(words, width, targets, values.iter().copied(), $step)
+        }
+    };
+}
+
+/// A [`Fold`] that calls `$step` with each `$T` of the column, which is too wide for a word.
+macro_rules! fold_wide {
     ($T:ty, $step:expr) => {
         |words, width, targets, batch, column| {
             let (column, mut unpacked) = (batch.column(column), None);
@@ -123,35 +141,54 @@ macro_rules! merge {
 }
 
 impl Op {
-    pub(super) fn fold(self, data_type: &Type) -> Fold {
-        with_number!(data_type, T => self.fold_of::<T>(), _ => unreachable!("words take numbers"))
+    /// The kind of lane that can do this to a type, if any.
+    pub(super) fn lane(self, data_type: &Type) -> Option<Kind> {
+        match self {
+            Self::FloatAdd => Some(Kind::FloatSum),
+            _ if data_type.width() > Some(8) => None,
+            Self::CheckedAdd if data_type.is_signed() => Some(Kind::CheckedSum),
+            Self::Add(1) => Some(Kind::WrappingSum),
+            Self::Pick(pick @ (Pick::Min | Pick::Max)) => Some(Kind::Rank(pick)),
+            _ => None,
+        }
     }
 
-    fn fold_of<T: Number>(self) -> Fold {
-        match self {
-            Self::CheckedAdd if T::SIZE <= 8 && !T::IS_FLOAT => {
-                fold!(T, |sum, value| checked_add::<T>(sum, [value.integer() as u64]))
+    /// The loop for what is not a [`lane`](Self::lane).
+    pub(super) fn fold(self, data_type: &Type) -> Fold {
+        match (self, data_type) {
+            (Self::CompensatedAdd, _) => {
+                fold!(widen_to_floats, |sum, value| compensated_add(sum, f64::from_bits(value)))
             }
-            Self::Add(1) if !T::IS_FLOAT => fold!(T, |sum, value| add::<1>(sum, extend(value))),
-            Self::Add(2) if T::SIZE >= 8 => fold!(T, |sum, value| add::<2>(sum, extend(value))),
-            Self::Add(3) if T::SIZE > 8 => fold!(T, |sum, value| add::<3>(sum, extend(value))),
-            Self::CheckedAdd | Self::Add(_) => unreachable!("no sum of this type has such a state"),
-            Self::FloatAdd => fold!(T, |sum, value| float_add(sum, [value.float().to_bits()])),
-            Self::CompensatedAdd => fold!(T, |sum, value| compensated_add(sum, value.float())),
-            Self::Moments => fold!(T, |moments, value| add_to_moments(moments, value.float())),
-            Self::MergeMoments => merge_moment_columns,
-            Self::Pick(pick) if T::SIZE <= 8 => match pick {
-                Pick::Min => fold!(T, |best, value| max::<1>(best, split(rank(value, Pick::Min)))),
-                Pick::Max => fold!(T, |best, value| max::<1>(best, split(rank(value, Pick::Max)))),
-                Pick::First => fold!(T, |kept, value| first::<2>(kept, present(value))),
-                Pick::Last => fold!(T, |kept, value| last::<2>(kept, present(value))),
-            },
-            Self::Pick(pick) => match pick {
-                Pick::Min => fold!(T, |best, value| max::<2>(best, split(rank(value, Pick::Min)))),
-                Pick::Max => fold!(T, |best, value| max::<2>(best, split(rank(value, Pick::Max)))),
-                Pick::First => fold!(T, |kept, value| first::<3>(kept, present(value))),
-                Pick::Last => fold!(T, |kept, value| last::<3>(kept, present(value))),
-            },
+            (Self::Moments, _) => {
+                fold!(widen_to_floats, |state, value| add_to_moments(state, f64::from_bits(value)))
+            }
+            (Self::MergeMoments, _) => merge_moment_columns,
+            (_, Type::I128) => self.fold_wide::<i128>(),
+            (_, Type::U128) => self.fold_wide::<u128>(),
+            (Self::CheckedAdd, _) => fold!(widen, |sum, value| checked_add::<u64>(sum, [value])),
+            (Self::Add(2), Type::I64) => {
+                fold!(widen, |sum, value| add::<2>(sum, extend(value as i64)))
+            }
+            (Self::Add(2), _) => fold!(widen, |sum, value| add(sum, [value, 0])),
+            (Self::Pick(Pick::First), _) => fold!(widen, |kept, value| first(kept, [1, value])),
+            (Self::Pick(Pick::Last), _) => fold!(widen, |kept, value| last(kept, [1, value])),
+            _ => unreachable!("the rest are lanes"),
+        }
+    }
+
+    fn fold_wide<T: Number>(self) -> Fold {
+        match self {
+            Self::Add(2) => fold_wide!(T, |sum, value| add::<2>(sum, extend(value))),
+            Self::Add(3) => fold_wide!(T, |sum, value| add::<3>(sum, extend(value))),
+            Self::Pick(Pick::Min) => {
+                fold_wide!(T, |best, value| max::<2>(best, split(rank(value, Pick::Min))))
+            }
+            Self::Pick(Pick::Max) => {
+                fold_wide!(T, |best, value| max::<2>(best, split(rank(value, Pick::Max))))
+            }
+            Self::Pick(Pick::First) => fold_wide!(T, |kept, value| first(kept, present(value))),
+            Self::Pick(Pick::Last) => fold_wide!(T, |kept, value| last(kept, present(value))),
+            _ => unreachable!("no other state takes integers of 128 bits as they are"),
         }
     }
 
@@ -297,6 +334,21 @@ fn rank<T: Number>(value: T, pick: Pick) -> u128 {
     (if pick == Pick::Min { order ^ all } else { order }) + u128::from(ranks_from_one(T::SIZE))
 }
 
+/// Fills `out` with the [`rank`] of each number, which has up to 64 bits.
+pub(super) fn widen_to_ranks(column: &Column<'_>, pick: Pick, out: &mut [u64]) {
+    let data_type = column.data_type();
+    match data_type {
+        Type::F32 => column.map(out, |value: f32| rank(value, pick) as u64),
+        Type::F64 => column.map(out, |value: f64| rank(value, pick) as u64),
+        // The rank of an integer is the integer, or its complement, plus a constant.
+        _ => {
+            let flip = if pick == Pick::Min { u64::MAX } else { 0 };
+            let of_zero = with_number!(data_type, T => rank(T::default(), pick) as u64, _ => 0);
+            column.widen_shifted(flip, of_zero.wrapping_sub(flip), out);
+        }
+    }
+}
+
 /// The value that has a [`rank`].
 #[inline(always)]
 pub(super) fn unrank<T: Number>(rank: u128, pick: Pick) -> T {
@@ -317,9 +369,9 @@ fn max<const N: usize>(best: &mut [u64; N], rank: [u64; N]) -> bool {
 }
 
 #[inline(always)]
-fn present<T: Number, const N: usize>(value: T) -> [u64; N] {
+fn present<T: Number>(value: T) -> [u64; 3] {
     let [low, high] = split(value.bits());
-    std::array::from_fn(|at| [1, low, high][at])
+    [1, low, high]
 }
 
 #[inline(always)]

@@ -1,18 +1,26 @@
 //! States of a fixed size. Those of one group lie side by side in a row of words, which start as zeroes.
 
 mod kernels;
+mod lanes;
 mod packing;
 pub(super) mod readers;
 
 pub(super) use self::{
-    kernels::{Op, Targets},
+    kernels::Op,
     packing::{pack, packed_size, unpack},
     readers::{Counter, Integer, Reader},
 };
 
-use self::kernels::{Fold, Merge, Overflow};
+use self::{
+    kernels::{Fold, Merge, Overflow, Targets},
+    lanes::{Inputs, Kind, Lane, Lanes},
+};
 use super::{Column, Type, data::Mask};
-use crate::aggregate::policy::BATCH;
+
+/// How many rows change their states together. Their inputs then stay in the level 1 cache.
+const CHUNK: usize = 256;
+/// Runs of a group are taken one at a time if they have this many rows on average.
+pub(super) const LONG_RUN: usize = 8;
 
 /// The rows that an aggregate takes: those in which `column` is not NULL and `filter` is true.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -35,7 +43,7 @@ impl Selection {
     }
 }
 
-/// Up to a [`BATCH`] of the rows of some columns.
+/// Up to a [`BATCH`](crate::aggregate::policy::BATCH) of the rows of some columns.
 #[derive(Clone)]
 pub(super) struct Slice<'c, 'a> {
     pub(super) columns: &'c [Column<'a>],
@@ -54,36 +62,41 @@ impl<'a> Slice<'_, 'a> {
     }
 }
 
-/// All that is done with one selection of rows.
-struct Pass {
-    selection: Selection,
-    /// The word that counts the rows which it leaves out. With the count of all rows, which every
-    /// pass shares, that gives its own count at no cost while there are no NULLs.
-    left_out: Option<usize>,
-    folds: Vec<(Op, usize, Fold)>,
-}
-
 /// What the words of a row are, and how rows of input change them.
+///
+/// A row ends with counts of the rows that each selection left out. Less those, the one count of all
+/// rows serves every aggregate. They are all zero until a NULL or a filter leaves a row out, so until
+/// then a table has *narrow* rows, which lack them.
 #[derive(Default)]
 pub(super) struct Layout {
-    width: usize,
+    narrow_width: usize,
     /// The word that counts a group's rows.
     rows: Option<usize>,
-    passes: Vec<Pass>,
-    /// Where each state starts, and how two of its kind are merged.
+    /// The selections whose left-out rows are counted, from the last word of a row backwards.
+    counted: Vec<Selection>,
+    lanes: Lanes,
+    /// The states that are not lanes.
+    folds: Vec<(Selection, usize, Fold)>,
+    /// Where each state starts that aggregates may share.
+    shared: Vec<(Selection, Op, usize)>,
+    /// Where each state of a narrow row starts, and how two of its kind are merged.
     states: Vec<(usize, Merge)>,
 }
 
 impl Layout {
-    pub(super) fn width(&self) -> usize {
-        self.width
+    pub(super) fn narrow_width(&self) -> usize {
+        self.narrow_width
+    }
+
+    pub(super) fn full_width(&self) -> usize {
+        self.narrow_width + self.counted.len()
     }
 
     fn add(&mut self, op: Op, data_type: &Type) -> usize {
         let (words, merge) = op.state(data_type);
-        self.states.push((self.width, merge));
-        self.width += words;
-        self.width - words
+        self.states.push((self.narrow_width, merge));
+        self.narrow_width += words;
+        self.narrow_width - words
     }
 
     /// Adds a word that merges as a count does.
@@ -91,96 +104,113 @@ impl Layout {
         self.add(Op::Add(1), &Type::U64)
     }
 
-    fn pass(&mut self, selection: Selection) -> &mut Pass {
-        let known = self.passes.iter().position(|pass| pass.selection == selection);
-        let at = known.unwrap_or_else(|| {
-            self.passes.push(Pass { selection, left_out: None, folds: Vec::new() });
-            self.passes.len() - 1
-        });
-        &mut self.passes[at]
-    }
-
     /// How many rows `selection` has in a group.
     pub(super) fn counter(&mut self, selection: Selection) -> Counter {
-        let rows = self.rows.unwrap_or_else(|| self.add_count());
-        self.rows = Some(rows);
-        if selection.column.is_none() && selection.filter.is_none() {
-            return Counter { count: rows, less: None };
+        let all_rows = Selection { column: None, filter: None };
+        let count = self.rows.unwrap_or_else(|| {
+            let at = self.add_count();
+            self.lanes.add(Lane { kind: Kind::Count, selection: all_rows, at });
+            *self.rows.insert(at)
+        });
+        if selection != all_rows && !self.counted.contains(&selection) {
+            self.counted.push(selection);
         }
-        let left_out = self.pass(selection).left_out.unwrap_or_else(|| self.add_count());
-        self.pass(selection).left_out = Some(left_out);
-        Counter { count: rows, less: Some(left_out) }
+        Counter { count, less: self.counted.iter().position(|&counted| counted == selection) }
     }
 
     /// Where the state of `op` over `selection` starts. Aggregates that need the same one share it.
     pub(super) fn state(&mut self, selection: Selection, op: Op, data_type: &Type) -> usize {
-        let known = self.pass(selection).folds.iter().find(|fold| fold.0 == op).map(|fold| fold.1);
-        known.unwrap_or_else(|| {
+        let known = self.shared.iter().find(|state| (state.0, state.1) == (selection, op));
+        known.map(|state| state.2).unwrap_or_else(|| {
             let at = self.add(op, data_type);
             self.fold_into(at, selection, op, data_type);
+            self.shared.push((selection, op, at));
             at
         })
     }
 
     /// Has `selection` change words that another state started.
     pub(super) fn fold_into(&mut self, at: usize, selection: Selection, op: Op, data_type: &Type) {
-        self.pass(selection).folds.push((op, at, op.fold(data_type)));
+        match op.lane(data_type) {
+            Some(kind) => self.lanes.add(Lane { kind, selection, at }),
+            None => self.folds.push((selection, at, op.fold(data_type))),
+        }
     }
 
-    /// Adds each row of `batch` to the row of `words` that `targets` gives it.
+    /// Whether narrow rows cannot take `batch`.
+    pub(super) fn needs_full_width(&self, batch: &Slice<'_, '_>) -> bool {
+        self.counted.iter().any(|selection| selection.mask(batch).any())
+    }
+
+    /// Adds each row of `batch` to the row of `words` that `groups` gives it. With `has_runs`, it
+    /// looks for neighbours that share a group.
     ///
-    /// The last row of `words` belongs to no group. Rows that a pass leaves out are sent there, so
-    /// that its loops need no branch.
+    /// The last row of `words` belongs to no group. Rows that a fold leaves out are sent there, so
+    /// that its loop needs no branch.
     pub(super) fn update(
         &self,
         words: &mut [u64],
+        width: usize,
         batch: &Slice<'_, '_>,
-        targets: Targets<'_>,
+        groups: &[u32],
+        has_runs: bool,
     ) -> Result<(), Overflow> {
-        let width = self.width;
-        if let Some(at) = self.rows {
-            kernels::count(&mut words[at..], width, targets);
+        for (from_end, selection) in self.counted[..width - self.narrow_width].iter().enumerate() {
+            let last = width - 1 - from_end;
+            (selection.mask(batch))
+                .for_each_left_out(|row| words[groups[row] as usize * width + last] += 1);
         }
-        for pass in &self.passes {
-            let mask = pass.selection.mask(batch);
-            let fold_all = |words: &mut [u64], targets| {
-                let Some(column) = pass.selection.column else { return Ok(()) };
-                (pass.folds.iter()).try_for_each(|(_, at, fold)| {
-                    fold(&mut words[*at..], width, targets, batch, column)
-                })
-            };
-            if !mask.any() {
-                fold_all(words, targets)?;
-                continue;
-            }
-            let (spare, mut groups) = (words.len() - width, [0; BATCH]);
-            let groups = &mut groups[..targets.groups.len()];
-            groups.copy_from_slice(targets.groups);
-            let nobody = (spare / width) as u32;
-            mask.for_each_left_out(|row| {
-                if let Some(at) = pass.left_out {
-                    words[groups[row] as usize * width + at] += 1;
+        let (mut inputs, mut run_ends) = (Inputs::new(), [0; CHUNK / LONG_RUN]);
+        for (groups, first) in groups.chunks(CHUNK).zip(batch.rows.clone().step_by(CHUNK)) {
+            let chunk = Slice { columns: batch.columns, rows: first..first + groups.len() };
+            let run_ends = if has_runs { find_runs(groups, &mut run_ends) } else { &[] };
+            let targets = Targets { groups, run_ends };
+            self.lanes.update(words, width, &chunk, targets, &mut inputs)?;
+            for &(selection, at, fold) in &self.folds {
+                let (column, mask) = (selection.column.expect("it reads"), selection.mask(&chunk));
+                if !mask.any() {
+                    fold(&mut words[at..], width, targets, &chunk, column)?;
+                    continue;
                 }
-                groups[row] = nobody;
-            });
-            let folded = fold_all(words, Targets { groups, run_ends: &[] });
-            words[spare..].fill(0);
-            folded?;
+                let (spare, kept) = (words.len() - width, &mut [0; CHUNK][..groups.len()]);
+                kept.copy_from_slice(groups);
+                let nobody = (spare / width) as u32;
+                mask.for_each_left_out(|row| kept[row] = nobody);
+                let targets = Targets { groups: kept, run_ends: &[] };
+                let folded = fold(&mut words[at..], width, targets, &chunk, column);
+                words[spare..].fill(0);
+                folded?;
+            }
         }
         Ok(())
     }
 
-    /// Merges each row of `saved` into the row of its group.
+    /// Merges each row of `saved` into the row of its group. All the rows have `width` words.
     pub(super) fn merge(
         &self,
         words: &mut [u64],
+        width: usize,
         groups: &[u32],
         saved: &[u64],
     ) -> Result<(), Overflow> {
         if groups.is_empty() {
             return Ok(());
         }
-        (self.states.iter())
-            .try_for_each(|&(at, merge)| merge(&mut words[at..], self.width, groups, &saved[at..]))
+        let counts = (self.narrow_width..width).map(|at| (at, Op::Add(1).state(&Type::U64).1));
+        (self.states.iter().copied().chain(counts))
+            .try_for_each(|(at, merge)| merge(&mut words[at..], width, groups, &saved[at..]))
     }
+}
+
+/// Where each run of one group ends, or nothing if there are more runs than `ends` has room for.
+fn find_runs<'e>(groups: &[u32], ends: &'e mut [u16]) -> &'e [u16] {
+    let mut end = 0;
+    for run in 0..ends.len() {
+        end += groups[end..].iter().take_while(|&&group| group == groups[end]).count();
+        ends[run] = end as u16;
+        if end == groups.len() {
+            return &ends[..=run];
+        }
+    }
+    &[]
 }

@@ -10,7 +10,7 @@ use crate::aggregate::{
     },
 };
 
-/// Takes whole rows of words, and the width of a row.
+/// Takes rows of words at their full width, and the width of a row.
 pub type Reader = Box<dyn Fn(&[u64], usize) -> Result<Array, Overflow> + Send + Sync>;
 
 /// A reader that gives each group what `read` makes of its row, where `None` is NULL.
@@ -38,6 +38,7 @@ fn reader<T: Number>(read: impl Fn(&[u64]) -> Option<T> + Send + Sync + 'static)
 #[derive(Clone, Copy)]
 pub struct Counter {
     pub count: usize,
+    /// This one is numbered from the end of the row.
     pub less: Option<usize>,
 }
 
@@ -48,7 +49,7 @@ impl Counter {
 
     #[inline(always)]
     fn get(self, row: &[u64]) -> u64 {
-        row[self.count] - self.less.map_or(0, |less| row[less])
+        row[self.count] - self.less.map_or(0, |less| row[row.len() - 1 - less])
     }
 
     #[inline(always)]

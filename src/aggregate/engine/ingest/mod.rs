@@ -255,6 +255,8 @@ impl<T: Table> Ingest<T> {
         if self.out.is_some() {
             let (left, merged) = (policy::SAMPLE_ROWS, Some(merged));
             self.bypass = Bypass { left, merged, passed: Yield::default() };
+            // Columns go through the empty table on their way, a batch at a time.
+            self.growth.expected = self.growth.expected.max(policy::BATCH);
         }
         self.merge_pages(spec, store, 0)
     }

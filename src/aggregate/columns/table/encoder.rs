@@ -1,0 +1,173 @@
+//! The keys of a batch as byte strings, made a column at a time.
+//!
+//! A key is the [encoding](super::super::data::encoding) of its values, one after the other. If
+//! every key is short, each is packed in two words. Otherwise they are written out in a buffer.
+
+use std::ops::Range;
+
+use allocator_api2::vec::Vec;
+
+use super::short_keys::{ShortKey, pack_column};
+use crate::{
+    OutOfMemory, Shared,
+    aggregate::{
+        codec::{Encode, Varint},
+        columns::{Column, Type, data::Mask},
+        policy::BATCH,
+    },
+};
+
+/// How many keys are written out at a time, and the bytes that they may take unless one is longer.
+pub(super) const WRITTEN_KEYS: usize = 128;
+const WRITTEN_BYTES: usize = 12 << 10;
+/// The room after each written key, so that short values are copied in one load and one store.
+const PADDING: usize = 16;
+/// For how many batches keys are not packed after one had a long key.
+const BATCHES_AFTER_LONG_KEY: u8 = 32;
+
+/// The bytes from the start of a key on, and how many of them are the key.
+pub(super) type PaddedKey<'k> = (&'k [u8], usize);
+
+pub(super) struct Encoder {
+    written: Vec<u8, Shared>,
+    batches_until_packing: u8,
+}
+
+impl Encoder {
+    pub(super) fn new(context: &Shared) -> Self {
+        Self { written: Vec::new_in(context.clone()), batches_until_packing: 0 }
+    }
+
+    pub(super) fn bytes(&self) -> usize {
+        self.written.len()
+    }
+
+    /// Packs the key of each row, unless one is too long or lately was.
+    pub(super) fn pack<'k>(
+        &mut self,
+        columns: &[Column<'_>],
+        types: &[Type],
+        room: &'k mut Option<[ShortKey; BATCH]>,
+        rows: usize,
+    ) -> Option<&'k [ShortKey]> {
+        if self.batches_until_packing > 0 {
+            self.batches_until_packing -= 1;
+            return None;
+        }
+        let (keys, mut even_len) = (&mut room.insert([[0; _]; _])[..rows], Some(0));
+        for (column, data_type) in columns.iter().zip(types) {
+            if !pack_column(column, data_type, keys, &mut even_len) {
+                self.batches_until_packing = BATCHES_AFTER_LONG_KEY;
+                return None;
+            }
+        }
+        Some(keys)
+    }
+
+    /// Writes out one key.
+    pub(super) fn write_one(&mut self, key: impl Encode) -> Result<&[u8], OutOfMemory> {
+        let size = key.size();
+        self.make_room(size)?;
+        key.copy_to(&mut self.written[..size]);
+        Ok(&self.written[..size])
+    }
+
+    /// The buffer does not stay larger than usual, or it would crowd out groups.
+    fn make_room(&mut self, size: usize) -> Result<(), OutOfMemory> {
+        let len = self.written.len();
+        if len < size || (len > WRITTEN_BYTES && len > 2 * size) {
+            self.written = Vec::new_in(self.written.allocator().clone());
+            let size = if size < WRITTEN_BYTES { (2 * size).min(WRITTEN_BYTES) } else { size };
+            self.written.try_reserve_exact(size)?;
+            self.written.resize(size, 0);
+        }
+        Ok(())
+    }
+
+    /// Writes out the keys of at least one of `rows`, from the first on, and puts them in `keys`.
+    pub(super) fn write<'k, 'o>(
+        &'k mut self,
+        columns: &[Column<'_>],
+        types: &[Type],
+        rows: Range<usize>,
+        keys: &'o mut [PaddedKey<'k>; WRITTEN_KEYS],
+    ) -> Result<&'o [PaddedKey<'k>], OutOfMemory> {
+        let (first, most) = (rows.start, rows.len().min(WRITTEN_KEYS));
+        let (mut fixed, mut sizes) = (PADDING, [0; WRITTEN_KEYS]);
+        for (column, data_type) in columns.iter().zip(types) {
+            let column = column.slice(first..first + most);
+            match (data_type.width(), column.even_strings()) {
+                (Some(width), _) => fixed += 1 + width,
+                (_, Some((.., len))) => fixed += Varint(len + 1).size() + len,
+                _ => column.for_each_string(sizes.iter_mut(), |size, _, len| {
+                    *size += Varint(len + 1).size() + len;
+                }),
+            }
+        }
+        let (mut starts, mut count, mut total) = ([0; WRITTEN_KEYS], 0, 0);
+        while count < most && (count == 0 || total + fixed + sizes[count] <= WRITTEN_BYTES) {
+            (starts[count], total, count) = (total, total + fixed + sizes[count], count + 1);
+        }
+        self.make_room(total)?;
+
+        let mut ends = starts;
+        for (column, data_type) in columns.iter().zip(types) {
+            let column = column.slice(first..first + count);
+            write_column(&column, data_type, &mut self.written, &mut ends[..count]);
+        }
+        for (key, (&start, &end)) in keys[..count].iter_mut().zip(starts.iter().zip(&ends)) {
+            *key = (&self.written[start..], end - start);
+        }
+        Ok(&keys[..count])
+    }
+}
+
+/// Writes each row's value in `out` at its place in `ends`, and moves that past it.
+fn write_column(column: &Column<'_>, data_type: &Type, out: &mut [u8], ends: &mut [usize]) {
+    let mut nulls = Mask::NONE;
+    column.mask_nulls(&mut nulls);
+    match data_type.width() {
+        Some(width @ ..=8) => {
+            let words = &mut [0; WRITTEN_KEYS][..ends.len()];
+            column.widen_keys(words);
+            for (end, word) in ends.iter_mut().zip(words) {
+                let target = &mut out[*end..*end + 9];
+                target[0] = 1;
+                target[1..].copy_from_slice(&word.to_le_bytes());
+                *end += 1 + width;
+            }
+            nulls.for_each_left_out(|row| out[ends[row] - 1 - width..][..9].fill(0));
+        }
+        Some(width) => {
+            for (row, end) in ends.iter_mut().enumerate() {
+                let bits = if nulls.keeps(row) { column.bits(row) } else { 0 };
+                out[*end] = nulls.keeps(row).into();
+                out[*end + 1..][..width].copy_from_slice(&bits.to_le_bytes());
+                *end += 1 + width;
+            }
+        }
+        None => column.for_each_string(
+            ends.iter_mut().enumerate(),
+            #[inline(always)]
+            |(row, end), bytes, len| {
+                let (mark, len) = if nulls.keeps(row) { (len + 1, len) } else { (0, 0) };
+                match bytes.first_chunk::<PADDING>() {
+                    Some(padded) if len <= PADDING => {
+                        let target = &mut out[*end..*end + 1 + PADDING];
+                        target[0] = mark as u8;
+                        target[1..].copy_from_slice(padded);
+                        *end += 1 + len;
+                    }
+                    _ => *end += write_string(mark, &bytes[..len], &mut out[*end..]),
+                }
+            },
+        ),
+    }
+}
+
+#[inline(never)]
+fn write_string(mark: usize, string: &[u8], out: &mut [u8]) -> usize {
+    let value = (Varint(mark), string);
+    value.copy_to(&mut out[..value.size()]);
+    value.size()
+}

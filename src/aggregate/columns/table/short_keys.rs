@@ -1,0 +1,182 @@
+//! Packing keys into two words each, a column at a time.
+
+use std::hint::select_unpredictable;
+
+use crate::{
+    aggregate::{
+        columns::{Column, Type, data::Mask},
+        policy::BATCH,
+        table::Packed,
+    },
+    hint::with_wide_instructions,
+};
+
+/// The longest key that is packed. The byte after it has the length.
+const SHORT: usize = Packed::<2>::SHORT;
+
+/// A key in the words of a [`Packed`].
+pub(super) type ShortKey = [u8; 16];
+
+/// The form in which an index of two words looks up `key`.
+#[inline(always)]
+pub(super) fn probe<const W: usize>(key: &ShortKey) -> Packed<'static, W> {
+    debug_assert_eq!(W, 2);
+    Packed::from_words(std::array::from_fn(|at| u64::from_le_bytes(key.as_chunks().0[at % 2])))
+}
+
+/// The bits of the first `bytes` of a key, which are at most [`SHORT`].
+#[inline(always)]
+fn low_bytes(bytes: usize) -> u128 {
+    const MASKS: [u128; 16] = {
+        let (mut masks, mut bytes) = ([0; 16], 0);
+        while bytes < 16 {
+            masks[bytes] = (1 << (8 * bytes)) - 1;
+            bytes += 1;
+        }
+        masks
+    };
+    MASKS[bytes % 16]
+}
+
+/// Appends a column's value to each key. False if one becomes too long.
+///
+/// `even_len` is the length of the keys if all have the same, which makes the loops simpler.
+pub(super) fn pack_column(
+    column: &Column<'_>,
+    data_type: &Type,
+    keys: &mut [ShortKey],
+    even_len: &mut Option<usize>,
+) -> bool {
+    let mut nulls = Mask::NONE;
+    column.mask_nulls(&mut nulls);
+    match (data_type.width(), *even_len) {
+        (Some(9..), _) => false,
+        (Some(width), _) => {
+            let words = &mut [0; BATCH][..keys.len()];
+            column.widen_keys(words);
+            let longest = pack_words(words, width, &nulls, keys, *even_len);
+            *even_len = even_len.map(|len| len + 1 + width);
+            longest <= SHORT
+        }
+        (None, Some(before))
+            if !nulls.any()
+                && let Some((data, start, len)) = column.even_strings() =>
+        {
+            *even_len = Some(before + 1 + len);
+            if before + 1 + len <= SHORT {
+                pack_even_strings(data, start, len, keys, before);
+            }
+            before + 1 + len <= SHORT
+        }
+        (None, _) => pack_strings(column, &nulls, keys, even_len.take() == Some(0)) <= SHORT,
+    }
+}
+
+/// Appends the first `size` bytes of `value`, whose others are zero. Returns the key's new length.
+#[inline(always)]
+fn append(key: &mut ShortKey, value: u128, size: usize) -> usize {
+    let len = usize::from(key[SHORT]);
+    let longer = u128::from_le_bytes(*key).wrapping_add((size as u128) << (8 * SHORT));
+    *key = (longer | value.wrapping_shl(8 * len as u32)).to_le_bytes();
+    len + size
+}
+
+/// Appends numbers of `width` bytes, and returns the length of the longest key.
+fn pack_words(
+    words: &mut [u64],
+    width: usize,
+    nulls: &Mask,
+    keys: &mut [ShortKey],
+    even_len: Option<usize>,
+) -> usize {
+    let bits = low_bytes(width) as u64;
+    nulls.for_each_left_out(|row| words[row] = 0);
+    let mut longest = 0;
+    if even_len == Some(0) {
+        longest = 1 + width;
+        for (key, word) in keys.iter_mut().zip(words) {
+            let value = u128::from(*word & bits) << 8 | 1;
+            *key = (value | (longest as u128) << (8 * SHORT)).to_le_bytes();
+        }
+    } else {
+        with_wide_instructions(
+            #[inline(always)]
+            || {
+                for (key, word) in keys.iter_mut().zip(words) {
+                    longest =
+                        longest.max(append(key, u128::from(*word & bits) << 8 | 1, 1 + width));
+                }
+            },
+        );
+    }
+    if longest <= SHORT {
+        // NULLs were packed as zeroes, and now lose the byte that marks a value.
+        nulls.for_each_left_out(|row| keys[row][usize::from(keys[row][SHORT]) - 1 - width] = 0);
+    }
+    longest
+}
+
+/// Appends strings, and returns the length of the longest key. If the column is the `first`, the
+/// keys are empty and need no shift.
+fn pack_strings(column: &Column<'_>, nulls: &Mask, keys: &mut [ShortKey], first: bool) -> usize {
+    #[inline(always)]
+    fn encoded(bytes: &[u8], len: usize) -> u128 {
+        #[inline(never)]
+        fn near_the_end(bytes: &[u8]) -> u128 {
+            let [low, high] = Packed::<2>::new(bytes).words();
+            u128::from(high) << 64 | u128::from(low)
+        }
+        let padded = bytes.first_chunk().map(|&padded| u128::from_le_bytes(padded));
+        (padded.unwrap_or_else(|| near_the_end(bytes)) & low_bytes(len)) << 8 | (len as u128 + 1)
+    }
+
+    let mut longest = 0;
+    if first {
+        column.for_each_string(
+            keys.iter_mut(),
+            #[inline(always)]
+            |key, bytes, len| {
+                longest = longest.max(1 + len);
+                *key = (encoded(bytes, len) | (len as u128 + 1) << (8 * SHORT)).to_le_bytes();
+            },
+        );
+        nulls.for_each_left_out(|row| keys[row] = (1u128 << (8 * SHORT)).to_le_bytes());
+        return longest;
+    }
+    with_wide_instructions(
+        #[inline(always)]
+        || {
+            column.for_each_string(
+                keys.iter_mut().enumerate(),
+                #[inline(always)]
+                |(row, key), bytes, len| {
+                    let (kept, value) = (nulls.keeps(row), encoded(bytes, len));
+                    let (value, size) = select_unpredictable(kept, (value, 1 + len), (0, 1));
+                    longest = longest.max(append(key, value, size));
+                },
+            );
+        },
+    );
+    longest
+}
+
+/// Appends strings of `len` bytes, which lie end to end in `data` from `start`, to keys that have
+/// `before` bytes. A load from the right place before each string puts it in position with no shift.
+fn pack_even_strings(data: &[u8], start: usize, len: usize, keys: &mut [ShortKey], before: usize) {
+    let (lead, after) = (before + 1, before + 1 + len);
+    let [old, new] = [low_bytes(before), low_bytes(after) ^ low_bytes(lead)].map(u128::to_le_bytes);
+    let marks = ((len as u128 + 1) << (8 * before) | (after as u128) << (8 * SHORT)).to_le_bytes();
+    let mut at = start.wrapping_sub(lead);
+    for key in keys {
+        let loaded = data.get(at..).and_then(<[u8]>::first_chunk).copied().unwrap_or_else(|| {
+            std::hint::cold_path();
+            let mut loaded = [0; 16];
+            loaded[lead..after].copy_from_slice(&data[at.wrapping_add(lead)..][..len]);
+            loaded
+        });
+        *key = std::array::from_fn(|byte| {
+            key[byte] & old[byte] | loaded[byte] & new[byte] | marks[byte]
+        });
+        at = at.wrapping_add(len);
+    }
+}

@@ -1,0 +1,165 @@
+//! The commonest states, several of which are changed in one loop over the rows.
+//!
+//! A lane is a state of one word that an input of zero leaves as it is. So a row that the lane
+//! leaves out needs no branch, and the lanes of a loop can each leave out different rows.
+
+use super::{
+    CHUNK, Selection, Slice,
+    kernels::{self, Overflow, Targets},
+};
+use crate::aggregate::columns::query::Pick;
+
+/// The most lanes of each kind in one loop, which keeps their places in registers.
+const MOST_SUMS: usize = 3;
+const MOST_FLOATS: usize = 2;
+const MOST_RANKS: usize = 2;
+const MOST_LANES: usize = MOST_SUMS + MOST_FLOATS;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Kind {
+    /// Adds one for each row.
+    Count,
+    /// Adds signed integers, and notices an overflow.
+    CheckedSum,
+    WrappingSum,
+    FloatSum,
+    /// Keeps the greatest rank.
+    Rank(Pick),
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Lane {
+    pub(super) kind: Kind,
+    pub(super) selection: Selection,
+    /// Its word in a group's row.
+    pub(super) at: usize,
+}
+
+impl Lane {
+    fn read(self, batch: &Slice<'_, '_>, out: &mut [u64]) {
+        let Some(column) = self.selection.column else { return out.fill(1) };
+        let column = batch.column(column);
+        match self.kind {
+            Kind::FloatSum => column.widen_to_floats(out),
+            Kind::Rank(pick) => kernels::widen_to_ranks(&column, pick, out),
+            _ => column.widen(out),
+        }
+        self.selection.mask(batch).for_each_left_out(|row| out[row] = 0);
+    }
+}
+
+/// Room for the inputs of one loop.
+pub(super) struct Inputs([[u64; CHUNK]; MOST_LANES]);
+
+impl Inputs {
+    pub(super) fn new() -> Self {
+        Self([[0; CHUNK]; MOST_LANES])
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Lanes {
+    sums: Vec<Lane>,
+    floats: Vec<Lane>,
+    ranks: Vec<Lane>,
+}
+
+impl Lanes {
+    pub(super) fn add(&mut self, lane: Lane) {
+        match lane.kind {
+            Kind::FloatSum => self.floats.push(lane),
+            Kind::Rank(_) => self.ranks.push(lane),
+            _ => self.sums.push(lane),
+        }
+    }
+
+    /// Adds up to a [`CHUNK`] of rows to the rows of `words` that `targets` gives them.
+    pub(super) fn update(
+        &self,
+        words: &mut [u64],
+        width: usize,
+        batch: &Slice<'_, '_>,
+        targets: Targets<'_>,
+        Inputs(inputs): &mut Inputs,
+    ) -> Result<(), Overflow> {
+        let rows = targets.groups.len();
+        if !targets.run_ends.is_empty() {
+            for lane in self.sums.iter().chain(&self.floats).chain(&self.ranks) {
+                lane.read(batch, &mut inputs[0][..rows]);
+                kernels::fold_lane(lane.kind, &mut words[lane.at..], width, targets, &inputs[0])?;
+            }
+            return Ok(());
+        }
+
+        let (mut sums, mut floats) = (self.sums.chunks(MOST_SUMS), self.floats.chunks(MOST_FLOATS));
+        let mut ranks = self.ranks.chunks(MOST_RANKS);
+        loop {
+            let kinds = match (sums.next(), floats.next()) {
+                (None, None) => [&[][..], &[], ranks.next().unwrap_or_default()],
+                (sums, floats) => [sums.unwrap_or_default(), floats.unwrap_or_default(), &[]],
+            };
+            let Some(update) = loop_for(kinds.map(<[Lane]>::len)) else { return Ok(()) };
+            let (mut places, mut checked) = ([0; MOST_LANES], 0);
+            for (number, lane) in kinds.into_iter().flatten().enumerate() {
+                lane.read(batch, &mut inputs[number][..rows]);
+                places[number] = lane.at;
+                checked |= u8::from(lane.kind == Kind::CheckedSum) << number;
+            }
+            if update(words, width, targets.groups, places, inputs) & checked != 0 {
+                return Err(Overflow);
+            }
+        }
+    }
+}
+
+type Loop = fn(&mut [u64], usize, &[u32], [usize; MOST_LANES], &[[u64; CHUNK]; MOST_LANES]) -> u8;
+
+/// The loop for so many sums, floats and ranks.
+fn loop_for(lanes: [usize; 3]) -> Option<Loop> {
+    macro_rules! loops {
+        ($([$sums:literal, $floats:literal, $ranks:literal])*) => {
+            match lanes {
+                $([$sums, $floats, $ranks] => Some(update::<$sums, $floats, $ranks>),)*
+                _ => None,
+            }
+        };
+    }
+    loops! {
+        [0, 0, 1] [0, 0, 2] [0, 1, 0] [0, 2, 0] [1, 0, 0] [1, 1, 0] [1, 2, 0]
+        [2, 0, 0] [2, 1, 0] [2, 2, 0] [3, 0, 0] [3, 1, 0] [3, 2, 0]
+    }
+}
+
+/// Returns a bit for each sum that wrapped round as a signed number.
+fn update<const SUMS: usize, const FLOATS: usize, const RANKS: usize>(
+    words: &mut [u64],
+    width: usize,
+    groups: &[u32],
+    places: [usize; MOST_LANES],
+    inputs: &[[u64; CHUNK]; MOST_LANES],
+) -> u8 {
+    // Checked here, these need no check for each row.
+    assert!(groups.len() <= CHUNK && places.iter().all(|&place| place < width));
+    let (mut wrapped, last_start) = (0, words.len().checked_sub(width).expect("there is a row"));
+    for (row, &group) in groups.iter().enumerate() {
+        let start = group as usize * width;
+        assert!(start <= last_start);
+        let states = &mut words[start..][..width];
+        for lane in 0..SUMS + FLOATS + RANKS {
+            let (state, input) = (&mut states[places[lane]], inputs[lane][row]);
+            *state = if lane < SUMS {
+                let (sum, overflowed) = (*state as i64).overflowing_add(input as i64);
+                if overflowed {
+                    std::hint::cold_path();
+                    wrapped |= 1 << lane;
+                }
+                sum as u64
+            } else if lane < SUMS + FLOATS {
+                (f64::from_bits(*state) + f64::from_bits(input)).to_bits()
+            } else {
+                input.max(*state)
+            };
+        }
+    }
+    wrapped
+}
