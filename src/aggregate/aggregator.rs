@@ -1,14 +1,17 @@
 //! The operator while it takes rows.
 
-use std::{fmt, iter::once};
+use std::fmt;
+
+use smallvec::SmallVec;
 
 use super::{
     Aggregate, Builder, Error, Groups, Key, Stats,
-    codec::Codec,
+    codec::{Codec, Raw},
     distinct::GATHERED,
-    operator::Operator,
+    operator::{Engines, Operator},
     policy::BATCH,
     rows::{RowTable, Rows},
+    table::{PREFETCH, Tables},
 };
 use crate::Account;
 
@@ -56,16 +59,27 @@ impl<K: Key + ?Sized, G: Aggregate> Aggregator<K, G> {
     /// If the row is too large for the limit, or spilling fails. Any error ends the aggregation.
     #[inline]
     pub fn push(&mut self, key: K::Ref<'_>, input: G::Input<'_>) -> Result<(), Error> {
-        self.0.run(|engines, aggregate, flag, stats| {
-            engines.poll(aggregate, flag)?;
+        self.0.run(|engines, flag, stats| {
+            engines.erased().poll(flag)?;
             stats.rows += 1;
-            let key = K::to_raw(key);
-            engines.main.feed(aggregate, &mut Rows::new(once((key, input))))?;
-            let Some(distinct) = &mut engines.distinct else { return Ok(()) };
-            let mut pairs = distinct.pairs::<ROW_OF_PAIRS>();
-            aggregate.save_distinct(input, &mut pairs.of(K::Codec::framed(key)));
-            pairs.finish()
+            Self::feed_slice::<ROW_OF_PAIRS>(engines, &[(K::to_raw(key), input)])
         })
+    }
+
+    /// Gives `rows` to the main engine, and their distinct pieces, `PAIRS` bytes at a time, to the other.
+    #[inline]
+    fn feed_slice<const PAIRS: usize>(
+        engines: &mut Engines<Tables<RowTable<K::Codec, G>>>,
+        rows: &[(Raw<'_, K::Codec>, G::Input<'_>)],
+    ) -> Result<(), Error> {
+        engines.main.feed(&mut Rows::new(rows.iter().copied()))?;
+        let aggregate = engines.main.spec();
+        let Some(distinct) = &mut engines.distinct else { return Ok(()) };
+        let mut pairs = distinct.pairs::<PAIRS>();
+        for &(key, input) in rows {
+            aggregate.save_distinct(input, &mut pairs.of(K::Codec::framed(key)));
+        }
+        pairs.finish()
     }
 
     /// Adds rows, faster than one [`push`](Self::push) each.
@@ -78,29 +92,20 @@ impl<K: Key + ?Sized, G: Aggregate> Aggregator<K, G> {
         rows: impl IntoIterator<Item = (K::Ref<'k>, G::Input<'r>)>,
     ) -> Result<(), Error> {
         let mut rows = rows.into_iter().map(|(key, input)| (K::to_raw(key), input)).fuse();
-        self.0.run(|engines, aggregate, flag, stats| {
+        self.0.run(|engines, flag, stats| {
             loop {
-                engines.poll(aggregate, flag)?;
-                let batch = rows.by_ref().take(BATCH);
-                let taken = match &mut engines.distinct {
-                    Some(distinct) if aggregate.has_save_distinct() => {
-                        let mut pairs = distinct.pairs::<GATHERED>();
-                        let mut batch = Rows::new(batch.inspect(|&(key, input)| {
-                            aggregate.save_distinct(input, &mut pairs.of(K::Codec::framed(key)));
-                        }));
-                        engines.main.feed(aggregate, &mut batch)?;
-                        let taken = batch.taken();
-                        drop(batch);
-                        pairs.finish().map(|()| taken)?
-                    }
-                    _ => {
-                        let mut batch = Rows::new(batch);
-                        engines.main.feed(aggregate, &mut batch)?;
-                        batch.taken()
-                    }
+                engines.erased().poll(flag)?;
+                let (taken, most) = if engines.main.spec().has_save_distinct() {
+                    let batch = SmallVec::<[_; PREFETCH]>::from_iter(rows.by_ref().take(PREFETCH));
+                    Self::feed_slice::<GATHERED>(engines, &batch)?;
+                    (batch.len(), PREFETCH)
+                } else {
+                    let mut batch = Rows::new(rows.by_ref().take(BATCH));
+                    engines.main.feed(&mut batch)?;
+                    (batch.taken(), BATCH)
                 };
                 stats.rows += taken as u64;
-                if taken < BATCH {
+                if taken < most {
                     return Ok(());
                 }
             }

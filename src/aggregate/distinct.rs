@@ -14,7 +14,7 @@ use super::{
     partitions::{Records, record},
     policy::BATCH,
     rows::{RowTable, Rows},
-    table::{Table, filled},
+    table::{AnyTables, Tables, filled},
 };
 use crate::{OutOfMemory, Shared};
 
@@ -22,12 +22,12 @@ use crate::{OutOfMemory, Shared};
 pub(super) const GATHERED: usize = 4 << 10;
 
 pub(super) struct Distinct {
-    pub(super) engine: Engine<RowTable<Bytes, ()>>,
+    pub(super) engine: Engine<Tables<RowTable<Bytes, ()>>>,
 }
 
 /// Takes pairs for [`Distinct`]. They are not all added until [`finish`](Self::finish).
 pub(super) struct Pairs<'a, const N: usize> {
-    engine: &'a mut Engine<RowTable<Bytes, ()>>,
+    engine: &'a mut Engine<Tables<RowTable<Bytes, ()>>>,
     /// Pairs, each after its length.
     gathered: [u8; N],
     len: usize,
@@ -36,7 +36,7 @@ pub(super) struct Pairs<'a, const N: usize> {
 
 impl Distinct {
     pub(super) fn new(setup: Setup) -> Result<Box<Self>, OutOfMemory> {
-        Ok(Box::new(Self { engine: Engine::new(setup)? }))
+        Ok(Box::new(Self { engine: Engine::new((), setup)? }))
     }
 
     /// Starts on some pairs, of which `N` bytes are gathered at a time.
@@ -46,28 +46,27 @@ impl Distinct {
     }
 
     /// Does one step towards merging each remaining piece into `main`. False once all are.
-    pub(super) fn hand_over<T: Table>(
+    pub(super) fn hand_over(
         &mut self,
-        main: &mut Engine<T>,
-        spec: &T::Spec,
+        main: &mut Engine<dyn AnyTables + '_>,
     ) -> Result<bool, Error> {
-        if let Progress::Done = self.engine.advance(&())? {
+        if let Progress::Done = self.engine.erased().advance()? {
             return Ok(false);
         }
-        let Some((table, groups)) = self.engine.take(BATCH) else { return Ok(true) };
+        let Some((_, table, groups)) = self.engine.take(BATCH) else { return Ok(true) };
         let (mut gathered, mut len) = ([0; GATHERED], 0);
         for pair in groups.map(|group| table.key(group)) {
             if len + pair.len() > GATHERED {
-                main.feed(spec, &mut Records::new(&gathered[..std::mem::take(&mut len)]))?;
+                main.feed_records(&mut Records::new(&gathered[..std::mem::take(&mut len)]))?;
             }
             if pair.len() > GATHERED {
-                main.feed(spec, &mut Records::new(pair))?;
+                main.feed_records(&mut Records::new(pair))?;
             } else {
                 gathered[len..][..pair.len()].copy_from_slice(pair);
                 len += pair.len();
             }
         }
-        main.feed(spec, &mut Records::new(&gathered[..len]))?;
+        main.feed_records(&mut Records::new(&gathered[..len]))?;
         Ok(true)
     }
 }
@@ -107,18 +106,18 @@ impl<const N: usize> Pairs<'_, N> {
             Some((pair, ()))
         });
         if self.result.is_ok() {
-            self.result = self.engine.feed(&(), &mut Rows::new(pairs));
+            self.result = self.engine.feed(&mut Rows::new(pairs));
         }
     }
 
     /// A long pair gets a buffer of its own, which is not kept to crowd out the table.
     #[cold]
     fn feed_long(&mut self, pair: impl Encode) -> Result<(), Error> {
-        let mut bytes: Vec<u8, Shared> = (self.engine)
-            .allocate(&(), |memory| filled(0, pair.size(), memory.root("buffer")?.into_shared()))?;
+        let mut bytes: Vec<u8, Shared> = (self.engine.erased())
+            .allocate(|memory| filled(0, pair.size(), memory.root("buffer")?.into_shared()))?;
         pair.copy_to(&mut bytes);
-        self.engine.feed(&(), &mut Rows::new(once((&*bytes, ()))))?;
-        self.engine.free(bytes);
+        self.engine.feed(&mut Rows::new(once((&*bytes, ()))))?;
+        self.engine.erased().free(bytes);
         Ok(())
     }
 

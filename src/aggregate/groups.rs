@@ -35,9 +35,9 @@ impl<K: Key + ?Sized, G: Aggregate> Groups<K, G> {
                 Progress::Done => return Ok(None),
             }
         }
-        let Operator { engines, spec, stats, failed, .. } = &mut self.0;
+        let Operator { engines, stats, failed, .. } = &mut self.0;
         let ready = engines.as_mut().and_then(|engines| engines.main.take(1));
-        let (table, groups) = ready.expect("groups are ready");
+        let (spec, table, groups) = ready.expect("groups are ready");
         *failed = true;
         let (key, output) = table.group(spec, groups.start)?;
         *failed = false;
@@ -77,8 +77,8 @@ impl<K: Key + ?Sized, G: Aggregate> Groups<K, G> {
     ) -> Result<bool, Error> {
         assert!(most > 0, "a batch needs room for a group");
         let mut room = most;
-        self.0.next_batch(|engine, aggregate, stats| {
-            let (table, groups) = engine.take(room).expect("groups are ready");
+        self.0.next_batch(|engine, stats| {
+            let (aggregate, table, groups) = engine.take(room).expect("groups are ready");
             for group in groups.clone() {
                 let (key, output) = table.group(aggregate, group)?;
                 visit(K::from_raw(key), output);

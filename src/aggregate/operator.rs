@@ -8,27 +8,34 @@ use super::{
     distinct::Distinct,
     engine::{Engine, Progress, Setup, Share},
     policy::{LONG_STEP, STEPS_PER_CALL},
-    table::Table,
+    table::{AnyTables, Table, Tables},
 };
 use crate::{Account, SpillFlag};
 
-pub(super) struct Engines<T> {
-    pub(super) main: Engine<T>,
+pub(super) struct Engines<T: ?Sized> {
     pub(super) distinct: Option<Box<Distinct>>,
+    pub(super) main: Engine<T>,
 }
 
-impl<T: Table> Engines<T> {
+impl<T: Table> Engines<Tables<T>> {
+    #[inline]
+    pub(super) fn erased(&mut self) -> &mut Engines<dyn AnyTables + '_> {
+        self
+    }
+}
+
+impl Engines<dyn AnyTables + '_> {
     /// Does a step of spilling if the accounts have asked for it.
     #[inline]
-    pub(super) fn poll(&mut self, spec: &T::Spec, flag: &SpillFlag) -> Result<(), Error> {
-        if flag.is_requested() { self.give_way(spec, flag) } else { Ok(()) }
+    pub(super) fn poll(&mut self, flag: &SpillFlag) -> Result<(), Error> {
+        if flag.is_requested() { self.give_way(flag) } else { Ok(()) }
     }
 
     #[cold]
-    fn give_way(&mut self, spec: &T::Spec, flag: &SpillFlag) -> Result<(), Error> {
-        let mut more = self.main.give_way(spec)?;
+    fn give_way(&mut self, flag: &SpillFlag) -> Result<(), Error> {
+        let mut more = self.main.give_way()?;
         if let Some(distinct) = &mut self.distinct {
-            more |= distinct.engine.give_way(&())?;
+            more |= distinct.engine.erased().give_way()?;
         }
         if !more {
             flag.clear();
@@ -36,10 +43,15 @@ impl<T: Table> Engines<T> {
         Ok(())
     }
 
+    fn spill(&mut self) -> Result<(), Error> {
+        self.main.spill()?;
+        self.distinct.as_mut().map_or(Ok(()), |distinct| distinct.engine.erased().spill())
+    }
+
     /// Does a step towards having only the main engine. False once that is so.
-    fn hand_over(&mut self, spec: &T::Spec, stats: &mut Stats) -> Result<bool, Error> {
+    fn hand_over(&mut self, stats: &mut Stats) -> Result<bool, Error> {
         let Some(distinct) = &mut self.distinct else { return Ok(false) };
-        if !distinct.hand_over(&mut self.main, spec)? {
+        if !distinct.hand_over(&mut self.main)? {
             distinct.engine.add_to(stats);
             self.distinct = None;
             self.main.take_whole_limit();
@@ -47,6 +59,17 @@ impl<T: Table> Engines<T> {
         Ok(true)
     }
 
+    fn combine(&mut self, theirs: &mut Engines<dyn AnyTables + '_>) -> Result<(), Error> {
+        self.main.combine(&mut theirs.main)?;
+        match (&mut self.distinct, &mut theirs.distinct) {
+            (Some(ours), Some(theirs)) => ours.engine.erased().combine(&mut theirs.engine),
+            (None, None) => Ok(()),
+            _ => panic!("only operators with equal aggregates can be combined"),
+        }
+    }
+}
+
+impl<T: ?Sized> Engines<T> {
     fn add_to(&self, stats: &mut Stats) {
         self.main.add_to(stats);
         if let Some(distinct) = &self.distinct {
@@ -61,8 +84,7 @@ impl<T: Table> Engines<T> {
 
 pub(super) struct Operator<T: Table> {
     /// `None` after the last group or an error.
-    pub(super) engines: Option<Box<Engines<T>>>,
-    pub(super) spec: T::Spec,
+    pub(super) engines: Option<Box<Engines<Tables<T>>>>,
     pub(super) account: Account,
     pub(super) flag: SpillFlag,
     /// Leaves out what the live engines count themselves.
@@ -84,24 +106,24 @@ impl<T: Table> Operator<T> {
             setup.share = Share { floor: floor / 2, limit: limit / 2, threads };
             distinct = Some(Distinct::new(Setup { seed: !setup.seed, ..setup.clone() })?);
         }
-        Ok(Self::from_engines(spec, account, Engines { main: Engine::new(setup)?, distinct }))
+        Ok(Self::from_engines(account, Engines { main: Engine::new(spec, setup)?, distinct }))
     }
 
-    fn from_engines(spec: T::Spec, account: Account, engines: Engines<T>) -> Self {
+    fn from_engines(account: Account, engines: Engines<Tables<T>>) -> Self {
         let (engines, flag) = (Some(Box::new(engines)), account.spill_flag());
-        Self { engines, spec, account, flag, stats: Stats::default(), failed: false }
+        Self { engines, account, flag, stats: Stats::default(), failed: false }
     }
 
     /// Runs `work`, unless an earlier call failed. If this one does, releases everything.
     #[inline]
     pub(super) fn run<R>(
         &mut self,
-        work: impl FnOnce(&mut Engines<T>, &T::Spec, &SpillFlag, &mut Stats) -> Result<R, Error>,
+        work: impl FnOnce(&mut Engines<Tables<T>>, &SpillFlag, &mut Stats) -> Result<R, Error>,
     ) -> Result<R, Error> {
         let result = match &mut self.engines {
             Some(engines) if !self.failed => {
                 self.failed = true;
-                work(engines, &self.spec, &self.flag, &mut self.stats)
+                work(engines, &self.flag, &mut self.stats)
             }
             _ => Err(Error::Failed),
         };
@@ -131,12 +153,13 @@ impl<T: Table> Operator<T> {
         if self.is_done() {
             return Ok(Progress::Done);
         }
-        let progress = self.run(|engines, spec, flag, stats| {
-            engines.poll(spec, flag)?;
-            if engines.distinct.is_some() && engines.hand_over(spec, stats)? {
+        let progress = self.run(|engines, flag, stats| {
+            let engines = engines.erased();
+            engines.poll(flag)?;
+            if engines.distinct.is_some() && engines.hand_over(stats)? {
                 return Ok(Progress::Working);
             }
-            engines.main.advance(spec)
+            engines.main.advance()
         })?;
         if let Progress::Done = progress {
             self.close();
@@ -149,15 +172,13 @@ impl<T: Table> Operator<T> {
     #[inline]
     pub(super) fn next_batch(
         &mut self,
-        mut take: impl FnMut(&mut Engine<T>, &T::Spec, &mut Stats) -> Result<bool, Error>,
+        mut take: impl FnMut(&mut Engine<Tables<T>>, &mut Stats) -> Result<bool, Error>,
     ) -> Result<bool, Error> {
         let work = |operator: &Self| operator.engines.as_ref().map_or(0, |engines| engines.work());
         let before = work(self);
         for _ in 0..STEPS_PER_CALL {
             let goes_on = match self.advance()? {
-                Progress::Ready => {
-                    self.run(|engines, spec, _, stats| take(&mut engines.main, spec, stats))?
-                }
+                Progress::Ready => self.run(|engines, _, stats| take(&mut engines.main, stats))?,
                 Progress::Working => true,
                 Progress::Done => return Ok(false),
             };
@@ -169,16 +190,9 @@ impl<T: Table> Operator<T> {
     }
 
     pub(super) fn combine(&mut self, mut other: Self) -> Result<(), Error> {
-        self.run(|engines, spec, flag, stats| {
-            engines.poll(spec, flag)?;
-            other.run(|theirs, _, _, _| {
-                engines.main.combine(&mut theirs.main, spec)?;
-                match (&mut engines.distinct, &mut theirs.distinct) {
-                    (Some(ours), Some(theirs)) => ours.engine.combine(&mut theirs.engine, &()),
-                    (None, None) => Ok(()),
-                    _ => panic!("only operators with equal aggregates can be combined"),
-                }
-            })?;
+        self.run(|engines, flag, stats| {
+            engines.erased().poll(flag)?;
+            other.run(|theirs, _, _| engines.erased().combine(theirs.erased()))?;
             let theirs = other.stats();
             stats.rows += theirs.rows;
             stats.spills += theirs.spills;
@@ -196,14 +210,14 @@ impl<T: Table> Operator<T> {
         if self.is_done() || parts == 1 {
             return Ok(vec![self]);
         }
-        let forks = self.run(|engines, spec, _, stats| {
-            while engines.hand_over(spec, stats)? {}
-            engines.main.fork(spec, parts - 1)
+        let forks = self.run(|engines, _, stats| {
+            while engines.erased().hand_over(stats)? {}
+            engines.main.fork(parts - 1)
         })?;
-        let (spec, account) = (self.spec.clone(), self.account.clone());
-        let forks = forks.into_iter().map(|main| {
-            Self::from_engines(spec.clone(), account.clone(), Engines { main, distinct: None })
-        });
+        let account = self.account.clone();
+        let forks = forks
+            .into_iter()
+            .map(|main| Self::from_engines(account.clone(), Engines { main, distinct: None }));
         Ok(std::iter::once(self).chain(forks).collect())
     }
 
@@ -212,14 +226,7 @@ impl<T: Table> Operator<T> {
             self.flag.clear();
             return Ok(());
         }
-        self.run(|engines, spec, flag, _| {
-            engines.main.spill(spec)?;
-            if let Some(distinct) = &mut engines.distinct {
-                distinct.engine.spill(&())?;
-            }
-            flag.clear();
-            Ok(())
-        })
+        self.run(|engines, flag, _| engines.erased().spill().map(|()| flag.clear()))
     }
 
     pub(super) fn stats(&self) -> Stats {

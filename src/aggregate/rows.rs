@@ -10,7 +10,7 @@ use super::{
     codec::Raw,
     partitions::{Records, Writer},
     policy::{MANY_GROUPS, UNCACHED_GROUPS},
-    table::{Full, Index, KeyCodec, KeyHasher, Memory, PREFETCH, Source, Table, Tally},
+    table::{Full, Index, KeyCodec, KeyHasher, Memory, PREFETCH, Room, Source, Table, Tally},
 };
 use crate::{Family, OutOfMemory, Owned};
 
@@ -45,19 +45,7 @@ impl<C: KeyCodec, G: Aggregate> RowTable<C, G> {
     }
 }
 
-impl<C: KeyCodec, G: Aggregate> Table for RowTable<C, G> {
-    type Spec = G;
-
-    fn new(_: &G, memory: &Memory, hasher: KeyHasher) -> Result<Self, OutOfMemory> {
-        let index = Owned::new(memory.root("groups")?, |arena| Index::new(arena, hasher));
-        Ok(Self { index, tally: Tally::default() })
-    }
-
-    #[inline]
-    fn can_pass(aggregate: &G) -> bool {
-        aggregate.has_save_input()
-    }
-
+impl<C: KeyCodec, G: Aggregate> Room for RowTable<C, G> {
     fn len(&self) -> usize {
         self.index.with(|_, index| index.len())
     }
@@ -81,6 +69,20 @@ impl<C: KeyCodec, G: Aggregate> Table for RowTable<C, G> {
 
     fn reserve(&mut self, capacity: usize, spare: usize) -> Result<(), OutOfMemory> {
         self.index.with_mut(|_, index| index.reserve(capacity, spare))
+    }
+}
+
+impl<C: KeyCodec, G: Aggregate> Table for RowTable<C, G> {
+    type Spec = G;
+
+    fn new(_: &G, memory: &Memory, hasher: KeyHasher) -> Result<Self, OutOfMemory> {
+        let index = Owned::new(memory.root("groups")?, |arena| Index::new(arena, hasher));
+        Ok(Self { index, tally: Tally::default() })
+    }
+
+    #[inline]
+    fn can_pass(aggregate: &G) -> bool {
+        aggregate.has_save_input()
     }
 
     fn merge(&mut self, aggregate: &G, records: &mut Records<'_>) -> Result<(), Full> {
@@ -132,14 +134,14 @@ impl<C: KeyCodec, G: Aggregate> Table for RowTable<C, G> {
         Ok(())
     }
 
-    fn cleared(mut self, _: &G) -> Option<Self> {
+    fn recycle(&mut self, _: &G) -> bool {
         // The chunks that states freed would stay held, in sizes that the next ones may not want.
         if std::mem::needs_drop::<G::State<&Global>>() {
-            return None;
+            return false;
         }
         self.index.with_mut(|_, index| index.clear());
         self.tally = Tally::default();
-        Some(self)
+        true
     }
 }
 
@@ -340,7 +342,7 @@ where
         })
     }
 
-    #[inline]
+    #[inline(never)]
     fn pass(
         &mut self,
         aggregate: &G,

@@ -39,7 +39,8 @@ impl Builder<(), GroupBy> {
             setup.turn = 0;
         }
         let counts_distinct = !plan.distincts.is_empty();
-        Operator::new(Arc::new(plan), setup, counts_distinct).map(Aggregator)
+        let plan = Arc::new(plan);
+        Ok(Aggregator { operator: Operator::new(plan.clone(), setup, counts_distinct)?, plan })
     }
 }
 
@@ -47,7 +48,10 @@ impl Builder<(), GroupBy> {
 ///
 /// Push the batches, then [`finish`](Self::finish) and pull the groups. The operator is `Send`, and
 /// starts no thread. Dropping it at any point releases its memory and its files.
-pub struct Aggregator(Operator<ColumnTable>);
+pub struct Aggregator {
+    operator: Operator<ColumnTable>,
+    plan: Arc<Plan>,
+}
 
 impl Aggregator {
     /// Adds a batch, which has a column for each of the query's types. Nothing of it is kept borrowed.
@@ -60,18 +64,18 @@ impl Aggregator {
     /// operator can go on. Any other error ends the aggregation: a row is too large for the limit,
     /// spilling fails, or a custom function does.
     pub fn push(&mut self, columns: &[Column<'_>]) -> Result<(), Error> {
-        let rows = check_shape(columns, &self.0.spec.types)?;
+        let rows = check_shape(columns, &self.plan.types)?;
         columns.iter().enumerate().try_for_each(|(at, column)| check_rows(column, at))?;
-        self.0.run(|engines, plan, flag, stats| {
+        self.operator.run(|engines, flag, stats| {
             let id = stats.rows;
             for start in (0..rows).step_by(BATCH) {
                 let batch = Slice { columns, rows: start..rows.min(start + BATCH) };
-                engines.poll(plan, flag)?;
+                engines.erased().poll(flag)?;
                 if let Some(distinct) = &mut engines.distinct {
-                    add_pairs(plan, &batch, distinct)?;
+                    add_pairs(&self.plan, &batch, distinct)?;
                 }
                 stats.rows += batch.rows.len() as u64;
-                engines.main.feed(plan, &mut Input::new(batch, id))?;
+                engines.main.feed(&mut Input::new(batch, id))?;
             }
             Ok(())
         })
@@ -120,11 +124,8 @@ impl Aggregator {
     ///
     /// If the two were not built from equal queries. Custom functions are taken to be equal.
     pub fn combine(&mut self, other: Self) -> Result<(), Error> {
-        assert!(
-            self.0.spec.query.equals(&other.0.spec.query),
-            "only equal queries can be combined"
-        );
-        self.0.combine(other.0)
+        assert!(self.plan.query.equals(&other.plan.query), "only equal queries can be combined");
+        self.operator.combine(other.operator)
     }
 
     /// Writes all that the operator holds to its file, and releases its memory down to the floor.
@@ -137,34 +138,34 @@ impl Aggregator {
     ///
     /// If spilling fails, which ends the aggregation.
     pub fn spill(&mut self) -> Result<(), Error> {
-        self.0.spill()
+        self.operator.spill()
     }
 
     /// Whether an account above has asked the operator to spill, and it has not yet done so.
     #[must_use]
     pub fn is_spill_requested(&self) -> bool {
-        self.0.flag.is_requested()
+        self.operator.flag.is_requested()
     }
 
     /// Ends the input. The remaining work is done as the groups are pulled.
     #[must_use]
     pub fn finish(self) -> Groups {
         Groups {
-            lacks_group: self.0.spec.keys.is_empty() && self.0.stats.rows == 0,
-            operator: self.0,
+            lacks_group: self.plan.keys.is_empty() && self.operator.stats.rows == 0,
+            operator: self.operator,
         }
     }
 
     /// What the operator has done so far.
     #[must_use]
     pub fn stats(&self) -> Stats {
-        self.0.stats()
+        self.operator.stats()
     }
 
     /// The account to which all the operator's memory is charged.
     #[must_use]
     pub fn account(&self) -> &Account {
-        &self.0.account
+        &self.operator.account
     }
 }
 
@@ -189,7 +190,7 @@ fn add_pairs(plan: &Plan, batch: &Slice<'_, '_>, distinct: &mut Distinct) -> Res
 
 impl fmt::Debug for Aggregator {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.debug("Aggregator", f)
+        self.operator.debug("Aggregator", f)
     }
 }
 
@@ -223,8 +224,8 @@ impl Groups {
         self.make_only_group()?;
         let limit = self.operator.account.limit().hard_bytes().unwrap_or(usize::MAX);
         let mut batch = Batch::default();
-        let more = self.operator.next_batch(|engine, plan, stats| {
-            let (table, groups) = engine.take(most).expect("groups are ready");
+        let more = self.operator.next_batch(|engine, stats| {
+            let (plan, table, groups) = engine.take(most).expect("groups are ready");
             batch = table.output(plan, groups.clone(), policy::output_bytes(limit))?;
             engine.put_back(groups.len() - batch.len());
             stats.groups += batch.len() as u64;
@@ -239,7 +240,8 @@ impl Groups {
         }
         let (record, mut bytes) = (key_only(<Bytes>::framed(&[])), Vec::new());
         record.encode(&mut |part| bytes.extend_from_slice(part));
-        self.operator.run(|engines, plan, _, _| engines.main.feed(plan, &mut Records::new(&bytes)))
+        self.operator
+            .run(|engines, _, _| engines.main.erased().feed_records(&mut Records::new(&bytes)))
     }
 
     /// Divides the groups among up to `parts` results, for as many threads to finish.

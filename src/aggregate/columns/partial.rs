@@ -14,7 +14,7 @@ use crate::{
     aggregate::{
         Builder, Error, Stats,
         policy::{self, BATCH, FullTable, Growth},
-        table::{Full, KeyHasher, Memory, Table},
+        table::{Full, KeyHasher, Memory, Room, Table},
     },
 };
 
@@ -238,10 +238,13 @@ impl Stage {
             let (refusal, state_grew) = match input.add_some(plan, table, BATCH, self.passing > 0) {
                 Ok(()) => continue,
                 Err(Full::Failed(error)) => return Err(*error),
-                Err(Full::Groups) => match table.enlarge(table.group_size(), self.growth) {
-                    Ok(true) => continue,
-                    refused => (refused.err(), false),
-                },
+                Err(Full::Groups) => {
+                    let room: &mut dyn Room = table;
+                    match room.enlarge(room.group_size(), self.growth) {
+                        Ok(true) => continue,
+                        refused => (refused.err(), false),
+                    }
+                }
                 Err(Full::Crowded) => (None, false),
                 Err(Full::Refused(refusal)) => (Some(refusal), false),
                 Err(Full::Outgrown(refusal)) => (Some(refusal), true),
@@ -270,7 +273,7 @@ impl Stage {
 
     fn grow_or_make_ready(&mut self, state_grew: bool) {
         let (total, allowance) = (self.total(), self.growth.allowance);
-        let table = self.table.as_mut().expect("a table is full");
+        let table: &mut dyn Room = self.table.as_mut().expect("a table is full");
         let (groups, group_size, tally) = (table.len(), table.group_size(), *table.tally());
         let full = FullTable {
             groups,

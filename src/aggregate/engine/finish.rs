@@ -2,13 +2,13 @@
 
 use std::ops::Range;
 
-use super::{Engine, Ingest, Remaining};
+use super::{Engine, Remaining};
 use crate::aggregate::{
     Error,
     partitions::{Level, Partition, RecordBuffer, SharedPartitions},
     policy::{self, OVERFLOWS_TO_GIVE_UP},
     spill::READ_SIZE,
-    table::Table,
+    table::{AnyTables, Role::Main, Table, Tables},
 };
 
 pub(super) enum Phase {
@@ -31,40 +31,14 @@ pub enum Progress {
     Done,
 }
 
-impl<T: Table> Engine<T> {
-    /// Ends the input if it is still open, and does one step of work.
+impl<T: Table> Engine<Tables<T>> {
+    /// The spec, the table, and up to `most` of its finished groups. They stay until the next step.
     #[inline]
-    pub fn advance(&mut self, spec: &T::Spec) -> Result<Progress, Error> {
-        match &self.phase {
-            Phase::Output(left) if !left.is_empty() => Ok(Progress::Ready),
-            _ => self.step(spec),
-        }
-    }
-
-    pub(super) fn step(&mut self, spec: &T::Spec) -> Result<Progress, Error> {
-        if self.store.in_debt {
-            self.store.settle(true)?;
-            return Ok(Progress::Working);
-        }
-        match self.phase {
-            _ if self.ingest.is_flushing() => self.ingest.flush_step(spec, &mut self.store)?,
-            Phase::Input | Phase::Ended => self.end_input()?,
-            Phase::Output(_) => {
-                self.ingest.clear_table(spec);
-                self.phase = Phase::Next;
-            }
-            Phase::Next if self.store.levels.is_empty() => return Ok(Progress::Done),
-            Phase::Next => self.next_partition(spec)?,
-            Phase::Read(..) => self.read(spec)?,
-        }
-        Ok(Progress::Working)
-    }
-
-    /// The table, and up to `most` of its finished groups. They stay until the next step.
-    #[inline]
-    pub fn take(&mut self, most: usize) -> Option<(&mut T, Range<usize>)> {
+    pub fn take(&mut self, most: usize) -> Option<(&T::Spec, &mut T, Range<usize>)> {
         let Phase::Output(left) = &mut self.phase else { return None };
-        Some((self.ingest.table.as_mut()?, left.take(most)))
+        let (spec, table) =
+            self.ingest.tables.is_open(Main).then(|| self.ingest.tables.typed(Main))?;
+        Some((spec, table, left.take(most)))
     }
 
     /// Puts back the last `groups` that were taken.
@@ -72,6 +46,36 @@ impl<T: Table> Engine<T> {
         if let Phase::Output(left) = &mut self.phase {
             left.0.start -= groups;
         }
+    }
+}
+
+impl Engine<dyn AnyTables + '_> {
+    /// Ends the input if it is still open, and does one step of work.
+    #[inline]
+    pub fn advance(&mut self) -> Result<Progress, Error> {
+        match &self.phase {
+            Phase::Output(left) if !left.is_empty() => Ok(Progress::Ready),
+            _ => self.step(),
+        }
+    }
+
+    pub(super) fn step(&mut self) -> Result<Progress, Error> {
+        if self.store.in_debt {
+            self.store.settle(true)?;
+            return Ok(Progress::Working);
+        }
+        match self.phase {
+            _ if self.ingest.is_flushing() => self.ingest.flush_step(&mut self.store)?,
+            Phase::Input | Phase::Ended => self.end_input()?,
+            Phase::Output(_) => {
+                self.ingest.clear_table();
+                self.phase = Phase::Next;
+            }
+            Phase::Next if self.store.levels.is_empty() => return Ok(Progress::Done),
+            Phase::Next => self.next_partition()?,
+            Phase::Read(..) => self.read()?,
+        }
+        Ok(Progress::Working)
     }
 
     /// After the last row, or the last record of a partition.
@@ -108,14 +112,13 @@ impl<T: Table> Engine<T> {
         self.change_depth();
     }
 
-    /// Each depth has its own hash, and so its own table.
     fn change_depth(&mut self) {
-        self.ingest.table = None;
-        (self.ingest, self.phase) = (Ingest::new(&self.store), Phase::Next);
+        self.ingest.restart(&self.store);
+        self.phase = Phase::Next;
     }
 
     /// Starts on the next partition of the innermost level, or drops that level.
-    fn next_partition(&mut self, spec: &T::Spec) -> Result<(), Error> {
+    fn next_partition(&mut self) -> Result<(), Error> {
         let level = self.store.levels.last().expect("there is a level");
         let size = level.longest_record + READ_SIZE;
         let Some(partition) = level.take(self.store.levels.len() == 1) else {
@@ -125,7 +128,7 @@ impl<T: Table> Engine<T> {
             return Ok(());
         };
         self.phase = Phase::Read(partition, 0);
-        self.prepare_buffer(spec, size)?;
+        self.prepare_buffer(size)?;
         match self.overflows.last() {
             Some(&(OVERFLOWS_TO_GIVE_UP.., fanout)) if !self.has_few_groups() => {
                 self.ingest.partition_all(&mut self.store, fanout)
@@ -142,16 +145,17 @@ impl<T: Table> Engine<T> {
         self.store.overflowed_groups < policy::MANY_GROUPS
     }
 
-    pub(super) fn prepare_buffer(&mut self, spec: &T::Spec, size: usize) -> Result<(), Error> {
+    pub(super) fn prepare_buffer(&mut self, size: usize) -> Result<(), Error> {
         if self.buffer.as_ref().is_none_or(|buffer| buffer.size() < size) {
-            (self.buffer, self.ingest.table) = (None, None);
-            self.buffer = Some(self.allocate(spec, |memory| RecordBuffer::new(memory, size))?);
+            self.buffer = None;
+            self.ingest.tables.close(Main);
+            self.buffer = Some(self.allocate(|memory| RecordBuffer::new(memory, size))?);
         }
         Ok(())
     }
 
     /// Reads a little of the partition, unless records are left from before, and feeds the table.
-    fn read(&mut self, spec: &T::Spec) -> Result<(), Error> {
+    fn read(&mut self) -> Result<(), Error> {
         let (Phase::Read(partition, read), Some(buffer)) = (&mut self.phase, &mut self.buffer)
         else {
             unreachable!("a partition was started");
@@ -170,15 +174,15 @@ impl<T: Table> Engine<T> {
         if !buffer.has_records() {
             return Ok(());
         }
-        buffer.consume(|records| self.ingest.feed_some(spec, &mut self.store, records))
+        buffer.consume(|records| self.ingest.feed_records(&mut self.store, records))
     }
 
     /// Turns a large result that never left its table into partitions, so that it can be spilled.
-    pub(super) fn give_up_output(&mut self, spec: &T::Spec) -> Result<(), Error> {
+    pub(super) fn give_up_output(&mut self) -> Result<(), Error> {
         if let Phase::Output(left) = &self.phase
             && self.store.levels.is_empty()
             && self.ingest.groups() > policy::SMALL_RESULT
-            && T::can_pass(spec)
+            && self.ingest.tables.can_pass()
         {
             let left = left.clone();
             self.phase = Phase::Ended;

@@ -9,28 +9,27 @@ use crate::aggregate::{
     Error,
     partitions::{PageCursor, Partitions, RecordBuffer, Writer},
     policy::{self, Growth, Resident},
-    table::{Full, KeyHasher, Table},
+    table::{AnyTables, Full, KeyHasher, Role::Merging},
 };
 
 /// A round is judged once it has seen this fraction of the bytes.
 const SAMPLE: u64 = 128;
 
-pub(super) struct Merger<T> {
+pub(super) struct Merger {
     /// How many bytes the partitions have when the next round starts.
     due: u64,
     /// The partition that is merged next.
     next: usize,
-    round: Option<Box<Round<T>>>,
+    round: Option<Box<Round>>,
 }
 
-struct Round<T> {
+struct Round {
     /// How many partitions are left.
     left: usize,
     /// The bytes that the others had, and now have.
     before: usize,
     after: usize,
     groups: usize,
-    table: Option<T>,
     buffer: Option<RecordBuffer>,
     cursor: PageCursor,
 }
@@ -45,12 +44,13 @@ enum Outcome {
 
 const NEVER: u64 = u64::MAX;
 
-impl<T: Table> Merger<T> {
+impl Merger {
     pub(super) fn new() -> Self {
         Self { due: 0, next: 0, round: None }
     }
 
-    pub(super) fn stop(&mut self) {
+    pub(super) fn stop(&mut self, tables: &mut dyn AnyTables) {
+        tables.close(Merging);
         (self.due, self.round) = (NEVER, None);
     }
 
@@ -81,7 +81,7 @@ impl<T: Table> Merger<T> {
     /// how many groups they have.
     pub(super) fn run(
         &mut self,
-        spec: &T::Spec,
+        tables: &mut dyn AnyTables,
         store: &mut Store,
         out: &mut Partitions,
         hasher: &KeyHasher,
@@ -97,14 +97,14 @@ impl<T: Table> Merger<T> {
         let mut credit = if at_once { usize::MAX } else { rows * policy::MERGES_PER_ROW };
         loop {
             if out.has_spilled() || policy::merge_reserve(total) == 0 {
-                self.stop();
+                self.stop(tables);
                 return Ok(None);
             }
             let round = self.round.get_or_insert_with(|| Round::new(out.fanout));
             if credit == 0 {
                 return Ok(None);
             }
-            let outcome = round.step(spec, store, out, hasher, self.next)?;
+            let outcome = round.step(tables, store, out, hasher, self.next)?;
             if let Outcome::Read(records) | Outcome::Merged(records) = outcome {
                 credit = credit.saturating_sub(records);
             }
@@ -120,6 +120,7 @@ impl<T: Table> Merger<T> {
             let pays = policy::merging_pays(round.before, round.after, began, total);
             if judged && (!pays || round.left == 0) {
                 let groups = round.groups;
+                tables.close(Merging);
                 self.schedule(store, out, pays);
                 return Ok(pays.then_some(groups));
             }
@@ -140,16 +141,16 @@ fn resident(store: &Store, out: &Partitions) -> Resident {
     Resident { bytes: out.bytes as usize, room: usable.saturating_sub(kept) }
 }
 
-impl<T: Table> Round<T> {
+impl Round {
     fn new(left: usize) -> Box<Self> {
         let cursor = PageCursor::default();
-        Box::new(Self { left, before: 0, after: 0, groups: 0, table: None, buffer: None, cursor })
+        Box::new(Self { left, before: 0, after: 0, groups: 0, buffer: None, cursor })
     }
 
     /// Merges the next page of a partition, and after its last replaces them all.
     fn step(
         &mut self,
-        spec: &T::Spec,
+        tables: &mut dyn AnyTables,
         store: &mut Store,
         out: &mut Partitions,
         hasher: &KeyHasher,
@@ -160,25 +161,26 @@ impl<T: Table> Round<T> {
         if before == 0 {
             return Ok(Outcome::Merged(0));
         }
-        let outcome = match self.read(spec, store, out, hasher, partition) {
+        let outcome = match self.read(tables, store, out, hasher, partition) {
             Ok(Outcome::Read(records)) => return Ok(Outcome::Read(records)),
             Ok(outcome) => outcome,
             Err(Full::Failed(error)) => return Err(*error),
             Err(_) => Outcome::TooLarge,
         };
         self.cursor = PageCursor::default();
-        if let (Outcome::Merged(_), Some(mut table)) = (&outcome, self.table.take()) {
+        if let (Outcome::Merged(_), Some(table)) = (&outcome, tables.get_mut(Merging)) {
             let groups = table.len();
             if table.tally().rows > (groups + groups / 32) as u64 {
                 out.pages.as_mut().expect("a page was read").clear(partition, None);
                 out.bytes -= before as u64;
                 let mut writer = Writer::new(out, store);
-                table.save(spec, 0..groups, &mut writer)?;
+                tables.save(Merging, 0..groups, &mut writer)?;
                 writer.finish()?;
             }
             self.groups += groups;
-            self.table = table.cleared(spec);
+            tables.clear(Merging);
         } else {
+            tables.close(Merging);
             self.buffer = None;
         }
         self.before += before;
@@ -189,7 +191,7 @@ impl<T: Table> Round<T> {
     /// Merges a page into the table, and leaves it where it is.
     fn read(
         &mut self,
-        spec: &T::Spec,
+        tables: &mut dyn AnyTables,
         store: &Store,
         out: &Partitions,
         hasher: &KeyHasher,
@@ -200,25 +202,27 @@ impl<T: Table> Round<T> {
             Some(buffer) => buffer,
             none => none.insert(RecordBuffer::new(memory, out.longest_record + pages.size())?),
         };
-        let table = match &mut self.table {
-            Some(table) => table,
-            none => none.insert(T::new(spec, memory, hasher.clone())?),
-        };
+        if tables.get(Merging).is_none() {
+            tables.open(Merging, memory, hasher)?;
+        }
         let (data, is_last) = pages.peek(partition, &mut self.cursor);
         if buffer.len() + data.len() > buffer.size() {
             return Ok(Outcome::TooLarge);
         }
         buffer.push(data)?;
 
-        let before = table.tally().rows;
-        while let Err(full) = buffer.consume(|records| table.merge(spec, records)) {
+        let rows =
+            |tables: &mut dyn AnyTables| tables.get_mut(Merging).map_or(0, |it| it.tally().rows);
+        let before = rows(tables);
+        while let Err(full) = buffer.consume(|records| tables.merge(Merging, records)) {
+            let table = tables.get_mut(Merging).expect("it is open");
             let allowance = table.held().saturating_add(memory.account.available());
             let growth = Growth { allowance, expected: 0 };
             if !matches!(full, Full::Groups) || !table.enlarge(table.group_size(), growth)? {
                 return Err(full);
             }
         }
-        let records = (table.tally().rows - before) as usize;
+        let records = (rows(tables) - before) as usize;
         Ok(if is_last { Outcome::Merged(records) } else { Outcome::Read(records) })
     }
 }

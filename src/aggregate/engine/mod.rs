@@ -17,9 +17,9 @@ use self::{budget::Budget, finish::Phase, ingest::Ingest};
 pub(super) use self::{budget::Share, finish::Progress, store::Store};
 use super::{
     Error, Stats,
-    partitions::RecordBuffer,
-    spill::{Disk, Space},
-    table::{Memory, Source, Table},
+    partitions::{RecordBuffer, Records},
+    spill::Space,
+    table::{AnyTables, Memory, Source, Table, Tables},
 };
 use crate::OutOfMemory;
 
@@ -34,8 +34,8 @@ pub(super) struct Setup {
     pub(super) turn: u32,
 }
 
-pub(super) struct Engine<T> {
-    ingest: Ingest<T>,
+/// `T` is [`Tables`] where rows and groups pass, and `dyn AnyTables` for all else.
+pub(super) struct Engine<T: ?Sized> {
     phase: Phase,
     buffer: Option<RecordBuffer>,
     /// How many of the latest partitions of the innermost level, in a row, had to be partitioned
@@ -45,28 +45,46 @@ pub(super) struct Engine<T> {
     /// Set from a request to spill until it has been answered in full.
     giving_way: bool,
     store: Store,
+    ingest: Ingest<T>,
 }
 
-impl<T: Table> Engine<T> {
-    pub(super) fn new(setup: Setup) -> Result<Self, OutOfMemory> {
-        let budget = Budget::new(&setup.memory, setup.share)?;
-        let store = Store::new(budget, Disk::new(setup.space), setup.seed);
-        Ok(Self {
-            ingest: Ingest::new(&store),
+impl<T: Table> Engine<Tables<T>> {
+    pub(super) fn new(spec: T::Spec, setup: Setup) -> Result<Self, OutOfMemory> {
+        let mut engine = Self {
             phase: Phase::Input,
             buffer: None,
             overflows: Vec::new(),
             turn: setup.turn,
             giving_way: false,
-            store,
-        })
+            ingest: Ingest::new(Tables::new(spec), setup.seed),
+            store: Store::new(setup)?,
+        };
+        let erased = engine.erased();
+        erased.ingest.restart(&erased.store);
+        Ok(engine)
     }
 
-    /// Called once the operator has no other engine.
-    pub(super) fn take_whole_limit(&mut self) {
-        self.store.budget.share.limit = usize::MAX;
+    #[inline]
+    pub(super) fn erased(&mut self) -> &mut Engine<dyn AnyTables + '_> {
+        self
     }
 
+    #[inline]
+    pub(super) fn spec(&self) -> &T::Spec {
+        &self.ingest.tables.spec
+    }
+
+    /// Takes all that `source` has, which should be at most a few thousand rows.
+    #[inline]
+    pub(super) fn feed(&mut self, source: &mut impl Source<T>) -> Result<(), Error> {
+        if self.store.in_debt {
+            self.store.settle(true)?;
+        }
+        self.ingest.feed(&mut self.store, source)
+    }
+}
+
+impl<T: ?Sized> Engine<T> {
     pub(super) fn add_to(&self, stats: &mut Stats) {
         stats.spills += self.store.disk.runs_written;
         stats.spilled_bytes += self.store.disk.bytes_written;
@@ -77,27 +95,34 @@ impl<T: Table> Engine<T> {
     pub(super) fn work(&self) -> u64 {
         self.store.work()
     }
+}
 
-    /// Takes all that `source` has, which should be at most a few thousand rows.
-    #[inline]
-    pub(super) fn feed(
-        &mut self,
-        spec: &T::Spec,
-        source: &mut impl Source<T>,
-    ) -> Result<(), Error> {
+impl Engine<dyn AnyTables + '_> {
+    /// Called once the operator has no other engine.
+    pub(super) fn take_whole_limit(&mut self) {
+        self.store.budget.share.limit = usize::MAX;
+    }
+
+    /// Takes all of `records`, which should be at most a few thousand.
+    pub(super) fn feed_records(&mut self, records: &mut Records<'_>) -> Result<(), Error> {
         if self.store.in_debt {
             self.store.settle(true)?;
         }
-        self.ingest.feed(spec, &mut self.store, source)
+        loop {
+            self.ingest.complete_flush(&mut self.store)?;
+            if records.is_exhausted() {
+                return Ok(());
+            }
+            self.ingest.feed_records(&mut self.store, records)?;
+        }
     }
 
     /// Allocates a buffer to feed the engine from, and spills to make room for it if need be.
     pub(super) fn allocate<R>(
         &mut self,
-        spec: &T::Spec,
         make: impl Fn(&Memory) -> Result<R, OutOfMemory>,
     ) -> Result<R, Error> {
-        self.ingest.allocate(spec, &mut self.store, make)
+        self.ingest.allocate(&mut self.store, |_, memory| make(memory))
     }
 
     /// Drops a buffer from [`allocate`](Self::allocate), and lets the pages have its memory again.
@@ -107,23 +132,23 @@ impl<T: Table> Engine<T> {
     }
 
     /// Moves all that it can to disk, and releases the memory.
-    pub(super) fn spill(&mut self, spec: &T::Spec) -> Result<(), Error> {
-        while self.spill_step(spec)? {}
+    pub(super) fn spill(&mut self) -> Result<(), Error> {
+        while self.spill_step()? {}
         self.giving_way = false;
         Ok(())
     }
 
     /// Does a step of [`spill`](Self::spill). False once that is done.
-    fn spill_step(&mut self, spec: &T::Spec) -> Result<bool, Error> {
-        self.give_up_output(spec)?;
+    fn spill_step(&mut self) -> Result<bool, Error> {
+        self.give_up_output()?;
         if self.ingest.is_flushing() {
-            self.ingest.flush_step(spec, &mut self.store)?;
+            self.ingest.flush_step(&mut self.store)?;
             return Ok(true);
         }
         // A table that holds a whole partition is about to be output and emptied anyway.
         let flushes = matches!(self.phase, Phase::Input) || self.ingest.has_partitions();
         if flushes {
-            self.ingest.flush(spec, &mut self.store)?;
+            self.ingest.flush(&mut self.store)?;
         }
         self.ingest.evict(&mut self.store)?;
         if flushes {
@@ -133,9 +158,9 @@ impl<T: Table> Engine<T> {
     }
 
     /// Does a step towards answering a request from the accounts. False once it is answered.
-    pub(super) fn give_way(&mut self, spec: &T::Spec) -> Result<bool, Error> {
+    pub(super) fn give_way(&mut self) -> Result<bool, Error> {
         let must = self.giving_way || self.store.budget.back_off();
-        self.giving_way = must && self.spill_step(spec)?;
+        self.giving_way = must && self.spill_step()?;
         Ok(self.giving_way)
     }
 }

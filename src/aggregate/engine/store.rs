@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use super::budget::Budget;
+use super::{Setup, budget::Budget};
+use crate::OutOfMemory;
 use crate::aggregate::{
     Error,
     partitions::{Level, SharedPartitions},
@@ -28,19 +29,19 @@ pub struct Store {
 }
 
 impl Store {
-    pub fn new(budget: Budget, disk: Disk, seed: u64) -> Self {
+    pub fn new(setup: Setup) -> Result<Self, OutOfMemory> {
         let (sealed, levels) = (Vec::new(), Vec::new());
-        Self {
-            budget,
-            disk,
-            seed,
+        Ok(Self {
+            budget: Budget::new(&setup.memory, setup.share)?,
+            disk: Disk::new(setup.space),
+            seed: setup.seed,
             sealed,
             levels,
             in_debt: false,
             deepest: 0,
             flushed: 0,
             overflowed_groups: 0,
-        }
+        })
     }
 
     fn sets(&self) -> impl Iterator<Item = &SharedPartitions> {

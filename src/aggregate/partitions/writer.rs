@@ -18,6 +18,8 @@ pub struct Writer<'a> {
     store: &'a mut Store,
     /// How far the top byte of a hash is shifted to give a partition.
     shift: u32,
+    /// The bytes that the partitions had at the start.
+    start: u64,
     /// Why a write failed. A [`Put`] has no way to tell the aggregate that is saving.
     error: Option<Error>,
 }
@@ -25,13 +27,13 @@ pub struct Writer<'a> {
 impl<'a> Writer<'a> {
     #[inline]
     pub fn new(partitions: &'a mut Partitions, store: &'a mut Store) -> Self {
-        Self { shift: 8 - partitions.fanout.ilog2(), partitions, store, error: None }
+        let (shift, start) = (8 - partitions.fanout.ilog2(), partitions.bytes);
+        Self { shift, start, partitions, store, error: None }
     }
 
-    /// Tells whether every write succeeded.
-    #[inline]
-    pub fn finish(self) -> Result<(), Error> {
-        self.error.map_or(Ok(()), Err)
+    /// Returns how many bytes were written, if every write succeeded.
+    pub fn finish(self) -> Result<u64, Error> {
+        self.error.map_or(Ok(self.partitions.bytes - self.start), Err)
     }
 
     #[inline(always)]

@@ -2,6 +2,7 @@
 //!
 //! There are two tables: one for rows, whose types are fixed at compile time, and one for columns.
 
+mod any;
 mod heap;
 mod index;
 mod keys;
@@ -9,6 +10,7 @@ mod keys;
 use allocator_api2::{alloc::Allocator, vec::Vec};
 
 pub(super) use self::{
+    any::{AnyTables, Role, Tables},
     heap::{Heap, Place},
     index::{Index, PREFETCH},
     keys::{KeyCodec, KeyHasher, Packed},
@@ -21,8 +23,8 @@ use super::{
 use crate::{Account, AllocSet, OutOfMemory, Pool, Root};
 
 /// Groups, numbered from zero in the order that their keys arrived.
-pub(super) trait Table: Sized {
-    /// What to compute. The operator owns it, and lends it to each call.
+pub(super) trait Table: Room + Sized {
+    /// What to compute. The engine owns it, and lends it to each call.
     type Spec;
 
     /// Makes a table with room for no groups.
@@ -30,20 +32,6 @@ pub(super) trait Table: Sized {
 
     /// Whether a row can go to partitions for less than a saved state costs.
     fn can_pass(spec: &Self::Spec) -> bool;
-
-    fn len(&self) -> usize;
-
-    fn capacity(&self) -> usize;
-
-    fn held(&self) -> usize;
-
-    /// The part of [`held`](Self::held) that is slots, or room for groups to come.
-    fn overhead(&self) -> usize;
-
-    fn tally(&mut self) -> &mut Tally;
-
-    /// Makes room for `capacity` groups, with up to `spare` bytes of slots if those speed it up.
-    fn reserve(&mut self, capacity: usize, spare: usize) -> Result<(), OutOfMemory>;
 
     /// Merges records until none is left. Those that are merged are taken out of `records`.
     fn merge(&mut self, spec: &Self::Spec, records: &mut Records<'_>) -> Result<(), Full>;
@@ -59,16 +47,39 @@ pub(super) trait Table: Sized {
         out: &mut Writer<'_>,
     ) -> Result<(), Error>;
 
-    /// Removes every group, and returns the table if it is worth using again.
-    fn cleared(self, spec: &Self::Spec) -> Option<Self>;
+    /// Removes every group, if the table is worth using again, and returns whether it is.
+    fn recycle(&mut self, spec: &Self::Spec) -> bool;
+}
 
+/// What a table has, and has room for.
+pub(super) trait Room {
+    fn len(&self) -> usize;
+
+    fn capacity(&self) -> usize;
+
+    fn held(&self) -> usize;
+
+    /// The part of [`held`](Self::held) that is slots, or room for groups to come.
+    fn overhead(&self) -> usize;
+
+    fn tally(&mut self) -> &mut Tally;
+
+    /// Makes room for `capacity` groups, with up to `spare` bytes of slots if those speed it up.
+    fn reserve(&mut self, capacity: usize, spare: usize) -> Result<(), OutOfMemory>;
+}
+
+impl dyn Room + '_ {
     /// The bytes that a group takes on average.
-    fn group_size(&self) -> usize {
+    pub(super) fn group_size(&self) -> usize {
         self.held().saturating_sub(self.overhead()).checked_div(self.len()).unwrap_or(0)
     }
 
     /// Makes room for more groups of `group_size` bytes. False if `growth` does not permit that.
-    fn enlarge(&mut self, group_size: usize, growth: Growth) -> Result<bool, OutOfMemory> {
+    pub(super) fn enlarge(
+        &mut self,
+        group_size: usize,
+        growth: Growth,
+    ) -> Result<bool, OutOfMemory> {
         let groups = self.len();
         let least = (groups + groups / 4 + 1).min(policy::MAX_GROUPS);
         match policy::capacity(groups, group_size, growth) {
@@ -87,17 +98,13 @@ pub(super) trait Table: Sized {
     }
 }
 
-/// Rows or records on their way into a table of type `T`.
+/// Rows on their way into a table of type `T`.
 pub(super) trait Source<T: Table> {
     /// Whether all have been taken.
     fn is_empty(&self) -> bool;
 
     /// Adds to `table` until none is left.
     fn add(&mut self, spec: &T::Spec, table: &mut T) -> Result<(), Full>;
-
-    fn can_pass(&self, spec: &T::Spec) -> bool {
-        T::can_pass(spec)
-    }
 
     /// Writes up to `most` straight to partitions, and returns how many. `table` is empty, and may
     /// be used on the way.
@@ -108,30 +115,6 @@ pub(super) trait Source<T: Table> {
         out: &mut Writer<'_>,
         most: usize,
     ) -> Result<usize, Full>;
-}
-
-impl<T: Table> Source<T> for Records<'_> {
-    fn is_empty(&self) -> bool {
-        self.is_exhausted()
-    }
-
-    fn add(&mut self, spec: &T::Spec, table: &mut T) -> Result<(), Full> {
-        table.merge(spec, self)
-    }
-
-    fn can_pass(&self, _: &T::Spec) -> bool {
-        true
-    }
-
-    fn pass(
-        &mut self,
-        _: &T::Spec,
-        table: &mut T,
-        out: &mut Writer<'_>,
-        most: usize,
-    ) -> Result<usize, Full> {
-        Ok(table.route(self, out, most))
-    }
 }
 
 /// Why a table takes no more.

@@ -35,7 +35,7 @@ use crate::{
         Error,
         codec::Bytes,
         partitions::{Records, Writer},
-        table::{Full, KeyHasher, Memory, Packed, Table, Tally, filled},
+        table::{Full, KeyHasher, Memory, Packed, Room, Table, Tally, filled},
     },
 };
 
@@ -169,34 +169,7 @@ impl ColumnTable {
     }
 }
 
-impl Table for ColumnTable {
-    type Spec = Arc<Plan>;
-
-    fn new(plan: &Arc<Plan>, memory: &Memory, hasher: KeyHasher) -> Result<Self, OutOfMemory> {
-        let (context, width) = (memory.root("groups")?.into_shared(), plan.layout.full_width());
-        let states = States {
-            words: Vec::new_in(context.clone()),
-            width: if plan.was_widened.load(Relaxed) { width } else { plan.layout.narrow_width() },
-            capacity: 0,
-            stores: plan.stores.iter().map(|store| store.keeps.store(&context, &hasher)).collect(),
-            accumulators: Accumulators::new(&memory.account),
-            unpacked: filled(0, UNPACKED_WORDS.max(width), context.clone())?,
-            packed: filled(0, words::packed_size(width), context.clone())?,
-        };
-        let key_size: Option<usize> = plan.key_types.iter().map(|key| Some(1 + key.width()?)).sum();
-        let is_wide = |size| Packed::<2>::SHORT < size && size <= Packed::<4>::SHORT;
-        let keys = match key_size.is_some_and(is_wide) {
-            true => AnyKeys::Wide(Keys::new(&context, hasher)),
-            false => AnyKeys::Narrow(Keys::new(&context, hasher)),
-        };
-        Ok(Self { keys, states, tally: Tally::default() })
-    }
-
-    /// A custom function's state for one row may be of any size.
-    fn can_pass(plan: &Arc<Plan>) -> bool {
-        plan.customs.is_empty()
-    }
-
+impl Room for ColumnTable {
     #[inline]
     fn len(&self) -> usize {
         with_keys!(&self.keys, keys => keys.index.len())
@@ -231,6 +204,35 @@ impl Table for ColumnTable {
         self.states.capacity = capacity;
         Ok(())
     }
+}
+
+impl Table for ColumnTable {
+    type Spec = Arc<Plan>;
+
+    fn new(plan: &Arc<Plan>, memory: &Memory, hasher: KeyHasher) -> Result<Self, OutOfMemory> {
+        let (context, width) = (memory.root("groups")?.into_shared(), plan.layout.full_width());
+        let states = States {
+            words: Vec::new_in(context.clone()),
+            width: if plan.was_widened.load(Relaxed) { width } else { plan.layout.narrow_width() },
+            capacity: 0,
+            stores: plan.stores.iter().map(|store| store.keeps.store(&context, &hasher)).collect(),
+            accumulators: Accumulators::new(&memory.account),
+            unpacked: filled(0, UNPACKED_WORDS.max(width), context.clone())?,
+            packed: filled(0, words::packed_size(width), context.clone())?,
+        };
+        let key_size: Option<usize> = plan.key_types.iter().map(|key| Some(1 + key.width()?)).sum();
+        let is_wide = |size| Packed::<2>::SHORT < size && size <= Packed::<4>::SHORT;
+        let keys = match key_size.is_some_and(is_wide) {
+            true => AnyKeys::Wide(Keys::new(&context, hasher)),
+            false => AnyKeys::Narrow(Keys::new(&context, hasher)),
+        };
+        Ok(Self { keys, states, tally: Tally::default() })
+    }
+
+    /// A custom function's state for one row may be of any size.
+    fn can_pass(plan: &Arc<Plan>) -> bool {
+        plan.customs.is_empty()
+    }
 
     fn merge(&mut self, plan: &Arc<Plan>, records: &mut Records<'_>) -> Result<(), Full> {
         let Self { keys, states, tally } = self;
@@ -260,8 +262,8 @@ impl Table for ColumnTable {
 
     /// A table with accumulators is not kept. Clearing frees them, so its empty keys and words could
     /// fill a smaller allowance and leave the next accumulators room for only a few groups.
-    fn cleared(mut self, plan: &Arc<Plan>) -> Option<Self> {
+    fn recycle(&mut self, plan: &Arc<Plan>) -> bool {
         self.clear();
-        plan.customs.is_empty().then_some(self)
+        plan.customs.is_empty()
     }
 }

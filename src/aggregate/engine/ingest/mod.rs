@@ -3,6 +3,7 @@
 //! They go to a table, which grows as far as [`sizing`] lets it. When it is full, its groups are
 //! flushed to partitions, and if that saved little, the following rows skip it for a while.
 
+mod feed;
 mod sizing;
 
 use super::{Remaining, Store, merge::Merger};
@@ -10,11 +11,10 @@ use crate::aggregate::{
     Error,
     partitions::{Partitions, Writer},
     policy::{self, Growth, Yield},
-    table::{Full, KeyHasher, Source, Table},
+    table::{AnyTables, KeyHasher, Role::Main, Room},
 };
 
-pub struct Ingest<T> {
-    pub table: Option<T>,
+pub struct Ingest<T: ?Sized> {
     /// How many times the input has been partitioned already.
     depth: usize,
     hasher: KeyHasher,
@@ -34,7 +34,8 @@ pub struct Ingest<T> {
     out: Option<Partitions>,
     flush: Option<Flush>,
     bypass: Bypass,
-    merger: Merger<T>,
+    merger: Merger,
+    pub tables: T,
 }
 
 /// A table on its way to the partitions.
@@ -52,16 +53,13 @@ struct Bypass {
     passed: Yield,
 }
 
-impl<T: Table> Ingest<T> {
-    /// Starts on the input of the level after those in `store`.
-    pub fn new(store: &Store) -> Self {
-        let depth = store.levels.len();
-        let allowance = policy::first_allowance(store.budget.total());
-        let ingest = Self {
-            table: None,
-            depth,
-            hasher: KeyHasher::new(store.seed, depth),
-            growth: Growth { allowance, expected: 0 },
+impl<T> Ingest<T> {
+    /// It cannot be fed until it has been [restarted](Ingest::restart).
+    pub fn new(tables: T, seed: u64) -> Self {
+        Self {
+            depth: 0,
+            hasher: KeyHasher::new(seed, 0),
+            growth: Growth { allowance: 0, expected: 0 },
             group_size: 0,
             overflowed: false,
             tries: 0,
@@ -71,13 +69,33 @@ impl<T: Table> Ingest<T> {
             flush: None,
             bypass: Bypass::default(),
             merger: Merger::new(),
-        };
-        ingest.apply(store);
-        ingest
+            tables,
+        }
+    }
+}
+
+impl Ingest<dyn AnyTables + '_> {
+    /// Starts on the input of the level after those in `store`. Each depth has its own hash, and so
+    /// its own table.
+    pub fn restart(&mut self, store: &Store) {
+        debug_assert!(self.out.is_none() && self.flush.is_none());
+        self.tables.close(Main);
+        self.depth = store.levels.len();
+        self.hasher = KeyHasher::new(store.seed, self.depth);
+        let allowance = policy::first_allowance(store.budget.total());
+        self.growth = Growth { allowance, expected: 0 };
+        (self.group_size, self.tries, self.tables_needed) = (0, 0, None);
+        (self.overflowed, self.stuck, self.bypass) = (false, false, Bypass::default());
+        self.apply(store);
     }
 
     pub fn groups(&self) -> usize {
-        self.table.as_ref().map_or(0, T::len)
+        self.tables.get(Main).map_or(0, Room::len)
+    }
+
+    /// How many rows and records the table has taken.
+    fn rows(&mut self) -> u64 {
+        self.tables.get_mut(Main).map_or(0, |table| table.tally().rows)
     }
 
     pub fn has_partitions(&self) -> bool {
@@ -93,104 +111,13 @@ impl<T: Table> Ingest<T> {
         self.depth > 0 && self.out.is_none()
     }
 
-    /// Takes all that `source` has.
-    #[inline]
-    pub fn feed(
-        &mut self,
-        spec: &T::Spec,
-        store: &mut Store,
-        source: &mut impl Source<T>,
-    ) -> Result<(), Error> {
-        loop {
-            self.feed_some(spec, store, source)?;
-            while self.is_flushing() {
-                self.flush_step(spec, store)?;
-            }
-            if source.is_empty() {
-                return Ok(());
-            }
-        }
-    }
-
-    /// Takes from `source` until it is empty or something else has had to be done. A flush may have
-    /// been started, which must be completed before the next call.
-    #[inline]
-    pub fn feed_some(
-        &mut self,
-        spec: &T::Spec,
-        store: &mut Store,
-        source: &mut impl Source<T>,
-    ) -> Result<(), Error> {
-        debug_assert!(!self.is_flushing());
-        let Some(table) = &mut self.table else { return self.open_table(spec, store) };
-        if self.bypass.left > 0 {
-            if source.can_pass(spec) {
-                return self.pass(spec, store, source);
-            }
-            self.bypass = Bypass::default();
-        }
-        let before = table.tally().rows;
-        match source.add(spec, table) {
-            Ok(()) if self.merger.is_active() => {
-                let rows = table.tally().rows - before;
-                self.merge_pages(spec, store, rows as usize)
-            }
-            Ok(()) => Ok(()),
-            Err(full) => self.make_room(spec, store, full),
-        }
-    }
-
-    /// Writes some rows straight to the partitions.
-    #[inline(never)]
-    fn pass(
-        &mut self,
-        spec: &T::Spec,
-        store: &mut Store,
-        source: &mut impl Source<T>,
-    ) -> Result<(), Error> {
-        let (Some(table), Some(out)) = (&mut self.table, &mut self.out) else {
-            unreachable!("rows skip a table only for partitions");
-        };
-        // Stop about where the pages are due to be merged.
-        let Yield { rows, bytes } = self.bypass.passed;
-        let row_size = bytes.checked_div(rows).unwrap_or(self.group_size as u64).max(1);
-        let until_due = (self.merger.until_due(out) / row_size).saturating_add(1);
-        let most = until_due.min(self.bypass.left as u64) as usize;
-
-        let before = out.bytes;
-        let mut writer = Writer::new(out, store);
-        let passed = source.pass(spec, table, &mut writer, most);
-        writer.finish()?;
-        let rows = match passed {
-            Ok(rows) => rows,
-            Err(Full::Failed(error)) => return Err(*error),
-            Err(full) => {
-                if !matches!(full, Full::Groups) || !matches!(self.enlarge(), Ok(true)) {
-                    self.bypass = Bypass::default();
-                }
-                return Ok(());
-            }
-        };
-        self.bypass.passed.rows += rows as u64;
-        self.bypass.passed.bytes += out.bytes - before;
-        self.bypass.left -= rows;
-        if self.bypass.left == 0 {
-            match self.bypass.merged.take() {
-                Some(merged) => self.bypass.left = policy::bypass(merged, self.bypass.passed),
-                None => self.plan_front(store),
-            }
-        }
-        self.merge_pages(spec, store, rows)
-    }
-
     /// Merges the records in the pages, if that is due, in proportion to `rows` of input.
-    #[inline]
-    fn merge_pages(&mut self, spec: &T::Spec, store: &mut Store, rows: usize) -> Result<(), Error> {
+    fn merge_pages(&mut self, store: &mut Store, rows: usize) -> Result<(), Error> {
         let Some(out) = self.out.as_mut().filter(|out| self.merger.is_due(out)) else {
             return Ok(());
         };
-        if let Some(keys) = self.merger.run(spec, store, out, &self.hasher, rows)? {
-            self.make_room_for(keys, spec, store);
+        if let Some(keys) = self.merger.run(&mut self.tables, store, out, &self.hasher, rows)? {
+            self.make_room_for(keys, store);
         }
         Ok(())
     }
@@ -208,7 +135,7 @@ impl<T: Table> Ingest<T> {
             return Err(Error::Collisions);
         }
         if self.depth > 0 {
-            self.merger.stop();
+            self.merger.stop(&mut self.tables);
         }
         store.deepest = store.deepest.max(self.depth + 1);
         self.out = Some(Partitions::new(fanout, store.seed));
@@ -224,21 +151,21 @@ impl<T: Table> Ingest<T> {
             store.overflowed_groups = self.groups();
         }
         store.budget.divide(store.budget.table.account.used(), 0);
-        let rows = self.table.as_mut().map_or(0, |table| table.tally().rows);
+        let rows = self.rows();
         self.flush = Some(Flush { left: groups, written: Yield { rows, bytes: 0 } });
         Ok(())
     }
 
     /// Does a step of the flush. The last one empties the table.
-    pub fn flush_step(&mut self, spec: &T::Spec, store: &mut Store) -> Result<(), Error> {
+    pub fn flush_step(&mut self, store: &mut Store) -> Result<(), Error> {
         let Some(flush) = &mut self.flush else { return Ok(()) };
-        if let (Some(table), Some(out)) = (&mut self.table, &mut self.out) {
-            let (before, most) = (out.bytes, policy::STEP_BYTES / self.group_size.max(1));
+        if let (Some(_), Some(out)) = (self.tables.get(Main), &mut self.out) {
+            let most = policy::STEP_BYTES / self.group_size.max(1);
             let mut writer = Writer::new(out, store);
-            table.save(spec, flush.left.take(most.max(1)), &mut writer)?;
-            writer.finish()?;
-            flush.written.bytes += out.bytes - before;
-            store.flushed += out.bytes - before;
+            self.tables.save(Main, flush.left.take(most.max(1)), &mut writer)?;
+            let bytes = writer.finish()?;
+            flush.written.bytes += bytes;
+            store.flushed += bytes;
         }
         if !flush.left.is_empty() {
             return Ok(());
@@ -246,11 +173,12 @@ impl<T: Table> Ingest<T> {
         let merged = flush.written;
         self.flush = None;
         if merged.rows == 0 {
-            (self.table, self.growth.expected) = (None, 0);
+            self.tables.close(Main);
+            self.growth.expected = 0;
             self.apply(store);
             return Ok(());
         }
-        self.clear_table(spec);
+        self.clear_table();
         self.plan_front(store);
         if self.out.is_some() {
             let (left, merged) = (policy::SAMPLE_ROWS, Some(merged));
@@ -258,31 +186,36 @@ impl<T: Table> Ingest<T> {
             // Columns go through the empty table on their way, a batch at a time.
             self.growth.expected = self.growth.expected.max(policy::BATCH);
         }
-        self.merge_pages(spec, store, 0)
+        self.merge_pages(store, 0)
+    }
+
+    pub fn complete_flush(&mut self, store: &mut Store) -> Result<(), Error> {
+        while self.is_flushing() {
+            self.flush_step(store)?;
+        }
+        Ok(())
     }
 
     /// Moves all of the table to the partitions, and releases it.
-    pub fn flush(&mut self, spec: &T::Spec, store: &mut Store) -> Result<(), Error> {
+    pub fn flush(&mut self, store: &mut Store) -> Result<(), Error> {
         if !self.is_flushing() && self.groups() > 0 {
             self.start_flush(store, Remaining::new(self.groups(), 0))?;
         }
-        while self.is_flushing() {
-            self.flush_step(spec, store)?;
-        }
-        self.table = None;
+        self.complete_flush(store)?;
+        self.tables.close(Main);
         Ok(())
     }
 
     /// Starts on the last flush, after which the pages are not worth merging.
     pub fn start_last_flush(&mut self, store: &mut Store, groups: Remaining) -> Result<(), Error> {
-        self.merger.stop();
+        self.merger.stop(&mut self.tables);
         self.start_flush(store, groups)
     }
 
-    pub fn clear_table(&mut self, spec: &T::Spec) {
+    pub fn clear_table(&mut self) {
         self.measure();
         self.growth.expected = self.groups();
-        self.table = self.table.take().and_then(|table| table.cleared(spec));
+        self.tables.clear(Main);
         self.stuck = false;
     }
 
@@ -292,7 +225,7 @@ impl<T: Table> Ingest<T> {
             return Ok(true);
         }
         let Some(out) = &mut self.out else { return Ok(false) };
-        self.merger.stop();
+        self.merger.stop(&mut self.tables);
         out.evict(&mut store.disk)
     }
 
@@ -303,7 +236,9 @@ impl<T: Table> Ingest<T> {
     /// Ends the input, which has all been flushed, and returns its partitions.
     pub fn take_partitions(&mut self) -> Option<Partitions> {
         debug_assert_eq!(self.groups(), 0);
-        (self.table, self.bypass, self.merger) = (None, Bypass::default(), Merger::new());
+        self.tables.close(Main);
+        self.merger.stop(&mut self.tables);
+        (self.bypass, self.merger) = (Bypass::default(), Merger::new());
         self.out.take()
     }
 }

@@ -7,7 +7,7 @@ use crate::{
         Error,
         engine::{Remaining, Store},
         policy::{self, FullTable, Growth, Outflow},
-        table::{Full, Memory, Table},
+        table::{AnyTables, Full, Memory, Role::Main, Room},
     },
 };
 
@@ -19,10 +19,15 @@ fn group_too_large(size: usize, limit: usize) -> Error {
     Error::GroupTooLarge { size, limit }
 }
 
-impl<T: Table> Ingest<T> {
+impl Ingest<dyn AnyTables + '_> {
     /// What the table's account holds beside the table.
     fn buffers(&self, store: &Store) -> usize {
-        store.budget.table.account.used().saturating_sub(self.table.as_ref().map_or(0, T::held))
+        store
+            .budget
+            .table
+            .account
+            .used()
+            .saturating_sub(self.tables.get(Main).map_or(0, Room::held))
     }
 
     /// Sets the limits of the engine's accounts by the table's allowance.
@@ -35,7 +40,9 @@ impl<T: Table> Ingest<T> {
     /// Gives the table, which is empty, a new allowance. It is dropped if it holds more.
     fn allow(&mut self, store: &Store, allowance: usize) {
         self.growth.allowance = allowance.max(policy::MIN_ALLOWANCE);
-        self.table.take_if(|table| table.held() > self.growth.allowance);
+        if self.tables.get(Main).is_some_and(|table| table.held() > self.growth.allowance) {
+            self.tables.close(Main);
+        }
         self.apply(store);
     }
 
@@ -67,14 +74,14 @@ impl<T: Table> Ingest<T> {
         }
     }
 
-    fn largest_table(&self, spec: &T::Spec, store: &Store) -> usize {
+    fn largest_table(&self, store: &Store) -> usize {
         let (total, outflow) = (store.budget.total(), self.outflow(store));
-        policy::largest_table(total, outflow, self.overflowed, T::can_pass(spec))
+        policy::largest_table(total, outflow, self.overflowed, self.tables.can_pass())
     }
 
     /// Goes back to a table for all rows, if it can hold the `keys` that the pages proved to have.
-    pub(super) fn make_room_for(&mut self, keys: usize, spec: &T::Spec, store: &Store) {
-        let growth = policy::room_for(keys, self.group_size, self.largest_table(spec, store));
+    pub(super) fn make_room_for(&mut self, keys: usize, store: &Store) {
+        let growth = policy::room_for(keys, self.group_size, self.largest_table(store));
         if let Some(growth) = growth.filter(|growth| growth.allowance > self.growth.allowance) {
             (self.growth, self.bypass) = (growth, Bypass::default());
             self.apply(store);
@@ -82,30 +89,27 @@ impl<T: Table> Ingest<T> {
     }
 
     pub(super) fn measure(&mut self) {
-        if let Some(table) = self.table.as_ref().filter(|table| table.len() > 0) {
+        if let Some(table) = self.tables.get(Main).filter(|table| table.len() > 0) {
             self.group_size = table.group_size();
         }
     }
 
     #[cold]
-    pub(super) fn open_table(&mut self, spec: &T::Spec, store: &mut Store) -> Result<(), Error> {
+    pub(super) fn open_table(&mut self, store: &mut Store) -> Result<(), Error> {
         let hasher = self.hasher.clone();
-        let table = self.allocate(spec, store, |memory| T::new(spec, memory, hasher.clone()))?;
-        self.table = Some(table);
-        Ok(())
+        self.allocate(store, |tables, memory| tables.open(Main, memory, &hasher))
     }
 
     /// Allocates from the table's account, and flushes or spills to make room if need be.
     #[cold]
     pub fn allocate<R>(
         &mut self,
-        spec: &T::Spec,
         store: &mut Store,
-        make: impl Fn(&Memory) -> Result<R, OutOfMemory>,
+        make: impl Fn(&mut dyn AnyTables, &Memory) -> Result<R, OutOfMemory>,
     ) -> Result<R, Error> {
         let allowance = self.growth.allowance;
         loop {
-            let refusal = match make(&store.budget.table) {
+            let refusal = match make(&mut self.tables, &store.budget.table) {
                 Ok(made) => {
                     // What was made now counts as a buffer, on top of the allowance.
                     self.growth.allowance = self.growth.allowance.min(allowance);
@@ -117,28 +121,23 @@ impl<T: Table> Ingest<T> {
             if self.find_memory(store, self.widened(store, &refusal), true)? {
                 continue;
             }
-            if self.table.is_none() {
+            if self.tables.get(Main).is_none() {
                 return Err(store.budget.too_large(refusal, row_too_large));
             }
-            self.flush(spec, store)?;
+            self.flush(store)?;
         }
     }
 
     /// Gives the table room for more groups. False if its allowance does not permit that.
     pub(super) fn enlarge(&mut self) -> Result<bool, OutOfMemory> {
         self.measure();
-        let table = self.table.as_mut().expect("a table is full");
+        let table = self.tables.get_mut(Main).expect("a table is full");
         table.enlarge(self.group_size, self.growth)
     }
 
     /// Does what it takes for the next row to be accepted, or to be refused for good.
     #[cold]
-    pub(super) fn make_room(
-        &mut self,
-        spec: &T::Spec,
-        store: &mut Store,
-        full: Full,
-    ) -> Result<(), Error> {
+    pub(super) fn make_room(&mut self, store: &mut Store, full: Full) -> Result<(), Error> {
         let all = Remaining::new(self.groups(), 0);
         let (refusal, state_grew) = match full {
             Full::Failed(error) => return Err(*error),
@@ -154,7 +153,7 @@ impl<T: Table> Ingest<T> {
             Full::Outgrown(refusal) => (Some(refusal), true),
         };
         self.measure();
-        let table = self.table.as_mut().expect("a table is full");
+        let table = self.tables.get_mut(Main).expect("a table is full");
         let (tally, minimal) = (*table.tally(), table.capacity() <= policy::MIN_GROUPS);
         let last_group = self.is_whole_partition() && self.groups() == 1 && state_grew;
 
@@ -166,7 +165,7 @@ impl<T: Table> Ingest<T> {
             }
             Some(refusal) if !store.budget.table_refused(refusal) => None,
             _ if self.depth > 0 => None,
-            _ => self.grown(spec, store, tally.keys(), state_grew),
+            _ => self.grown(store, tally.keys(), state_grew),
         };
         if self.find_memory(store, growth, tally.rows == 0 || self.is_whole_partition())? {
             return Ok(());
@@ -185,17 +184,11 @@ impl<T: Table> Ingest<T> {
     }
 
     /// The allowance of a table that takes the caller's rows, if it should be larger.
-    fn grown(
-        &mut self,
-        spec: &T::Spec,
-        store: &Store,
-        keys: Option<usize>,
-        state_grew: bool,
-    ) -> Option<Growth> {
-        let (largest, total) = (self.largest_table(spec, store), store.budget.total());
+    fn grown(&mut self, store: &Store, keys: Option<usize>, state_grew: bool) -> Option<Growth> {
+        let (largest, total) = (self.largest_table(store), store.budget.total());
         let (groups, group_size, allowance) =
             (self.groups(), self.group_size, self.growth.allowance);
-        let can_pass = T::can_pass(spec);
+        let can_pass = self.tables.can_pass();
         let table = FullTable { groups, group_size, allowance, keys, state_grew, can_pass };
         self.overflowed |= allowance >= largest;
         policy::grow(table, largest).or_else(|| {

@@ -1,0 +1,152 @@
+//! Sending rows and records into the table, or past it.
+//!
+//! Only the calls that touch the rows are compiled for their type. What comes before and after them
+//! is the same for all.
+
+use super::{Bypass, Ingest};
+use crate::aggregate::{
+    Error,
+    engine::Store,
+    partitions::{Records, Writer},
+    policy,
+    table::{AnyTables, Full, Role::Main, Source, Table, Tables},
+};
+
+/// Where the next rows go.
+enum Way {
+    /// To the table, which has taken so many before.
+    Table(u64),
+    /// Straight to the partitions, up to so many.
+    Partitions(usize),
+}
+
+impl<T: Table> Ingest<Tables<T>> {
+    /// Takes all that `source` has.
+    #[inline]
+    pub fn feed(&mut self, store: &mut Store, source: &mut impl Source<T>) -> Result<(), Error> {
+        // A row that is pushed singly mostly needs nothing but the table.
+        let is_plain = self.tables.is_open(Main) && self.bypass.left == 0;
+        if is_plain && !self.merger.is_active() && self.flush.is_none() {
+            let (spec, table) = self.tables.typed(Main);
+            match source.add(spec, table) {
+                Ok(()) => return Ok(()),
+                Err(full) => self.erased().make_room(store, full)?,
+            }
+        }
+        self.feed_slowly(store, source)
+    }
+
+    #[inline(never)]
+    fn feed_slowly(&mut self, store: &mut Store, source: &mut dyn Source<T>) -> Result<(), Error> {
+        loop {
+            self.erased().complete_flush(store)?;
+            if source.is_empty() {
+                return Ok(());
+            }
+            let way = self.erased().way(store, false)?;
+            let (spec, table) = self.tables.typed(Main);
+            match way {
+                Way::Table(before) => {
+                    let result = source.add(spec, table);
+                    self.erased().after_adding(store, before, result)?;
+                }
+                Way::Partitions(most) => {
+                    let mut writer = Writer::new(self.out.as_mut().expect("there are some"), store);
+                    let result = source.pass(spec, table, &mut writer, most);
+                    let bytes = writer.finish()?;
+                    self.erased().after_passing(store, bytes, result)?;
+                }
+            }
+        }
+    }
+
+    fn erased(&mut self) -> &mut Ingest<dyn AnyTables + '_> {
+        self
+    }
+}
+
+impl Ingest<dyn AnyTables + '_> {
+    /// Takes from `records` until none is left or something else has had to be done. A flush may
+    /// have been started, which must be completed before the next call.
+    pub fn feed_records(
+        &mut self,
+        store: &mut Store,
+        records: &mut Records<'_>,
+    ) -> Result<(), Error> {
+        match self.way(store, true)? {
+            Way::Table(before) => {
+                let result = self.tables.merge(Main, records);
+                self.after_adding(store, before, result)
+            }
+            Way::Partitions(most) => {
+                let mut writer = Writer::new(self.out.as_mut().expect("there are some"), store);
+                let routed = self.tables.route(records, &mut writer, most);
+                let bytes = writer.finish()?;
+                self.after_passing(store, bytes, Ok(routed))
+            }
+        }
+    }
+
+    /// Opens the table if need be, and chooses the way. Records can always skip the table.
+    fn way(&mut self, store: &mut Store, for_records: bool) -> Result<Way, Error> {
+        debug_assert!(!self.is_flushing());
+        if self.tables.get(Main).is_none() {
+            self.open_table(store)?;
+        }
+        if self.bypass.left == 0 || !(for_records || self.tables.can_pass()) {
+            self.bypass = Bypass::default();
+            return Ok(Way::Table(self.rows()));
+        }
+        // Stop about where the pages are due to be merged.
+        let out = self.out.as_ref().expect("rows skip a table only for partitions");
+        let passed = self.bypass.passed;
+        let row_size = passed.bytes.checked_div(passed.rows).unwrap_or(self.group_size as u64);
+        let until_due = (self.merger.until_due(out) / row_size.max(1)).saturating_add(1);
+        Ok(Way::Partitions(until_due.min(self.bypass.left as u64) as usize))
+    }
+
+    fn after_adding(
+        &mut self,
+        store: &mut Store,
+        rows_before: u64,
+        result: Result<(), Full>,
+    ) -> Result<(), Error> {
+        match result {
+            Ok(()) if self.merger.is_active() => {
+                let rows = self.rows() - rows_before;
+                self.merge_pages(store, rows as usize)
+            }
+            Ok(()) => Ok(()),
+            Err(full) => self.make_room(store, full),
+        }
+    }
+
+    /// `result` says how many rows went to the partitions, where they took `bytes`.
+    fn after_passing(
+        &mut self,
+        store: &mut Store,
+        bytes: u64,
+        result: Result<usize, Full>,
+    ) -> Result<(), Error> {
+        let rows = match result {
+            Ok(rows) => rows,
+            Err(Full::Failed(error)) => return Err(*error),
+            Err(full) => {
+                if !matches!(full, Full::Groups) || !matches!(self.enlarge(), Ok(true)) {
+                    self.bypass = Bypass::default();
+                }
+                return Ok(());
+            }
+        };
+        self.bypass.passed.rows += rows as u64;
+        self.bypass.passed.bytes += bytes;
+        self.bypass.left -= rows;
+        if self.bypass.left == 0 {
+            match self.bypass.merged.take() {
+                Some(merged) => self.bypass.left = policy::bypass(merged, self.bypass.passed),
+                None => self.plan_front(store),
+            }
+        }
+        self.merge_pages(store, rows)
+    }
+}

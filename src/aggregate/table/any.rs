@@ -1,0 +1,111 @@
+//! An engine's tables, behind a trait that hides their type.
+//!
+//! The row API has a type of table for each key and aggregate. The engine sees them all as
+//! `dyn AnyTables`, so it is compiled once, in this crate, and not for each type in a user's.
+
+use std::ops::Range;
+
+use super::{Full, KeyHasher, Memory, Room, Table};
+use crate::{
+    OutOfMemory,
+    aggregate::{
+        Error,
+        partitions::{Records, Writer},
+    },
+};
+
+/// Which of an engine's two tables is meant.
+#[derive(Clone, Copy)]
+pub enum Role {
+    /// The one that takes the input, and gives the groups.
+    Main,
+    /// The one through which records in pages are merged.
+    Merging,
+}
+
+/// What an engine computes, and the tables that it has at the moment.
+pub struct Tables<T: Table> {
+    tables: [Option<T>; 2],
+    pub spec: T::Spec,
+}
+
+impl<T: Table> Tables<T> {
+    pub fn new(spec: T::Spec) -> Self {
+        Self { tables: [None, None], spec }
+    }
+
+    /// A table that is open.
+    #[inline(always)]
+    pub fn typed(&mut self, role: Role) -> (&T::Spec, &mut T) {
+        (&self.spec, self.tables[role as usize].as_mut().expect("the table is open"))
+    }
+
+    #[inline(always)]
+    pub fn is_open(&self, role: Role) -> bool {
+        self.tables[role as usize].is_some()
+    }
+}
+
+/// The methods of [`Table`], with the spec supplied.
+pub trait AnyTables {
+    fn can_pass(&self) -> bool;
+    fn get(&self, role: Role) -> Option<&dyn Room>;
+    fn get_mut(&mut self, role: Role) -> Option<&mut dyn Room>;
+    fn open(&mut self, role: Role, memory: &Memory, hasher: &KeyHasher) -> Result<(), OutOfMemory>;
+    fn close(&mut self, role: Role);
+    /// Removes every group, and closes the table unless it is worth using again.
+    fn clear(&mut self, role: Role);
+    fn merge(&mut self, role: Role, records: &mut Records<'_>) -> Result<(), Full>;
+    fn route(&mut self, records: &mut Records<'_>, out: &mut Writer<'_>, most: usize) -> usize;
+    fn save(&mut self, role: Role, groups: Range<usize>, out: &mut Writer<'_>)
+    -> Result<(), Error>;
+}
+
+impl<T: Table> AnyTables for Tables<T> {
+    fn can_pass(&self) -> bool {
+        T::can_pass(&self.spec)
+    }
+
+    fn get(&self, role: Role) -> Option<&dyn Room> {
+        Some(self.tables[role as usize].as_ref()?)
+    }
+
+    fn get_mut(&mut self, role: Role) -> Option<&mut dyn Room> {
+        Some(self.tables[role as usize].as_mut()?)
+    }
+
+    fn open(&mut self, role: Role, memory: &Memory, hasher: &KeyHasher) -> Result<(), OutOfMemory> {
+        self.tables[role as usize] = Some(T::new(&self.spec, memory, hasher.clone())?);
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn close(&mut self, role: Role) {
+        self.tables[role as usize] = None;
+    }
+
+    fn clear(&mut self, role: Role) {
+        if self.tables[role as usize].as_mut().is_some_and(|table| !table.recycle(&self.spec)) {
+            self.close(role);
+        }
+    }
+
+    fn merge(&mut self, role: Role, records: &mut Records<'_>) -> Result<(), Full> {
+        let (spec, table) = self.typed(role);
+        table.merge(spec, records)
+    }
+
+    fn route(&mut self, records: &mut Records<'_>, out: &mut Writer<'_>, most: usize) -> usize {
+        self.typed(Role::Main).1.route(records, out, most)
+    }
+
+    fn save(
+        &mut self,
+        role: Role,
+        groups: Range<usize>,
+        out: &mut Writer<'_>,
+    ) -> Result<(), Error> {
+        let (spec, table) = self.typed(role);
+        table.save(spec, groups, out)
+    }
+}
