@@ -57,7 +57,7 @@ impl Settings {
         // Every group fits whatever else holds memory, so no error for its size is excused. If the
         // sibling takes the rest, the parts of a split result have only the floor between them.
         let least_part = if is_disturbed && largest_group > 2 << 10 { MIN_LIMIT } else { 0 };
-        let floor = MIN_LIMIT.max(parts * least_part.max(8 * largest_group));
+        let floor = MIN_LIMIT.max(parts * least_part.max(16 * largest_group));
         let is_least = scale.has_many_groups && !choices.one_in(4);
         let halves = if is_least { 2 } else { choices.pick(&[2, 2, 3, 4, 8, 128]) };
         let limit = floor.max(scale.least_limit * halves / 2);

@@ -136,7 +136,7 @@ impl Character {
         let hash = mix(number as u64) as usize;
         let filler = if self.has_oddities { [0, 0xff][number % 2] } else { b'.' };
         // Most strings stay short where some are very long, to leave room for many rows.
-        let padding = if self.padding > 200 && hash % 8 != 0 { 20 } else { self.padding };
+        let padding = if self.padding > 200 && !hash.is_multiple_of(8) { 20 } else { self.padding };
         let mut string = vec![filler; (hash >> 8) % (padding + 1)];
         let mut rest = if self.has_oddities { number / 4 } else { number };
         while rest > 0 {
