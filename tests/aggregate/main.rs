@@ -4,7 +4,6 @@ mod accumulators;
 mod batches;
 mod bounded_work;
 mod builtins;
-mod builtins;
 mod column_limits;
 mod column_model;
 mod example;

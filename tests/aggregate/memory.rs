@@ -131,7 +131,7 @@ fn assert_half_the_limit_stays_in_memory(
     count: impl Fn(usize, usize, usize, Order) -> Result<Stats, Error>,
 ) -> Result<(), Error> {
     let limits: &[_] =
-        if cfg!(debug_assertions) { &[512 * KIB, MIB] } else { &[MIB, 3 * MIB, 8 * MIB] };
+        if cfg!(debug_assertions) { &[MIB, 1536 * KIB] } else { &[MIB, 3 * MIB, 8 * MIB] };
     for &limit in limits {
         for (name, order) in ORDERS {
             let keys = limit / 2 / group_size;
