@@ -10,7 +10,9 @@ use super::{
     codec::Raw,
     partitions::{Records, Writer},
     policy::{MANY_GROUPS, UNCACHED_GROUPS},
-    table::{Full, Index, KeyCodec, KeyHasher, Memory, PREFETCH, Room, Source, Table, Tally},
+    table::{
+        Full, Index, KeyCodec, KeyHasher, Memory, PREFETCH, Room, Source, Table, Tally, Traits,
+    },
 };
 use crate::{Family, OutOfMemory, Owned};
 
@@ -80,9 +82,8 @@ impl<C: KeyCodec, G: Aggregate> Table for RowTable<C, G> {
         Ok(Self { index, tally: Tally::default() })
     }
 
-    #[inline]
-    fn can_pass(aggregate: &G) -> bool {
-        aggregate.has_save_input()
+    fn traits(aggregate: &G) -> Traits {
+        Traits { can_pass: aggregate.has_save_input(), can_close: false, least_group_size: 0 }
     }
 
     fn merge(&mut self, aggregate: &G, records: &mut Records<'_>) -> Result<(), Full> {

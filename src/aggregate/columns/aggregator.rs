@@ -223,15 +223,20 @@ impl Groups {
         assert!(most > 0, "a batch needs room for a group");
         self.make_only_group()?;
         let limit = self.operator.account.limit().hard_bytes().unwrap_or(usize::MAX);
-        let mut batch = Batch::default();
+        let mut batch = None;
         let more = self.operator.next_batch(|engine, stats| {
             let (plan, table, groups) = engine.take(most).expect("groups are ready");
-            batch = table.output(plan, groups.clone(), policy::output_bytes(limit))?;
-            engine.put_back(groups.len() - batch.len());
-            stats.groups += batch.len() as u64;
+            let taken = batch
+                .insert(table.output(plan, groups.clone(), policy::output_bytes(limit))?)
+                .len();
+            engine.put_back(groups.len() - taken);
+            stats.groups += taken as u64;
             Ok(false)
         })?;
-        Ok(more.then_some(batch))
+        if more && batch.is_none() {
+            batch = Some(self.operator.run(|engines, _, _| engines.main.spec().empty_batch())?);
+        }
+        Ok(batch)
     }
 
     fn make_only_group(&mut self) -> Result<(), Error> {

@@ -76,7 +76,8 @@ pub trait Custom: Send + Sync + 'static {
         self.state_types()
     }
 
-    /// Makes an accumulator with no groups. An operator makes one for each table that it fills.
+    /// Makes an accumulator with no groups. An operator makes one for each table that it fills, and
+    /// for each empty batch that it gives, whose array is the `output` of no groups.
     ///
     /// # Errors
     ///

@@ -3,11 +3,13 @@
 use std::sync::{Arc, atomic::AtomicBool};
 
 use super::{
-    Custom, Function, GroupBy, Invalid, Type,
+    Batch, Custom, Function, GroupBy, Invalid, Type,
+    data::encoding,
     query::Kind,
     table::Keeps,
     words::{Counter, Integer, Layout, Op, Reader, Selection, readers},
 };
+use crate::aggregate::Error;
 
 pub(super) struct Plan {
     pub(super) query: GroupBy,
@@ -17,6 +19,8 @@ pub(super) struct Plan {
     pub(super) key_types: Vec<Type>,
     pub(super) takes_states: bool,
     pub(super) gives_states: bool,
+    /// The bytes of a group's keys and results, as far as they are fixed.
+    pub(super) least_group_size: usize,
     pub(super) layout: Layout,
     /// Set once a table has needed rows of the full width, so that later ones start with those.
     pub(super) was_widened: AtomicBool,
@@ -66,6 +70,12 @@ pub(super) enum Tag {
 }
 
 impl Tag {
+    /// The tag of a row of words, which may have more than a narrow one.
+    #[inline(always)]
+    pub(super) fn of_words(has_more: bool) -> Self {
+        if has_more { Self::FullWords } else { Self::NarrowWords }
+    }
+
     #[inline(always)]
     pub(super) fn number(self) -> usize {
         match self {
@@ -168,6 +178,7 @@ impl Plan {
         };
         let mut plan = Self {
             query: query.clone(),
+            least_group_size: key_types.iter().filter_map(Type::width).sum(),
             types,
             keys,
             key_types,
@@ -182,6 +193,11 @@ impl Plan {
         };
         for Function { kind, inputs, filter } in &query.functions {
             let input = inputs.first().map_or(&Type::Opaque, |&input| &query.types[input]);
+            plan.least_group_size += match kind {
+                Kind::Pick(_) => input.width().unwrap_or(0),
+                Kind::List | Kind::Concat(_) | Kind::Custom(_) => 0,
+                _ => size_of::<u64>(),
+            };
             if query.takes_states {
                 let first = plan.types.len();
                 plan.types.extend(state_types(kind, input));
@@ -276,6 +292,20 @@ impl Plan {
             }
         }
         Ok(())
+    }
+
+    /// The results of no groups.
+    pub(super) fn empty_batch(&self) -> Result<Batch, Error> {
+        let empty = |data_type: &Type| encoding::decode_all(data_type, 0, &[]);
+        let mut columns: Vec<_> = self.key_types.iter().map(empty).collect();
+        for output in &self.outputs {
+            columns.push(match *output {
+                Output::Words(ref read) => read(&[], self.layout.full_width())?,
+                Output::Store(at) => empty(&self.stores[at].keeps.data_type()),
+                Output::Custom(at) => self.customs[at].function.start()?.output(0..0)?,
+            });
+        }
+        Ok(Batch { columns, len: 0 })
     }
 
     /// Whether a group has no state but its row of words.

@@ -182,7 +182,7 @@ impl Engine<dyn AnyTables + '_> {
         if let Phase::Output(left) = &self.phase
             && self.store.levels.is_empty()
             && self.ingest.groups() > policy::SMALL_RESULT
-            && self.ingest.tables.can_pass()
+            && self.ingest.tables.traits().can_pass
         {
             let left = left.clone();
             self.phase = Phase::Ended;

@@ -8,7 +8,7 @@ use super::Store;
 use crate::aggregate::{
     Error,
     partitions::{PageCursor, Partitions, RecordBuffer, Writer},
-    policy::{self, Growth, Resident},
+    policy::{self, Growth, Merged, Resident},
     table::{AnyTables, Full, KeyHasher, Role::Merging},
 };
 
@@ -117,7 +117,9 @@ impl Merger {
             let gained = round.before.saturating_sub(round.after);
             let Resident { bytes, room } = resident(store, out);
             let began = Resident { bytes: bytes + gained, room: room.saturating_sub(gained) };
-            let pays = policy::merging_pays(round.before, round.after, began, total);
+            let least = round.groups.saturating_mul(tables.traits().least_group_size);
+            let sample = Merged { before: round.before, after: round.after, least };
+            let pays = policy::merging_pays(sample, began, total);
             if judged && (!pays || round.left == 0) {
                 let groups = round.groups;
                 tables.close(Merging);

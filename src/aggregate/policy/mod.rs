@@ -223,6 +223,24 @@ pub fn bypass(merged: Yield, passed: Yield) -> usize {
     usize::try_from(merged.rows).unwrap_or(usize::MAX).saturating_mul(BYPASS_FACTOR)
 }
 
+/// For how many rows a table stays closed before that is judged again.
+pub const CLOSED_ROWS: usize = 32 << 10;
+
+/// Whether a full table should be closed, if `hits` of so many `rows` would have one of its keys.
+///
+/// A closed table takes the rows of the keys that it has, and the others skip it. Each row then pays
+/// for a lookup, which costs about a third of a trip through the disk.
+pub fn closes(hits: u64, rows: u64) -> bool {
+    hits >= rows.div_ceil(3)
+}
+
+/// Lets a table grow to `largest` bytes, if it cannot take all the keys but enough to be closed.
+pub fn grow_to_close(table: FullTable, largest: usize) -> Option<Growth> {
+    let keys = table.keys.filter(|_| table.allowance < largest)?;
+    let fitting = largest / (table_bytes(1024, table.group_size) / 1024);
+    closes(fitting as u64, keys as u64).then_some(Growth { allowance: largest, expected: keys })
+}
+
 /// How many rows a partial operator passes straight on, after `rows` made `groups`.
 pub fn pass_on(rows: u64, groups: usize) -> usize {
     let reduced = groups as u64 <= rows / 5 * 4;
@@ -245,6 +263,16 @@ pub fn fanout(total: usize, tables: Option<u64>) -> usize {
     (needed.min(MAX_FANOUT as u64) as usize).next_power_of_two().min(affordable).max(MIN_FANOUT)
 }
 
+/// How many partitions the first level gets, if the input seems to have groups of so many `bytes`.
+///
+/// Fewer partitions have larger pages, which are quicker. But the estimate is from the start of the
+/// input, so there are always enough for many times as much.
+pub fn first_fanout(total: usize, bytes: Option<usize>) -> usize {
+    const FEWEST_TABLES: usize = 16;
+    let tables = bytes.map(|bytes| (bytes / front_allowance(total).max(1)).max(FEWEST_TABLES));
+    fanout(total, tables.map(|tables| tables as u64))
+}
+
 /// The size of page at which `budget` gives each partition four to eight.
 ///
 /// Larger pages would be spilled half empty, and smaller ones cost more to change and to write.
@@ -265,15 +293,26 @@ pub struct Resident {
     pub room: usize,
 }
 
-/// Whether to go on merging pages, now that `before` bytes of them have come to `after`.
+/// Some pages that were merged.
+#[derive(Clone, Copy, Debug)]
+pub struct Merged {
+    /// The bytes that they had, and now have.
+    pub before: usize,
+    pub after: usize,
+    /// The least that any map would take for their groups.
+    pub least: usize,
+}
+
+/// Whether to go on merging pages, of which these are a `sample`.
 ///
 /// Merging must about halve them to be worth its time. But a write to disk is put off for a far
 /// smaller gain, as long as the groups take at most half the memory.
-pub fn merging_pays(before: usize, after: usize, pages: Resident, total: usize) -> bool {
-    let ratio = after as f64 / before.max(1) as f64;
+pub fn merging_pays(sample: Merged, pages: Resident, total: usize) -> bool {
+    let [ratio, least] =
+        [sample.after, sample.least].map(|bytes| bytes as f64 / sample.before.max(1) as f64);
+    let groups_fit = ratio.max(least) * pages.bytes as f64 <= (total / 2) as f64;
     let about_to_spill = pages.room < pages.bytes / 2;
-    ratio <= 0.5
-        || (about_to_spill && ratio <= 0.9375 && ratio * pages.bytes as f64 <= (total / 2) as f64)
+    ratio <= 0.5 || (about_to_spill && ratio <= 0.9375 && groups_fit)
 }
 
 /// How many more bytes may go to the pages before the next try at merging them.

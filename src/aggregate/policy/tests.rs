@@ -108,6 +108,23 @@ fn rows_skip_a_table_that_saved_less_than_a_third_of_their_bytes() {
 }
 
 #[test]
+fn a_table_is_closed_if_it_has_the_keys_of_a_third_of_the_rows() {
+    assert!(closes(100, 300));
+    assert!(!closes(100, 301));
+    let largest = 2 * MIB;
+    assert_eq!(grow_to_close(FULL, largest), Some(Growth { allowance: largest, expected: 80_000 }));
+    assert_eq!(grow_to_close(FullTable { keys: Some(200_000), ..FULL }, largest), None);
+    assert_eq!(grow_to_close(FullTable { keys: None, ..FULL }, largest), None);
+    assert_eq!(grow_to_close(FULL, MIB), None);
+}
+
+#[test]
+fn the_first_level_has_fewer_partitions_if_the_groups_are_known_to_be_few() {
+    let bytes = [Some(MIB), Some(12 * MIB), Some(1 << 30), None];
+    assert_eq!(bytes.map(|bytes| first_fanout(4 * MIB, bytes)), [64, 128, 256, 256]);
+}
+
+#[test]
 fn a_partial_operator_passes_rows_on_if_grouping_removed_under_a_fifth() {
     assert_eq!(pass_on(1000, 800), 0);
     assert_eq!(pass_on(1000, 801), 801 * 32);
@@ -142,12 +159,16 @@ fn memory_is_set_aside_for_merging_unless_there_is_too_little() {
 
 #[test]
 fn merging_must_halve_the_pages_unless_less_would_keep_them_off_the_disk() {
-    let pays = |after, bytes, room| merging_pays(100, after, Resident { bytes, room }, 16 * MIB);
+    let sample = |after| Merged { before: 100, after, least: 0 };
+    let pays = |after, bytes, room| merging_pays(sample(after), Resident { bytes, room }, 16 * MIB);
     assert!(pays(50, 2 * MIB, 10 * MIB));
     assert!(!pays(51, 2 * MIB, 10 * MIB));
     assert!(pays(75, 10 * MIB, 2 * MIB));
     assert!(!pays(85, 10 * MIB, 2 * MIB), "the groups take over half the memory");
     assert!(!pays(95, 4 * MIB, MIB), "next to nothing is gained");
+    let (packed, pages) =
+        (Merged { least: 85, ..sample(75) }, Resident { bytes: 10 * MIB, room: 0 });
+    assert!(!merging_pays(packed, pages, 16 * MIB), "only their records take less than half");
 }
 
 #[test]

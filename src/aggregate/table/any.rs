@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use super::{Full, KeyHasher, Memory, Room, Table};
+use super::{Full, KeyHasher, Memory, Room, Table, Traits};
 use crate::{
     OutOfMemory,
     aggregate::{
@@ -48,7 +48,7 @@ impl<T: Table> Tables<T> {
 
 /// The methods of [`Table`], with the spec supplied.
 pub trait AnyTables {
-    fn can_pass(&self) -> bool;
+    fn traits(&self) -> Traits;
     fn get(&self, role: Role) -> Option<&dyn Room>;
     fn get_mut(&mut self, role: Role) -> Option<&mut dyn Room>;
     fn open(&mut self, role: Role, memory: &Memory, hasher: &KeyHasher) -> Result<(), OutOfMemory>;
@@ -62,8 +62,8 @@ pub trait AnyTables {
 }
 
 impl<T: Table> AnyTables for Tables<T> {
-    fn can_pass(&self) -> bool {
-        T::can_pass(&self.spec)
+    fn traits(&self) -> Traits {
+        T::traits(&self.spec)
     }
 
     fn get(&self, role: Role) -> Option<&dyn Room> {

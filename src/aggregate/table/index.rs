@@ -239,6 +239,14 @@ impl<C: KeyCodec, S, A: Allocator> Finder<'_, C, S, A> {
         u32::MAX
     }
 
+    /// The group in the first slot for `hash`, or else no group's number. In a sparse table that is
+    /// nearly always the group of a key that has one.
+    #[inline(always)]
+    pub fn first_guess(&self, hash: u64) -> u32 {
+        let mask = self.slots.len().wrapping_sub(1);
+        self.slots.get(hash as usize & mask).map_or(0, |&slot| slot & mask as u32).wrapping_sub(1)
+    }
+
     /// The group of `key`, or else the free slot where it belongs.
     #[inline(always)]
     pub fn find(&self, key: C::Probe<'_>, hash: u64) -> Result<usize, Vacancy> {
@@ -252,7 +260,6 @@ impl<C: KeyCodec, S, A: Allocator> Finder<'_, C, S, A> {
             if self.has_key(group, key) {
                 return Ok(group);
             }
-            std::hint::cold_path();
             probe = probe.wrapping_add(1);
         }
         Err(Vacancy { hash, distance: probe.wrapping_sub(home) })

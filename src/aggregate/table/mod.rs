@@ -30,8 +30,7 @@ pub(super) trait Table: Room + Sized {
     /// Makes a table with room for no groups.
     fn new(spec: &Self::Spec, memory: &Memory, hasher: KeyHasher) -> Result<Self, OutOfMemory>;
 
-    /// Whether a row can go to partitions for less than a saved state costs.
-    fn can_pass(spec: &Self::Spec) -> bool;
+    fn traits(spec: &Self::Spec) -> Traits;
 
     /// Merges records until none is left. Those that are merged are taken out of `records`.
     fn merge(&mut self, spec: &Self::Spec, records: &mut Records<'_>) -> Result<(), Full>;
@@ -49,6 +48,17 @@ pub(super) trait Table: Room + Sized {
 
     /// Removes every group, if the table is worth using again, and returns whether it is.
     fn recycle(&mut self, spec: &Self::Spec) -> bool;
+}
+
+/// What the engine's decisions need to know of a kind of table.
+#[derive(Clone, Copy)]
+pub(super) struct Traits {
+    /// Whether a row can go to partitions for less than a saved state costs.
+    pub(super) can_pass: bool,
+    /// Whether rows can also pass a table that has groups, which then takes those of its own keys.
+    pub(super) can_close: bool,
+    /// No map could hold a group in fewer bytes, though its record may be shorter.
+    pub(super) least_group_size: usize,
 }
 
 /// What a table has, and has room for.
@@ -106,8 +116,9 @@ pub(super) trait Source<T: Table> {
     /// Adds to `table` until none is left.
     fn add(&mut self, spec: &T::Spec, table: &mut T) -> Result<(), Full>;
 
-    /// Writes up to `most` straight to partitions, and returns how many. `table` is empty, and may
-    /// be used on the way.
+    /// Writes up to `most` straight to partitions, and returns how many. `table` may be used on the
+    /// way. It is empty unless it [`can_close`](Traits::can_close), and any row whose key it has
+    /// must go to it.
     fn pass(
         &mut self,
         spec: &T::Spec,

@@ -12,7 +12,7 @@ use super::{
 ///
 /// A batch belongs to the caller. Its vectors come from the global allocator, so that Arrow can
 /// take them over, and are not charged to the operator.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct Batch {
     pub(in super::super) columns: Vec<Array>,
     pub(in super::super) len: usize,
@@ -31,7 +31,7 @@ impl Batch {
         self.len == 0
     }
 
-    /// Its arrays. A batch with no rows has none.
+    /// Its arrays, which it has even if it has no rows.
     #[must_use]
     pub fn columns(&self) -> &[Array] {
         &self.columns
@@ -48,6 +48,9 @@ impl Batch {
 ///
 /// ```
 /// use memctx::aggregate::columns::{Array, Scalar, Values};
+///
+/// let names: Array = [Some("Oslo".as_bytes()), None].into_iter().collect();
+/// assert_eq!([names.get(0), names.get(1)], [Scalar::Bytes(b"Oslo"), Scalar::Null]);
 ///
 /// let array: Array = [Some(7i64), None].into_iter().collect();
 /// assert_eq!(array.get(1), Scalar::Null);
@@ -205,5 +208,18 @@ impl<T: Native> From<Vec<T>> for Array {
 impl<T: Native> FromIterator<Option<T>> for Array {
     fn from_iter<I: IntoIterator<Item = Option<T>>>(numbers: I) -> Self {
         Self::of_numbers(Vec::from_iter(numbers).into_iter())
+    }
+}
+
+impl<'a> FromIterator<Option<&'a [u8]>> for Array {
+    fn from_iter<I: IntoIterator<Item = Option<&'a [u8]>>>(strings: I) -> Self {
+        let (mut offsets, mut data, mut present) = (vec![0], Vec::new(), Vec::new());
+        for string in strings {
+            data.extend_from_slice(string.unwrap_or_default());
+            offsets.push(data.len() as i64);
+            present.push(string.is_some());
+        }
+        let validity = present.contains(&false).then(|| Bits::pack(present.into_iter()));
+        Self::new(Values::Bytes { offsets, data }, validity)
     }
 }

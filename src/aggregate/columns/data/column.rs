@@ -387,6 +387,20 @@ impl<'a> Column<'a> {
         (len > 0).then_some((data, start as usize, len as usize))
     }
 
+    /// Where its values start and how many bytes they take, if they lie together. This is only for
+    /// prefetching, and so is safe for rows that have not been checked.
+    pub(in super::super) fn memory(&self) -> (*const u8, usize) {
+        match self.data {
+            Data::Numbers(numbers) | Data::Dictionary(numbers, _) => numbers.memory(),
+            Data::Bytes(offsets, data) if self.len > 0 => {
+                let (start, end) = (offsets.range(0).start, offsets.range(self.len - 1).end);
+                (data.as_ptr().wrapping_add(start), end.saturating_sub(start))
+            }
+            Data::Views(views, _) => (views.as_ptr().cast(), size_of_val(views)),
+            _ => (std::ptr::null(), 0),
+        }
+    }
+
     /// The bytes of all its strings, if it has strings.
     pub(in super::super) fn string_bytes(&self) -> usize {
         let mut bytes = 0;

@@ -136,6 +136,13 @@ macro_rules! numbers {
                 }
             }
 
+            /// Where the values start, and how many bytes they take.
+            pub fn memory(self) -> (*const u8, usize) {
+                match self {
+                    $(Self::$variant(values) => (values.as_ptr().cast(), size_of_val(values)),)*
+                }
+            }
+
             #[inline]
             pub fn slice(self, rows: Range<usize>) -> Self {
                 match self {

@@ -49,7 +49,7 @@ impl Encoder {
         types: &[Type],
         room: &'k mut Option<[ShortKey; BATCH]>,
         rows: usize,
-    ) -> Option<&'k [ShortKey]> {
+    ) -> Option<&'k mut [ShortKey]> {
         if self.batches_until_packing > 0 {
             self.batches_until_packing -= 1;
             return None;

@@ -170,10 +170,11 @@ impl Source<ColumnTable> for Input<'_, '_> {
     ) -> Result<usize, Full> {
         let start = self.left.rows.start;
         if plan.has_only_words() {
-            let ColumnTable { keys, states, .. } = table;
+            let ColumnTable { keys, states, tally } = table;
             let mut batch = self.left.clone();
             batch.rows.end = start + batch.rows.len().min(most);
-            let passed = with_keys!(keys, keys => states.pass_words(plan, keys, batch, out))?;
+            let passed =
+                with_keys!(keys, keys => states.pass_words(plan, keys, batch, tally, out))?;
             self.left.rows.start += passed;
             return Ok(passed);
         }

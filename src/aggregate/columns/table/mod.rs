@@ -9,6 +9,7 @@ mod keys;
 mod lists;
 mod picks;
 mod records;
+mod resolve;
 mod ropes;
 mod short_keys;
 mod store;
@@ -35,7 +36,8 @@ use crate::{
         Error,
         codec::Bytes,
         partitions::{Records, Writer},
-        table::{Full, KeyHasher, Memory, Packed, Room, Table, Tally, filled},
+        policy::BATCH,
+        table::{Full, KeyHasher, Memory, Packed, Room, Table, Tally, Traits, filled},
     },
 };
 
@@ -79,12 +81,23 @@ struct States {
     packed: Vec<u8, Shared>,
 }
 
+fn passing_rows(capacity: usize) -> usize {
+    (capacity / 32).min(BATCH)
+}
+
 impl States {
     /// Adds empty built-in states, within the capacity, until there are `groups`.
     #[inline]
     fn grow(&mut self, groups: usize) {
         self.words.resize((groups + 1) * self.width, 0);
         self.stores.iter_mut().for_each(|store| store.grow(groups));
+    }
+
+    /// Makes room for rows of `width` words: one for each of `capacity` groups, the one that belongs
+    /// to none, and some for rows that pass a full table.
+    fn reserve_words(&mut self, capacity: usize, width: usize) -> Result<(), OutOfMemory> {
+        let rows = capacity + 1 + passing_rows(capacity);
+        Ok(self.words.try_reserve_exact(rows.saturating_mul(width) - self.words.len())?)
     }
 
     fn is_narrow(&self, plan: &Plan) -> bool {
@@ -96,7 +109,7 @@ impl States {
     fn widen(&mut self, plan: &Plan) -> Result<(), OutOfMemory> {
         let (narrow, full) = (self.width, plan.layout.full_width());
         plan.was_widened.store(true, Relaxed);
-        self.words.try_reserve_exact((self.capacity + 1) * full - self.words.len())?;
+        self.reserve_words(self.capacity, full)?;
         let rows = self.words.len() / narrow;
         self.words.resize(rows * full, 0);
         for row in (0..rows).rev() {
@@ -197,9 +210,8 @@ impl Room for ColumnTable {
 
     /// The keys come last, since it is their capacity that lets groups in.
     fn reserve(&mut self, capacity: usize, spare: usize) -> Result<(), OutOfMemory> {
-        let States { words, width, stores, .. } = &mut self.states;
-        words.try_reserve_exact((capacity + 1).saturating_mul(*width) - words.len())?;
-        stores.iter_mut().try_for_each(|store| store.reserve_groups(capacity))?;
+        self.states.reserve_words(capacity, self.states.width)?;
+        self.states.stores.iter_mut().try_for_each(|store| store.reserve_groups(capacity))?;
         with_keys!(&mut self.keys, keys => keys.reserve(capacity, spare))?;
         self.states.capacity = capacity;
         Ok(())
@@ -229,9 +241,13 @@ impl Table for ColumnTable {
         Ok(Self { keys, states, tally: Tally::default() })
     }
 
-    /// A custom function's state for one row may be of any size.
-    fn can_pass(plan: &Arc<Plan>) -> bool {
-        plan.customs.is_empty()
+    fn traits(plan: &Arc<Plan>) -> Traits {
+        Traits {
+            // A custom function's state for one row may be of any size.
+            can_pass: plan.customs.is_empty(),
+            can_close: plan.has_only_words(),
+            least_group_size: plan.least_group_size,
+        }
     }
 
     fn merge(&mut self, plan: &Arc<Plan>, records: &mut Records<'_>) -> Result<(), Full> {

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use super::States;
+use super::{States, word_records::unpack_narrow};
 use crate::{
     Shared,
     aggregate::{
@@ -80,7 +80,7 @@ impl States {
 
     /// The tag of the rows of words that it saves.
     pub(super) fn tag(&self, plan: &Plan) -> Tag {
-        if self.width > plan.layout.narrow_width() { Tag::FullWords } else { Tag::NarrowWords }
+        Tag::of_words(self.width > plan.layout.narrow_width())
     }
 
     pub(super) fn merge<const W: usize>(
@@ -91,7 +91,7 @@ impl States {
         tally: &mut Tally,
     ) -> Result<(), Full> {
         let mut gathered =
-            Gathered { groups: [0; GATHERED], rows: 0, saved: SmallVec::new(), bytes: 0 };
+            Gathered { groups: [0; GATHERED], rows: 0, saved: SmallVec::new(), bytes: 0, grown: 0 };
         let (mut left, mut merged) = (*records, 0);
         let result = self.gather(plan, index, (&mut left, &mut merged), &mut gathered);
         *records = left;
@@ -125,13 +125,9 @@ impl States {
                         self.widen(plan)?;
                     }
                     let row = &mut self.unpacked[gathered.rows * self.width..][..self.width];
-                    let saved = match tag {
-                        Tag::NarrowWords => plan.layout.narrow_width(),
-                        _ => row.len(),
-                    };
-                    unpack(padded(piece), &mut row[..saved]);
-                    if saved < row.len() {
-                        row[saved..].fill(0);
+                    match tag {
+                        Tag::FullWords => unpack(padded(piece), row),
+                        _ => unpack_narrow(padded(piece), row, plan.layout.narrow_width()),
                     }
                     gathered.groups[gathered.rows % GATHERED] = group as u32;
                     gathered.rows += 1;
@@ -159,7 +155,10 @@ impl States {
         piece: &'r [u8],
         gathered: &mut Gathered<'r>,
     ) -> Result<(), Full> {
-        self.grow(groups);
+        if groups > gathered.grown {
+            self.grow(groups);
+            gathered.grown = groups;
+        }
         match tag {
             Tag::Store(at) => self.stores[at].merge(group, piece).map_err(Full::Outgrown)?,
             Tag::Distinct(at) => self.words[group * self.width + plan.distincts[at].at] += 1,
@@ -206,4 +205,6 @@ struct Gathered<'r> {
     /// What accumulators saved, and how many bytes that is.
     saved: SmallVec<[(usize, u32, &'r [u8]); GATHERED]>,
     bytes: usize,
+    /// How many groups are known to have states.
+    grown: usize,
 }

@@ -2,6 +2,7 @@
 
 use std::hint::select_unpredictable;
 
+use super::encoder::PaddedKey;
 use crate::{
     aggregate::{
         columns::{Column, Type, data::Mask},
@@ -17,11 +18,31 @@ const SHORT: usize = Packed::<2>::SHORT;
 /// A key in the words of a [`Packed`].
 pub(super) type ShortKey = [u8; 16];
 
-/// The form in which an index of two words looks up `key`.
+/// The form in which an index of `W` words looks up `key`.
 #[inline(always)]
-pub(super) fn probe<const W: usize>(key: &ShortKey) -> Packed<'static, W> {
-    debug_assert_eq!(W, 2);
-    Packed::from_words(std::array::from_fn(|at| u64::from_le_bytes(key.as_chunks().0[at % 2])))
+pub(super) fn probe<const W: usize>(key: &ShortKey) -> Packed<'_, W> {
+    let word = |at: usize| u64::from_le_bytes(key.as_chunks().0[at % 2]);
+    match W {
+        2 => Packed::from_words(std::array::from_fn(word)),
+        _ => Packed::new(&key[..key[SHORT].into()]),
+    }
+}
+
+#[inline(always)]
+pub(super) fn padded(key: &ShortKey) -> PaddedKey<'_> {
+    (key, usize::from(key[SHORT]) % 16)
+}
+
+/// Packs each of `keys` into `short`. False if one is too long.
+pub(super) fn from_padded(keys: &[PaddedKey<'_>], short: &mut [ShortKey]) -> bool {
+    for (&(bytes, len), short) in keys.iter().zip(short) {
+        if len > SHORT {
+            return false;
+        }
+        let [low, high] = Packed::<2>::prefix(bytes, len).words();
+        *short = (u128::from(high) << 64 | u128::from(low)).to_le_bytes();
+    }
+    true
 }
 
 /// The bits of the first `bytes` of a key, which are at most [`SHORT`].

@@ -55,6 +55,14 @@ pub(super) trait Store: Send {
 }
 
 impl Keeps {
+    /// The type of what a store gives out.
+    pub fn data_type(&self) -> Type {
+        match self {
+            Self::One(_) | Self::Joined(_) => Type::Bytes,
+            Self::All(item) | Self::Different(item) => Type::List(Box::new(item.clone())),
+        }
+    }
+
     pub(super) fn store(&self, context: &Shared, hasher: &KeyHasher) -> Box<dyn Store> {
         match self {
             Self::One(pick) => Box::new(Picks::new(*pick, context)),

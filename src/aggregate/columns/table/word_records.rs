@@ -5,7 +5,10 @@ use std::ops::Range;
 use super::{
     States,
     encoder::{PaddedKey, WRITTEN_KEYS},
-    keys::{Hints, KeyIndex, Keys, resolve_padded},
+    keys::{Hints, KeyIndex, Keys},
+    passing_rows,
+    resolve::{find_most, resolve_padded, resolve_short},
+    short_keys::{self, ShortKey},
 };
 use crate::{
     aggregate::{
@@ -27,15 +30,25 @@ use crate::{
 const SHORT_KEY: usize = 64;
 const SHORT_PIECE: usize = 62;
 
-/// The numbers of the rows of a batch, for rows that each are a group of their own.
-static OWN_GROUPS: [u32; BATCH] = {
-    let (mut groups, mut row) = ([0; BATCH], 0);
-    while row < BATCH {
-        groups[row] = row as u32;
-        row += 1;
-    }
-    groups
-};
+/// Evaluates an expression with `$WIDTH` as a constant that is `$width`, or zero for a wide row. The
+/// loops over a few words are then unrolled.
+macro_rules! with_width {
+    ($width:expr, $WIDTH:ident => $body:expr) => {
+        with_width!(@arms $width, $WIDTH, $body, 1 2 3 4)
+    };
+    (@arms $width:expr, $WIDTH:ident, $body:expr, $($few:literal)*) => {
+        match $width {
+            $($few => {
+                const $WIDTH: usize = $few;
+                $body
+            })*
+            _ => {
+                const $WIDTH: usize = 0;
+                $body
+            }
+        }
+    };
+}
 
 impl States {
     pub(super) fn save_words<const W: usize>(
@@ -53,49 +66,78 @@ impl States {
         }
     }
 
-    /// Writes each of the first rows of `batch` as a record, and returns how many. The table is
-    /// empty, and only its rows of words are used.
+    /// Takes the first rows of `batch`, and returns how many. Those whose keys are in the table go to
+    /// their groups. Each of the others gets a row of words after theirs, and is written as a record.
     pub(super) fn pass_words<const W: usize>(
         &mut self,
         plan: &Plan,
         Keys { index, encoder, .. }: &mut Keys<W>,
         mut batch: Slice<'_, '_>,
+        tally: &mut Tally,
         out: &mut Writer<'_>,
     ) -> Result<usize, Full> {
         if self.is_narrow(plan) && plan.layout.needs_full_width(&batch) {
             self.widen(plan)?;
         }
-        let rows = batch.rows.len().min(self.capacity);
-        if rows == 0 {
-            return Err(Full::Groups);
-        }
+        let kept = index.len();
+        let rows = batch.rows.len().min(self.capacity + passing_rows(self.capacity) - kept);
         batch.rows.end = batch.rows.start + rows;
-        self.words.clear();
-        self.grow(rows);
-        plan.layout.update(&mut self.words, self.width, &batch, &OWN_GROUPS[..rows], false)?;
-
         let (columns, types, mut room) = (batch.select(&plan.keys), &plan.key_types, None);
-        let packed = encoder.pack(&columns, types, &mut room, rows);
-        let (mut done, mut refusal) = (0, None);
-        while done < rows && refusal.is_none() {
-            let mut keys = [PaddedKey::default(); WRITTEN_KEYS];
-            let keys = match packed {
-                Some(packed) => {
-                    let pairs = keys.iter_mut().zip(&packed[done..]);
-                    let len = pairs.map(|(key, packed)| *key = (packed, packed[15].into())).count();
-                    Ok(&keys[..len])
+        let mut short = encoder.pack(&columns, types, &mut room, rows);
+
+        let groups = &mut [0; BATCH][..rows];
+        let passing = match &mut short {
+            _ if rows == 0 => return Err(Full::Groups),
+            _ if kept == 0 => groups.iter_mut().zip(0..).map(|(group, row)| *group = row).count(),
+            Some(keys) if W == 2 => keep_new_keys(index, keys, groups),
+            _ => return Err(Full::Groups),
+        };
+        self.grow(kept + passing);
+        plan.layout.update(&mut self.words, self.width, &batch, groups, false)?;
+        tally.rows += (rows - passing) as u64;
+
+        let mut written = Ok(rows);
+        if let Some(keys) = short {
+            self.write_short::<W>(plan, &index.hasher, &keys[..passing], kept, out);
+        } else {
+            let mut done = 0;
+            while done < rows && written.is_ok() {
+                let mut keys = [PaddedKey::default(); WRITTEN_KEYS];
+                match encoder.write(&columns, types, done..rows, &mut keys) {
+                    Ok(keys) => {
+                        self.write::<W>(plan, &index.hasher, keys, done, out);
+                        done += keys.len();
+                    }
+                    Err(refusal) => written = Err((done, refusal)),
                 }
-                None => encoder.write(&columns, types, done..rows, &mut keys),
-            };
-            let keys = keys.map_err(|error| refusal = Some(error)).unwrap_or_default();
-            self.write::<W>(plan, &index.hasher, keys, done, out);
-            done += keys.len();
+            }
         }
-        self.words.clear();
-        refusal.filter(|_| done == 0).map_or(Ok(done), |refusal| Err(refusal.into()))
+        self.words.truncate(kept * self.width);
+        self.grow(kept);
+        written.or_else(|(done, refusal)| if done > 0 { Ok(done) } else { Err(refusal.into()) })
     }
 
-    /// Writes up to [`WRITTEN_KEYS`], each with its row of words from the row `first` on.
+    /// Writes up to a [`BATCH`] of keys, each with its row of words from the row `first` on.
+    #[inline(never)]
+    fn write_short<const W: usize>(
+        &mut self,
+        plan: &Plan,
+        hasher: &KeyHasher,
+        keys: &[ShortKey],
+        first: usize,
+        out: &mut Writer<'_>,
+    ) {
+        let hashes = &mut [0; BATCH][..keys.len()];
+        for (hash, key) in hashes.iter_mut().zip(keys) {
+            *hash = hasher.hash::<Bytes<W>>(short_keys::probe(key));
+        }
+        let rows = (&self.words[first * self.width..], self.width, self.tag(plan).number());
+        with_width!(self.width, WIDTH => {
+            write_records::<_, WIDTH>(keys, short_keys::padded, hashes, rows, &mut self.packed, out);
+        });
+    }
+
+    /// As [`write_short`](Self::write_short), for up to [`WRITTEN_KEYS`] of any length.
     #[inline(never)]
     fn write<const W: usize>(
         &mut self,
@@ -109,8 +151,8 @@ impl States {
         for (hash, &(bytes, len)) in hashes.iter_mut().zip(keys) {
             *hash = hasher.hash::<Bytes<W>>(Packed::prefix(bytes, len));
         }
-        let (tag, words) = (self.tag(plan).number(), &self.words[first * self.width..]);
-        write_records(keys, &hashes, (words, self.width, tag), &mut self.packed, out);
+        let rows = (&self.words[first * self.width..], self.width, self.tag(plan).number());
+        write_records::<_, 0>(keys, |&key| key, &hashes, rows, &mut self.packed, out);
     }
 
     /// Merges records up to the first that is not short, or has not just a row of this table's width.
@@ -124,10 +166,16 @@ impl States {
         let (width, mut groups) = (self.width, [0; WRITTEN_KEYS]);
         let most = WRITTEN_KEYS.min(self.unpacked.len() / width.max(1));
         let mut keys = [PaddedKey::default(); WRITTEN_KEYS];
+        let mut short = [ShortKey::default(); WRITTEN_KEYS];
         while let (bytes, 0) = records.rest() {
-            let (count, rest) =
-                read_records(plan, bytes, &mut keys[..most], (&mut self.unpacked, width));
-            let result = resolve_padded(index, Hints::default(), &keys[..count], &mut groups);
+            let (count, rest) = with_width!(width, WIDTH => {
+                read_records::<WIDTH>(plan, bytes, &mut keys[..most], &mut self.unpacked, width)
+            });
+            let (keys, hints) = (&keys[..count], Hints::default());
+            let result = match W == 2 && short_keys::from_padded(keys, &mut short) {
+                true => resolve_short(index, hints, &short[..count], &mut groups),
+                false => resolve_padded(index, hints, keys, &mut groups),
+            };
             let taken = result.as_ref().map_or_else(|&(taken, _)| taken, |()| count);
             self.grow(index.len());
             plan.layout.merge(&mut self.words, width, &groups[..taken], &self.unpacked)?;
@@ -146,9 +194,31 @@ impl States {
     }
 }
 
+/// Gives each key its group if it has one, and else the next number after all the groups. Moves the
+/// keys of the latter to the front, and returns how many they are.
+fn keep_new_keys<const W: usize>(
+    index: &KeyIndex<W>,
+    keys: &mut [ShortKey],
+    groups: &mut [u32],
+) -> usize {
+    let mut new = 0;
+    for row in find_most(index, keys, groups, &mut [0; BATCH]).iter().map(|&row| usize::from(row)) {
+        let key = short_keys::probe(&keys[row]);
+        let found = index.finder().find(key, index.hasher.hash::<Bytes<W>>(key));
+        groups[row] = found.unwrap_or_else(|_| {
+            keys[new] = keys[row];
+            new += 1;
+            index.len() + new - 1
+        }) as u32;
+    }
+    new
+}
+
 /// Writes each key with a row of `width` words, in a piece that has `tag`. `packed` has room for one.
-fn write_records(
-    keys: &[PaddedKey<'_>],
+#[inline(never)]
+fn write_records<'k, K, const WIDTH: usize>(
+    keys: &'k [K],
+    padded: impl Fn(&'k K) -> PaddedKey<'k>,
     hashes: &[u64],
     (words, width, tag): (&[u64], usize, usize),
     packed: &mut [u8],
@@ -166,13 +236,14 @@ fn write_records(
         out.write(<Bytes>::framed(key), hash, |out| out.put((Varint(piece.0), &to[..len])));
     }
 
-    let longest_key = (packed_size(width) < SHORT_PIECE).then_some(SHORT_KEY);
     with_wide_instructions(
         #[inline(always)]
         || {
-            for (row, (&(bytes, len), &hash)) in keys.iter().zip(hashes).enumerate() {
-                let words = &words[row * width..][..width];
-                let is_built = Some(len) <= longest_key
+            let width = if WIDTH > 0 { WIDTH } else { width };
+            for (row, (key, &hash)) in keys.iter().zip(hashes).enumerate() {
+                let ((bytes, len), words) = (padded(key), &words[row * width..][..width]);
+                let is_built = len <= SHORT_KEY
+                    && packed_size(width) < SHORT_PIECE
                     && out.try_build::<{ 2 + SHORT_KEY + SHORT_PIECE }>(
                         hash,
                         #[inline(always)]
@@ -200,27 +271,35 @@ fn write_records(
 /// Takes records from the front of `bytes`, into `keys` and into rows of `width` words. Returns how
 /// many, and the bytes after them.
 #[inline(never)]
-fn read_records<'r>(
+fn read_records<'r, const WIDTH: usize>(
     plan: &Plan,
     mut bytes: &'r [u8],
     keys: &mut [PaddedKey<'r>],
-    (rows, width): (&mut [u64], usize),
+    rows: &mut [u64],
+    width: usize,
 ) -> (usize, &'r [u8]) {
-    let narrow = plan.layout.narrow_width();
-    if narrow < width {
-        rows[..keys.len() * width].fill(0);
-    }
+    let (width, narrow) = (if WIDTH > 0 { WIDTH } else { width }, plan.layout.narrow_width());
+    let own_tag = Tag::of_words(narrow < width).number() as u8;
     for (count, key) in keys.iter_mut().enumerate() {
-        let Some((len, [tag, packed @ ..], rest)) = split_short(bytes) else {
+        let Some((len, &[tag, ref packed @ ..], rest)) = split_short(bytes) else {
             return (count, bytes);
         };
-        let saved = match Tag::of((*tag).into()) {
-            Tag::NarrowWords => narrow,
-            Tag::FullWords if narrow < width => width,
-            _ => return (count, bytes),
-        };
-        unpack(packed, &mut rows[count * width..][..saved]);
+        let row = &mut rows[count * width..][..width];
+        if tag == own_tag {
+            unpack(packed, row);
+        } else if tag == Tag::NarrowWords.number() as u8 {
+            unpack_narrow(packed, row, narrow);
+        } else {
+            return (count, bytes);
+        }
         (*key, bytes) = ((&bytes[1..], len), rest);
     }
     (keys.len(), bytes)
+}
+
+/// Unpacks a row of `narrow` words into one of the full width.
+#[inline(never)]
+pub(super) fn unpack_narrow(packed: &[u8], row: &mut [u64], narrow: usize) {
+    row.fill(0);
+    unpack(packed, &mut row[..narrow]);
 }

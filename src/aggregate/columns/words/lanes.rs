@@ -7,7 +7,7 @@ use super::{
     CHUNK, Selection, Slice,
     kernels::{self, Overflow, Targets},
 };
-use crate::aggregate::columns::query::Pick;
+use crate::{aggregate::columns::query::Pick, hint::prefetch};
 
 /// The most lanes of each kind in one loop, which keeps their places in registers.
 const MOST_SUMS: usize = 3;
@@ -73,7 +73,8 @@ impl Lanes {
         }
     }
 
-    /// Adds up to a [`CHUNK`] of rows to the rows of `words` that `targets` gives them.
+    /// Adds up to a [`CHUNK`] of rows to the rows of `words` that `targets` gives them, and
+    /// prefetches one of `soon` with each.
     pub(super) fn update(
         &self,
         words: &mut [u64],
@@ -81,6 +82,7 @@ impl Lanes {
         batch: &Slice<'_, '_>,
         targets: Targets<'_>,
         Inputs(inputs): &mut Inputs,
+        mut soon: &[*const u8],
     ) -> Result<(), Overflow> {
         let rows = targets.groups.len();
         if !targets.run_ends.is_empty() {
@@ -105,14 +107,17 @@ impl Lanes {
                 places[number] = lane.at;
                 checked |= u8::from(lane.kind == Kind::CheckedSum) << number;
             }
-            if update(words, width, targets.groups, places, inputs) & checked != 0 {
+            let soon = std::mem::take(&mut soon);
+            if update(words, width, targets.groups, places, inputs, soon) & checked != 0 {
                 return Err(Overflow);
             }
         }
     }
 }
 
-type Loop = fn(&mut [u64], usize, &[u32], [usize; MOST_LANES], &[[u64; CHUNK]; MOST_LANES]) -> u8;
+type Loop = fn(&mut [u64], usize, &[u32], Places, &[[u64; CHUNK]; MOST_LANES], &[*const u8]) -> u8;
+/// The word of each lane of a loop.
+type Places = [usize; MOST_LANES];
 
 /// The loop for so many sums, floats and ranks.
 fn loop_for(lanes: [usize; 3]) -> Option<Loop> {
@@ -135,13 +140,17 @@ fn update<const SUMS: usize, const FLOATS: usize, const RANKS: usize>(
     words: &mut [u64],
     width: usize,
     groups: &[u32],
-    places: [usize; MOST_LANES],
+    places: Places,
     inputs: &[[u64; CHUNK]; MOST_LANES],
+    soon: &[*const u8],
 ) -> u8 {
     // Checked here, these need no check for each row.
     assert!(groups.len() <= CHUNK && places.iter().all(|&place| place < width));
     let (mut wrapped, last_start) = (0, words.len().checked_sub(width).expect("there is a row"));
     for (row, &group) in groups.iter().enumerate() {
+        if let Some(&address) = soon.get(row) {
+            prefetch(address);
+        }
         let start = group as usize * width;
         assert!(start <= last_start);
         let states = &mut words[start..][..width];

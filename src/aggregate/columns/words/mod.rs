@@ -2,6 +2,7 @@
 
 mod kernels;
 mod lanes;
+mod lookahead;
 mod packing;
 pub(super) mod readers;
 
@@ -14,8 +15,10 @@ pub(super) use self::{
 use self::{
     kernels::{Fold, Merge, Overflow, Targets},
     lanes::{Inputs, Kind, Lane, Lanes},
+    lookahead::Lookahead,
 };
 use super::{Column, Type, data::Mask};
+use crate::aggregate::policy::UNCACHED_GROUPS;
 
 /// How many rows change their states together. Their inputs then stay in the level 1 cache.
 const CHUNK: usize = 256;
@@ -161,11 +164,17 @@ impl Layout {
                 .for_each_left_out(|row| words[groups[row] as usize * width + last] += 1);
         }
         let (mut inputs, mut run_ends) = (Inputs::new(), [0; CHUNK / LONG_RUN]);
+        let (mut lookahead, all) = (Lookahead::new(), groups);
         for (groups, first) in groups.chunks(CHUNK).zip(batch.rows.clone().step_by(CHUNK)) {
             let chunk = Slice { columns: batch.columns, rows: first..first + groups.len() };
             let run_ends = if has_runs { find_runs(groups, &mut run_ends) } else { &[] };
             let targets = Targets { groups, run_ends };
-            self.lanes.update(words, width, &chunk, targets, &mut inputs)?;
+            let soon = match words.len() / width.max(1) >= UNCACHED_GROUPS {
+                _ if has_runs => &[],
+                true => lookahead.states(words, width, &all[first - batch.rows.start..]),
+                false => lookahead.input(&chunk),
+            };
+            self.lanes.update(words, width, &chunk, targets, &mut inputs, soon)?;
             for &(selection, at, fold) in &self.folds {
                 let (column, mask) = (selection.column.expect("it reads"), selection.mask(&chunk));
                 if !mask.any() {

@@ -90,10 +90,14 @@ impl Ingest<dyn AnyTables + '_> {
     /// Opens the table if need be, and chooses the way. Records can always skip the table.
     fn way(&mut self, store: &mut Store, for_records: bool) -> Result<Way, Error> {
         debug_assert!(!self.is_flushing());
+        if for_records && self.bypass.closed_at.is_some() {
+            // Records are not looked up on their way past, and must not overtake the groups.
+            self.flush(store)?;
+        }
         if self.tables.get(Main).is_none() {
             self.open_table(store)?;
         }
-        if self.bypass.left == 0 || !(for_records || self.tables.can_pass()) {
+        if self.bypass.left == 0 || !(for_records || self.tables.traits().can_pass) {
             self.bypass = Bypass::default();
             return Ok(Way::Table(self.rows()));
         }
@@ -131,6 +135,7 @@ impl Ingest<dyn AnyTables + '_> {
         let rows = match result {
             Ok(rows) => rows,
             Err(Full::Failed(error)) => return Err(*error),
+            Err(_) if self.bypass.closed_at.is_some() => return self.start_whole_flush(store),
             Err(full) => {
                 if !matches!(full, Full::Groups) || !matches!(self.enlarge(), Ok(true)) {
                     self.bypass = Bypass::default();
@@ -141,7 +146,12 @@ impl Ingest<dyn AnyTables + '_> {
         self.bypass.passed.rows += rows as u64;
         self.bypass.passed.bytes += bytes;
         self.bypass.left -= rows;
-        if self.bypass.left == 0 {
+        if let (0, Some(closed_at)) = (self.bypass.left, self.bypass.closed_at) {
+            if !policy::closes(self.rows() - closed_at, self.bypass.passed.rows) {
+                return self.start_whole_flush(store);
+            }
+            self.close();
+        } else if self.bypass.left == 0 {
             match self.bypass.merged.take() {
                 Some(merged) => self.bypass.left = policy::bypass(merged, self.bypass.passed),
                 None => self.plan_front(store),

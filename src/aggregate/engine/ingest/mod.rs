@@ -1,7 +1,8 @@
 //! Rows or records in. It ends as a table that has every group, or as partitions.
 //!
 //! They go to a table, which grows as far as [`sizing`] lets it. When it is full, its groups are
-//! flushed to partitions, and if that saved little, the following rows skip it for a while.
+//! flushed to partitions, and if that saved little, the following rows skip it for a while. A full
+//! table that has a good share of the keys is kept instead, and only the other keys skip it.
 
 mod feed;
 mod sizing;
@@ -44,13 +45,16 @@ struct Flush {
     written: Yield,
 }
 
-/// Rows that go straight to the partitions. The table is empty meanwhile.
+/// Rows that go straight to the partitions. The table is empty meanwhile, or else *closed*: it is
+/// full, and still takes the rows of the keys that it has.
 #[derive(Default)]
 struct Bypass {
     left: usize,
     /// What the last table made of its rows, until a sample of rows has been compared with it.
     merged: Option<Yield>,
     passed: Yield,
+    /// How many rows the table had taken at the start, if it is closed.
+    closed_at: Option<u64>,
 }
 
 impl<T> Ingest<T> {
@@ -142,11 +146,24 @@ impl Ingest<dyn AnyTables + '_> {
         Ok(())
     }
 
+    /// Closes the table for a while.
+    fn close(&mut self) {
+        let (left, closed_at) = (policy::CLOSED_ROWS, Some(self.rows()));
+        self.bypass = Bypass { left, closed_at, ..Bypass::default() };
+    }
+
     /// Starts to move `groups` of the table to the partitions, and to forget the others.
     pub fn start_flush(&mut self, store: &mut Store, groups: Remaining) -> Result<(), Error> {
         self.measure();
+        self.bypass.closed_at = None;
         if self.out.is_none() && !groups.is_empty() {
-            let fanout = policy::fanout(store.budget.total(), self.tables_needed);
+            let keys = self.tables.get_mut(Main).and_then(|table| table.tally().keys());
+            let (total, bytes) =
+                (store.budget.total(), keys.map(|keys| keys.saturating_mul(self.group_size)));
+            let fanout = match self.depth {
+                0 => policy::first_fanout(total, bytes),
+                _ => policy::fanout(total, self.tables_needed),
+            };
             self.start_partitions(store, fanout)?;
             store.overflowed_groups = self.groups();
         }
@@ -154,6 +171,10 @@ impl Ingest<dyn AnyTables + '_> {
         let rows = self.rows();
         self.flush = Some(Flush { left: groups, written: Yield { rows, bytes: 0 } });
         Ok(())
+    }
+
+    fn start_whole_flush(&mut self, store: &mut Store) -> Result<(), Error> {
+        self.start_flush(store, Remaining::new(self.groups(), 0))
     }
 
     /// Does a step of the flush. The last one empties the table.
@@ -182,7 +203,7 @@ impl Ingest<dyn AnyTables + '_> {
         self.plan_front(store);
         if self.out.is_some() {
             let (left, merged) = (policy::SAMPLE_ROWS, Some(merged));
-            self.bypass = Bypass { left, merged, passed: Yield::default() };
+            self.bypass = Bypass { left, merged, ..Bypass::default() };
             // Columns go through the empty table on their way, a batch at a time.
             self.growth.expected = self.growth.expected.max(policy::BATCH);
         }
@@ -199,7 +220,7 @@ impl Ingest<dyn AnyTables + '_> {
     /// Moves all of the table to the partitions, and releases it.
     pub fn flush(&mut self, store: &mut Store) -> Result<(), Error> {
         if !self.is_flushing() && self.groups() > 0 {
-            self.start_flush(store, Remaining::new(self.groups(), 0))?;
+            self.start_whole_flush(store)?;
         }
         self.complete_flush(store)?;
         self.tables.close(Main);

@@ -5,7 +5,8 @@ use crate::{
     OutOfMemory,
     aggregate::{
         Error,
-        engine::{Remaining, Store},
+        engine::Store,
+        partitions::Partitions,
         policy::{self, FullTable, Growth, Outflow},
         table::{AnyTables, Full, Memory, Role::Main, Room},
     },
@@ -76,7 +77,7 @@ impl Ingest<dyn AnyTables + '_> {
 
     fn largest_table(&self, store: &Store) -> usize {
         let (total, outflow) = (store.budget.total(), self.outflow(store));
-        policy::largest_table(total, outflow, self.overflowed, self.tables.can_pass())
+        policy::largest_table(total, outflow, self.overflowed, self.tables.traits().can_pass)
     }
 
     /// Goes back to a table for all rows, if it can hold the `keys` that the pages proved to have.
@@ -138,12 +139,11 @@ impl Ingest<dyn AnyTables + '_> {
     /// Does what it takes for the next row to be accepted, or to be refused for good.
     #[cold]
     pub(super) fn make_room(&mut self, store: &mut Store, full: Full) -> Result<(), Error> {
-        let all = Remaining::new(self.groups(), 0);
         let (refusal, state_grew) = match full {
             Full::Failed(error) => return Err(*error),
-            Full::Crowded => return self.start_flush(store, all),
+            Full::Crowded => return self.start_whole_flush(store),
             Full::Groups if self.groups() >= policy::MAX_GROUPS => {
-                return self.start_flush(store, all);
+                return self.start_whole_flush(store);
             }
             Full::Groups => match self.enlarge() {
                 Ok(true) => return Ok(()),
@@ -180,7 +180,19 @@ impl Ingest<dyn AnyTables + '_> {
             }
             _ => self.stuck = tally.rows == 0,
         }
-        self.start_flush(store, all)
+        let groups = self.groups() as u64;
+        if self.may_close() && tally.keys().is_some_and(|keys| policy::closes(groups, keys as u64))
+        {
+            self.close();
+            return Ok(());
+        }
+        self.start_whole_flush(store)
+    }
+
+    /// Until the first spill, a table must leave room for its own flush and is not worth keeping.
+    fn may_close(&self) -> bool {
+        let has_spilled = self.out.as_ref().is_some_and(Partitions::has_spilled);
+        self.depth == 0 && has_spilled && self.tables.traits().can_close
     }
 
     /// The allowance of a table that takes the caller's rows, if it should be larger.
@@ -188,10 +200,11 @@ impl Ingest<dyn AnyTables + '_> {
         let (largest, total) = (self.largest_table(store), store.budget.total());
         let (groups, group_size, allowance) =
             (self.groups(), self.group_size, self.growth.allowance);
-        let can_pass = self.tables.can_pass();
+        let can_pass = self.tables.traits().can_pass;
         let table = FullTable { groups, group_size, allowance, keys, state_grew, can_pass };
         self.overflowed |= allowance >= largest;
-        policy::grow(table, largest).or_else(|| {
+        let to_close = policy::grow_to_close(table, largest).filter(|_| self.may_close());
+        policy::grow(table, largest).or(to_close).or_else(|| {
             let tries = policy::tries_large_table(store.disk.bytes_written, total, self.tries);
             self.tries += u32::from(tries);
             (tries && allowance < largest).then_some(Growth { allowance: largest, expected: 0 })

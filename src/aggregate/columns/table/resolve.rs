@@ -1,0 +1,128 @@
+//! The loops that find the groups of encoded keys in the index.
+//!
+//! Most keys of a batch already have a group. So a first pass only reads the index and verifies a
+//! guess for each key, with its state in registers and its cache misses overlapped. A second pass
+//! takes the few that are left in turn, and adds those that are new.
+
+use super::{
+    encoder::{PaddedKey, WRITTEN_KEYS},
+    keys::{Hints, KeyIndex, Taken},
+    short_keys::{self, ShortKey},
+};
+use crate::{
+    aggregate::{
+        codec::Bytes,
+        policy::{BATCH, UNCACHED_GROUPS},
+        table::Packed,
+    },
+    hint::with_wide_instructions,
+};
+
+/// Finds or adds the group of each of up to a [`BATCH`] of keys.
+pub(super) fn resolve_short<const W: usize>(
+    index: &mut KeyIndex<W>,
+    hints: Hints,
+    keys: &[ShortKey],
+    groups: &mut [u32],
+) -> Taken {
+    if hints.append || hints.has_runs {
+        return resolve_in_turn(index, hints.append, keys, short_keys::probe, groups);
+    }
+    for &row in find_most(index, keys, groups, &mut [0; BATCH]) {
+        let (row, key) = (usize::from(row), short_keys::probe(&keys[usize::from(row)]));
+        let group = index.group(key, index.hasher.hash::<Bytes<W>>(key), || Ok(()));
+        groups[row] = group.map_err(|full| (row, full))? as u32;
+    }
+    Ok(())
+}
+
+/// Fills in the groups of nearly all the keys that have one, and returns the rows of the others.
+#[inline(never)]
+pub(super) fn find_most<'r, const W: usize>(
+    index: &KeyIndex<W>,
+    keys: &[ShortKey],
+    groups: &mut [u32],
+    rest: &'r mut [u16; BATCH],
+) -> &'r [u16] {
+    let (finder, hasher, groups) =
+        (index.finder(), index.hasher.clone(), &mut groups[..keys.len()]);
+    let hash = |key| hasher.hash::<Bytes<W>>(short_keys::probe(key));
+    if index.len() >= UNCACHED_GROUPS {
+        let hashes = &mut [0; BATCH][..keys.len()];
+        for (slot, key) in hashes.iter_mut().zip(keys) {
+            *slot = hash(key);
+            finder.prefetch_slot(*slot);
+        }
+        groups.iter_mut().zip(hashes).for_each(|(group, hash)| *group = finder.guess(*hash));
+    } else {
+        with_wide_instructions(
+            #[inline(always)]
+            || {
+                for (group, key) in groups.iter_mut().zip(keys) {
+                    *group = finder.first_guess(hash(key));
+                }
+            },
+        );
+    }
+    let mut len = 0;
+    for (row, (&group, key)) in groups.iter().zip(keys).enumerate() {
+        if !finder.has_key(group as usize, short_keys::probe(key)) {
+            std::hint::cold_path();
+            rest[len] = row as u16;
+            len += 1;
+        }
+    }
+    &rest[..len]
+}
+
+/// As [`resolve_short`], for up to [`WRITTEN_KEYS`] of any length.
+#[inline(never)]
+pub(super) fn resolve_padded<'k, const W: usize>(
+    index: &mut KeyIndex<W>,
+    hints: Hints,
+    keys: &[PaddedKey<'k>],
+    groups: &mut [u32],
+) -> Taken {
+    let probe = |&(bytes, len): &PaddedKey<'k>| Packed::prefix(bytes, len);
+    if hints.append || hints.has_runs {
+        return resolve_in_turn(index, hints.append, keys, probe, groups);
+    }
+    let (finder, hashes) = (index.finder(), &mut [0; WRITTEN_KEYS][..keys.len()]);
+    for (hash, key) in hashes.iter_mut().zip(keys) {
+        *hash = index.hasher.hash::<Bytes<W>>(probe(key));
+        finder.prefetch_slot(*hash);
+    }
+    groups.iter_mut().zip(&*hashes).for_each(|(group, &hash)| *group = finder.guess(hash));
+    for (row, ((group, key), &hash)) in groups.iter_mut().zip(keys).zip(&*hashes).enumerate() {
+        let key = probe(key);
+        if !index.finder().has_key(*group as usize, key) {
+            *group = index.group(key, hash, || Ok(())).map_err(|full| (row, full))? as u32;
+        }
+    }
+    Ok(())
+}
+
+/// Gives each key a new group if it should `append` them. Otherwise hashes only those that differ
+/// from the key before.
+#[inline(never)]
+fn resolve_in_turn<'k, const W: usize, K>(
+    index: &mut KeyIndex<W>,
+    append: bool,
+    keys: &'k [K],
+    probe: impl Fn(&'k K) -> Packed<'k, W>,
+    groups: &mut [u32],
+) -> Taken {
+    let (mut last, mut last_key) = (0, None);
+    for (row, (group, key)) in groups.iter_mut().zip(keys).enumerate() {
+        let key = probe(key);
+        if append {
+            last = index.append(key, ()).map_err(|full| (row, full))?;
+        } else if last_key.is_none_or(|last_key| key != last_key) {
+            let hash = index.hasher.hash::<Bytes<W>>(key);
+            last = index.group(key, hash, || Ok(())).map_err(|full| (row, full))?;
+            last_key = Some(key);
+        }
+        *group = last as u32;
+    }
+    Ok(())
+}
