@@ -91,21 +91,24 @@ impl<K: Key + ?Sized, G: Aggregate> Aggregator<K, G> {
         &mut self,
         rows: impl IntoIterator<Item = (K::Ref<'k>, G::Input<'r>)>,
     ) -> Result<(), Error> {
-        let mut rows = rows.into_iter().map(|(key, input)| (K::to_raw(key), input)).fuse();
+        let mut rows = rows.into_iter().map(|(key, input)| (K::to_raw(key), input));
         self.0.run(|engines, flag, stats| {
+            while engines.main.spec().has_save_distinct() {
+                engines.erased().poll(flag)?;
+                let batch = SmallVec::<[_; PREFETCH]>::from_iter(rows.by_ref().take(PREFETCH));
+                Self::feed_slice::<GATHERED>(engines, &batch)?;
+                stats.rows += batch.len() as u64;
+                if batch.len() < PREFETCH {
+                    return Ok(());
+                }
+            }
+            let mut rows = Rows::new(rows);
             loop {
                 engines.erased().poll(flag)?;
-                let (taken, most) = if engines.main.spec().has_save_distinct() {
-                    let batch = SmallVec::<[_; PREFETCH]>::from_iter(rows.by_ref().take(PREFETCH));
-                    Self::feed_slice::<GATHERED>(engines, &batch)?;
-                    (batch.len(), PREFETCH)
-                } else {
-                    let mut batch = Rows::new(rows.by_ref().take(BATCH));
-                    engines.main.feed(&mut batch)?;
-                    (batch.taken(), BATCH)
-                };
+                engines.main.feed(&mut rows)?;
+                let taken = rows.next_batch();
                 stats.rows += taken as u64;
-                if taken < most {
+                if taken < BATCH {
                     return Ok(());
                 }
             }

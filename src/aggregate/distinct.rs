@@ -105,8 +105,12 @@ impl<const N: usize> Pairs<'_, N> {
             (pair, gathered) = rest.split_at(u16::from_le_bytes(*length).into());
             Some((pair, ()))
         });
-        if self.result.is_ok() {
-            self.result = self.engine.feed(&mut Rows::new(pairs));
+        let mut pairs = Rows::new(pairs);
+        while self.result.is_ok() {
+            self.result = self.engine.feed(&mut pairs);
+            if self.result.is_ok() && pairs.next_batch() < BATCH {
+                break;
+            }
         }
     }
 

@@ -83,7 +83,9 @@ impl<C: KeyCodec, S, A: Allocator + Clone> Index<C, S, A> {
 
     #[inline(always)]
     pub fn finder(&self) -> Finder<'_, C, S, A> {
-        Finder { slots: &self.slots, entries: &self.entries, heap: &self.heap }
+        // With one free slot in place of none, a loop needs no check that there are any.
+        let slots = if self.slots.is_empty() { &[0] } else { &self.slots[..] };
+        Finder { slots, entries: &self.entries, heap: &self.heap }
     }
 
     /// Adds a key that [`Finder::find`] has just missed, and returns its group.
@@ -244,7 +246,7 @@ impl<C: KeyCodec, S, A: Allocator> Finder<'_, C, S, A> {
     #[inline(always)]
     pub fn first_guess(&self, hash: u64) -> u32 {
         let mask = self.slots.len().wrapping_sub(1);
-        self.slots.get(hash as usize & mask).map_or(0, |&slot| slot & mask as u32).wrapping_sub(1)
+        (self.slots[hash as usize & mask] & mask as u32).wrapping_sub(1)
     }
 
     /// The group of `key`, or else the free slot where it belongs.

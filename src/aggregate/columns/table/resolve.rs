@@ -9,13 +9,10 @@ use super::{
     keys::{Hints, KeyIndex, Taken},
     short_keys::{self, ShortKey},
 };
-use crate::{
-    aggregate::{
-        codec::Bytes,
-        policy::{BATCH, UNCACHED_GROUPS},
-        table::Packed,
-    },
-    hint::with_wide_instructions,
+use crate::aggregate::{
+    codec::Bytes,
+    policy::{BATCH, UNCACHED_GROUPS},
+    table::Packed,
 };
 
 /// Finds or adds the group of each of up to a [`BATCH`] of keys.
@@ -47,6 +44,14 @@ pub(super) fn find_most<'r, const W: usize>(
     let (finder, hasher, groups) =
         (index.finder(), index.hasher.clone(), &mut groups[..keys.len()]);
     let hash = |key| hasher.hash::<Bytes<W>>(short_keys::probe(key));
+    let mut len = 0;
+    let mut verify = |row: usize, group: u32, key| {
+        if !finder.has_key(group as usize, short_keys::probe(key)) {
+            std::hint::cold_path();
+            rest[len % BATCH] = row as u16;
+            len += 1;
+        }
+    };
     if index.len() >= UNCACHED_GROUPS {
         let hashes = &mut [0; BATCH][..keys.len()];
         for (slot, key) in hashes.iter_mut().zip(keys) {
@@ -54,22 +59,15 @@ pub(super) fn find_most<'r, const W: usize>(
             finder.prefetch_slot(*slot);
         }
         groups.iter_mut().zip(hashes).for_each(|(group, hash)| *group = finder.guess(*hash));
+        groups
+            .iter()
+            .zip(keys)
+            .enumerate()
+            .for_each(|(row, (&group, key))| verify(row, group, key));
     } else {
-        with_wide_instructions(
-            #[inline(always)]
-            || {
-                for (group, key) in groups.iter_mut().zip(keys) {
-                    *group = finder.first_guess(hash(key));
-                }
-            },
-        );
-    }
-    let mut len = 0;
-    for (row, (&group, key)) in groups.iter().zip(keys).enumerate() {
-        if !finder.has_key(group as usize, short_keys::probe(key)) {
-            std::hint::cold_path();
-            rest[len] = row as u16;
-            len += 1;
+        for (row, (group, key)) in groups.iter_mut().zip(keys).enumerate() {
+            *group = finder.first_guess(hash(key));
+            verify(row, *group, key);
         }
     }
     &rest[..len]

@@ -184,20 +184,32 @@ fn pack_strings(column: &Column<'_>, nulls: &Mask, keys: &mut [ShortKey], first:
 /// Appends strings of `len` bytes, which lie end to end in `data` from `start`, to keys that have
 /// `before` bytes. A load from the right place before each string puts it in position with no shift.
 fn pack_even_strings(data: &[u8], start: usize, len: usize, keys: &mut [ShortKey], before: usize) {
+    /// So many strings share one check of bounds.
+    const AT_ONCE: usize = 4;
     let (lead, after) = (before + 1, before + 1 + len);
-    let [old, new] = [low_bytes(before), low_bytes(after) ^ low_bytes(lead)].map(u128::to_le_bytes);
-    let marks = ((len as u128 + 1) << (8 * before) | (after as u128) << (8 * SHORT)).to_le_bytes();
+    let new = (low_bytes(after) ^ low_bytes(lead)).to_le_bytes();
+    // The string's length, and the change to the key's.
+    let marks = (len as u128 + 1) << (8 * before) | ((before ^ after) as u128) << (8 * SHORT);
+    let marks = marks.to_le_bytes();
+    let append = |key: &mut ShortKey, loaded: &[u8]| {
+        *key = std::array::from_fn(|byte| key[byte] ^ loaded[byte] & new[byte] ^ marks[byte]);
+    };
+
     let mut at = start.wrapping_sub(lead);
-    for key in keys {
-        let loaded = data.get(at..).and_then(<[u8]>::first_chunk).copied().unwrap_or_else(|| {
-            std::hint::cold_path();
-            let mut loaded = [0; 16];
-            loaded[lead..after].copy_from_slice(&data[at.wrapping_add(lead)..][..len]);
-            loaded
-        });
-        *key = std::array::from_fn(|byte| {
-            key[byte] & old[byte] | loaded[byte] & new[byte] | marks[byte]
-        });
-        at = at.wrapping_add(len);
+    for keys in keys.chunks_mut(AT_ONCE) {
+        let window = data.get(at..).and_then(<[u8]>::first_chunk::<{ 16 * AT_ONCE }>);
+        if let (Ok(keys), Some(window)) = (<&mut [_; AT_ONCE]>::try_from(&mut *keys), window) {
+            for (nth, key) in keys.iter_mut().enumerate() {
+                append(key, &window[nth * (len % 16)..][..16]);
+            }
+        } else {
+            for (nth, key) in keys.iter_mut().enumerate() {
+                let mut loaded = [0; 16];
+                loaded[lead..after]
+                    .copy_from_slice(&data[at.wrapping_add(lead + nth * len)..][..len]);
+                append(key, &loaded);
+            }
+        }
+        at = at.wrapping_add(AT_ONCE * len);
     }
 }

@@ -91,6 +91,18 @@ fn each<V, const N: usize>(
     if overflowed { Err(Overflow) } else { Ok(()) }
 }
 
+/// Adds the length of each run to its group's count.
+pub(super) fn count_runs(
+    words: &mut [u64],
+    width: usize,
+    Targets { groups, run_ends }: Targets<'_>,
+) {
+    run_ends.iter().fold(0, |start, &end| {
+        words[groups[usize::from(start)] as usize * width] += u64::from(end - start);
+        end
+    });
+}
+
 /// Adds the `inputs` of one lane.
 pub(super) fn fold_lane(
     kind: Kind,
@@ -101,7 +113,7 @@ pub(super) fn fold_lane(
 ) -> Result<(), Overflow> {
     let inputs = inputs.iter().map(|&input| [input]);
     match kind {
-        Kind::Count | Kind::WrappingSum => each(words, width, targets, inputs, add),
+        Kind::WrappingSum => each(words, width, targets, inputs, add),
         Kind::CheckedSum => each(words, width, targets, inputs, checked_add::<i64>),
         Kind::FloatSum => each(words, width, targets, inputs, float_add),
         Kind::Rank(_) => each(words, width, targets, inputs, max),

@@ -10,15 +10,13 @@ use super::{
 use crate::{aggregate::columns::query::Pick, hint::prefetch};
 
 /// The most lanes of each kind in one loop, which keeps their places in registers.
-const MOST_SUMS: usize = 3;
+const MOST_SUMS: usize = 2;
 const MOST_FLOATS: usize = 2;
 const MOST_RANKS: usize = 2;
 const MOST_LANES: usize = MOST_SUMS + MOST_FLOATS;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Kind {
-    /// Adds one for each row.
-    Count,
     /// Adds signed integers, and notices an overflow.
     CheckedSum,
     WrappingSum,
@@ -37,8 +35,7 @@ pub(super) struct Lane {
 
 impl Lane {
     fn read(self, batch: &Slice<'_, '_>, out: &mut [u64]) {
-        let Some(column) = self.selection.column else { return out.fill(1) };
-        let column = batch.column(column);
+        let column = batch.column(self.selection.column.expect("a lane reads a column"));
         match self.kind {
             Kind::FloatSum => column.widen_to_floats(out),
             Kind::Rank(pick) => kernels::widen_to_ranks(&column, pick, out),
@@ -59,6 +56,8 @@ impl Inputs {
 
 #[derive(Default)]
 pub(super) struct Lanes {
+    /// The word that counts a group's rows. It needs no input, and joins the first loop.
+    pub(super) count: Option<usize>,
     sums: Vec<Lane>,
     floats: Vec<Lane>,
     ranks: Vec<Lane>,
@@ -86,6 +85,7 @@ impl Lanes {
     ) -> Result<(), Overflow> {
         let rows = targets.groups.len();
         if !targets.run_ends.is_empty() {
+            self.count.iter().for_each(|&at| kernels::count_runs(&mut words[at..], width, targets));
             for lane in self.sums.iter().chain(&self.floats).chain(&self.ranks) {
                 lane.read(batch, &mut inputs[0][..rows]);
                 kernels::fold_lane(lane.kind, &mut words[lane.at..], width, targets, &inputs[0])?;
@@ -94,14 +94,15 @@ impl Lanes {
         }
 
         let (mut sums, mut floats) = (self.sums.chunks(MOST_SUMS), self.floats.chunks(MOST_FLOATS));
-        let mut ranks = self.ranks.chunks(MOST_RANKS);
+        let (mut ranks, mut count) = (self.ranks.chunks(MOST_RANKS), self.count);
         loop {
-            let kinds = match (sums.next(), floats.next()) {
-                (None, None) => [&[][..], &[], ranks.next().unwrap_or_default()],
-                (sums, floats) => [sums.unwrap_or_default(), floats.unwrap_or_default(), &[]],
+            let kinds = match (count, sums.next(), floats.next()) {
+                (None, None, None) => [&[][..], &[], ranks.next().unwrap_or_default()],
+                (_, sums, floats) => [sums.unwrap_or_default(), floats.unwrap_or_default(), &[]],
             };
-            let Some(update) = loop_for(kinds.map(<[Lane]>::len)) else { return Ok(()) };
-            let (mut places, mut checked) = ([0; MOST_LANES], 0);
+            let update = loop_for(count.is_some(), kinds.map(<[Lane]>::len));
+            let Some(update) = update else { return Ok(()) };
+            let (mut places, mut checked) = ([count.take().unwrap_or(0); _], 0);
             for (number, lane) in kinds.into_iter().flatten().enumerate() {
                 lane.read(batch, &mut inputs[number][..rows]);
                 places[number] = lane.at;
@@ -116,27 +117,28 @@ impl Lanes {
 }
 
 type Loop = fn(&mut [u64], usize, &[u32], Places, &[[u64; CHUNK]; MOST_LANES], &[*const u8]) -> u8;
-/// The word of each lane of a loop.
-type Places = [usize; MOST_LANES];
+/// The word of each lane of a loop, and then that of the count.
+type Places = [usize; MOST_LANES + 1];
 
-/// The loop for so many sums, floats and ranks.
-fn loop_for(lanes: [usize; 3]) -> Option<Loop> {
+/// The loop for a count or none, and so many sums, floats and ranks.
+fn loop_for(counts: bool, lanes: [usize; 3]) -> Option<Loop> {
     macro_rules! loops {
-        ($([$sums:literal, $floats:literal, $ranks:literal])*) => {
-            match lanes {
-                $([$sums, $floats, $ranks] => Some(update::<$sums, $floats, $ranks>),)*
+        ($([$sums:literal, $floats:literal])*) => {
+            match (counts, lanes) {
+                (true, [0, 0, 0]) => Some(update::<true, 0, 0, 0>),
+                (false, [0, 0, 1]) => Some(update::<false, 0, 0, 1>),
+                (false, [0, 0, 2]) => Some(update::<false, 0, 0, 2>),
+                $((true, [$sums, $floats, 0]) => Some(update::<true, $sums, $floats, 0>),)*
+                $((false, [$sums, $floats, 0]) => Some(update::<false, $sums, $floats, 0>),)*
                 _ => None,
             }
         };
     }
-    loops! {
-        [0, 0, 1] [0, 0, 2] [0, 1, 0] [0, 2, 0] [1, 0, 0] [1, 1, 0] [1, 2, 0]
-        [2, 0, 0] [2, 1, 0] [2, 2, 0] [3, 0, 0] [3, 1, 0] [3, 2, 0]
-    }
+    loops!([0, 1] [0, 2] [1, 0] [1, 1] [1, 2] [2, 0] [2, 1] [2, 2])
 }
 
 /// Returns a bit for each sum that wrapped round as a signed number.
-fn update<const SUMS: usize, const FLOATS: usize, const RANKS: usize>(
+fn update<const COUNTS: bool, const SUMS: usize, const FLOATS: usize, const RANKS: usize>(
     words: &mut [u64],
     width: usize,
     groups: &[u32],
@@ -154,6 +156,9 @@ fn update<const SUMS: usize, const FLOATS: usize, const RANKS: usize>(
         let start = group as usize * width;
         assert!(start <= last_start);
         let states = &mut words[start..][..width];
+        if COUNTS {
+            states[places[MOST_LANES]] += 1;
+        }
         for lane in 0..SUMS + FLOATS + RANKS {
             let (state, input) = (&mut states[places[lane]], inputs[lane][row]);
             *state = if lane < SUMS {

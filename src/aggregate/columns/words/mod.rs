@@ -14,7 +14,7 @@ pub(super) use self::{
 
 use self::{
     kernels::{Fold, Merge, Overflow, Targets},
-    lanes::{Inputs, Kind, Lane, Lanes},
+    lanes::{Inputs, Lane, Lanes},
     lookahead::Lookahead,
 };
 use super::{Column, Type, data::Mask};
@@ -73,8 +73,6 @@ impl<'a> Slice<'_, 'a> {
 #[derive(Default)]
 pub(super) struct Layout {
     narrow_width: usize,
-    /// The word that counts a group's rows.
-    rows: Option<usize>,
     /// The selections whose left-out rows are counted, from the last word of a row backwards.
     counted: Vec<Selection>,
     lanes: Lanes,
@@ -110,11 +108,8 @@ impl Layout {
     /// How many rows `selection` has in a group.
     pub(super) fn counter(&mut self, selection: Selection) -> Counter {
         let all_rows = Selection { column: None, filter: None };
-        let count = self.rows.unwrap_or_else(|| {
-            let at = self.add_count();
-            self.lanes.add(Lane { kind: Kind::Count, selection: all_rows, at });
-            *self.rows.insert(at)
-        });
+        let count = self.lanes.count.unwrap_or_else(|| self.add_count());
+        self.lanes.count = Some(count);
         if selection != all_rows && !self.counted.contains(&selection) {
             self.counted.push(selection);
         }

@@ -1,0 +1,163 @@
+//! The table for rows whose types are fixed at compile time.
+
+mod source;
+
+use std::{marker::PhantomData, ops::Range};
+
+use allocator_api2::alloc::{Allocator, Global};
+
+pub(super) use self::source::Rows;
+use super::{
+    Aggregate, Error,
+    partitions::{Records, Writer},
+    policy::UNCACHED_GROUPS,
+    table::{Full, Index, KeyCodec, KeyHasher, Memory, PREFETCH, Room, Table, Tally, Traits},
+};
+use crate::{Family, OutOfMemory, Owned};
+
+struct Indexes<C, G>(PhantomData<(C, G)>);
+
+impl<C: KeyCodec, G: Aggregate> Family for Indexes<C, G> {
+    type Of<'a, A: Allocator + Copy + 'a> = Index<C, G::State<A>, A>;
+}
+
+/// Each key lies beside its state, in the context that the states allocate from.
+pub(super) struct RowTable<C: KeyCodec, G: Aggregate> {
+    index: Owned<Indexes<C, G>>,
+    tally: Tally,
+}
+
+impl<C: KeyCodec, G: Aggregate> RowTable<C, G> {
+    #[inline(always)]
+    pub(super) fn key(&self, group: usize) -> C::Raw<'_> {
+        self.index.with(|_, index| index.get(group).0)
+    }
+
+    #[inline(always)]
+    pub(super) fn group<'s>(
+        &'s self,
+        aggregate: &'s G,
+        group: usize,
+    ) -> Result<(C::Raw<'s>, G::Output<'s>), Error> {
+        self.index.with(|_, index| {
+            let (key, state) = index.get(group);
+            Ok((key, aggregate.output(state)?))
+        })
+    }
+}
+
+impl<C: KeyCodec, G: Aggregate> Room for RowTable<C, G> {
+    fn len(&self) -> usize {
+        self.index.with(|_, index| index.len())
+    }
+
+    fn capacity(&self) -> usize {
+        self.index.with(|_, index| index.capacity())
+    }
+
+    fn held(&self) -> usize {
+        self.index.context().held()
+    }
+
+    fn overhead(&self) -> usize {
+        self.index.with(|_, index| index.overhead())
+    }
+
+    #[inline]
+    fn tally(&mut self) -> &mut Tally {
+        &mut self.tally
+    }
+
+    fn reserve(&mut self, capacity: usize, spare: usize) -> Result<(), OutOfMemory> {
+        self.index.with_mut(|_, index| index.reserve(capacity, spare))
+    }
+}
+
+impl<C: KeyCodec, G: Aggregate> Table for RowTable<C, G> {
+    type Spec = G;
+
+    fn new(_: &G, memory: &Memory, hasher: KeyHasher) -> Result<Self, OutOfMemory> {
+        let index = Owned::new(memory.root("groups")?, |arena| Index::new(arena, hasher));
+        Ok(Self { index, tally: Tally::default() })
+    }
+
+    fn traits(aggregate: &G) -> Traits {
+        Traits { can_pass: aggregate.has_save_input(), can_close: false, least_group_size: 0 }
+    }
+
+    fn merge(&mut self, aggregate: &G, records: &mut Records<'_>) -> Result<(), Full> {
+        // Copies in locals stay in registers.
+        let (mut left, mut merged) = (*records, 0);
+        let result = self.index.with_mut(|arena, index| {
+            let prefetches = index.capacity() >= UNCACHED_GROUPS / 2;
+            let mut prefetched = 0;
+            while let Some(mut record) = left.first::<C>() {
+                if prefetches && merged >= prefetched {
+                    prefetched = merged + prefetch_slots(index, left);
+                }
+                let key = C::probe(record.key);
+                let group =
+                    index.group(key, index.hasher.hash::<C>(key), || aggregate.init(arena))?;
+                let state = index.state_mut(group);
+                while let Some(piece) = record.piece {
+                    aggregate.reserve_merge(state, piece).map_err(Full::Outgrown)?;
+                    aggregate.merge(state, piece);
+                    left.take_piece();
+                    record.advance();
+                }
+                left.take(&record);
+                merged += 1;
+            }
+            Ok(())
+        });
+        *records = left;
+        self.tally.rows += merged;
+        result
+    }
+
+    fn route(&self, records: &mut Records<'_>, out: &mut Writer<'_>, most: usize) -> usize {
+        self.index.with(|_, index| out.route::<C>(records, &index.hasher, most))
+    }
+
+    fn save(
+        &mut self,
+        aggregate: &G,
+        groups: Range<usize>,
+        out: &mut Writer<'_>,
+    ) -> Result<(), Error> {
+        self.index.with(|_, index| {
+            for group in groups {
+                let (key, state) = index.get(group);
+                out.write(C::framed(key), index.hash_of(group), |out| aggregate.save(state, out));
+            }
+        });
+        Ok(())
+    }
+
+    fn recycle(&mut self, _: &G) -> bool {
+        // The chunks that states freed would stay held, in sizes that the next ones may not want.
+        if std::mem::needs_drop::<G::State<&Global>>() {
+            return false;
+        }
+        self.index.with_mut(|_, index| index.clear());
+        self.tally = Tally::default();
+        true
+    }
+}
+
+/// Prefetches the slots of the first few of `records`, and returns how many that was.
+#[inline(never)]
+fn prefetch_slots<C: KeyCodec, S, A: Allocator + Clone>(
+    index: &Index<C, S, A>,
+    mut records: Records<'_>,
+) -> u64 {
+    let mut count = 0;
+    while count < PREFETCH as u64
+        && let Some(record) = records.first::<C>()
+    {
+        index.finder().prefetch_slot(index.hasher.hash::<C>(C::probe(record.key)));
+        records.take(&record);
+        count += 1;
+    }
+    count
+}
