@@ -72,9 +72,6 @@ impl<'a> Expected<'a> {
 
     /// Asserts that each group of a batch is right and has not come before.
     pub fn check(&mut self, batch: &Batch) {
-        if batch.is_empty() {
-            return assert!(batch.columns().is_empty());
-        }
         let Query { types, keys, aggregates } = self.query;
         let columns: Vec<_> = batch.columns().iter().map(Array::as_column).collect();
         let result_types = aggregates.iter().map(|one| result_type(one.kind, &types[one.column]));
