@@ -118,9 +118,10 @@ impl<K: Key + ?Sized, G: Aggregate> Aggregator<K, G> {
     /// Adds all that `other` has aggregated, as if its rows came after those pushed here so far.
     ///
     /// This is how the work of several threads is joined. Both must have been given equal
-    /// aggregates; their other settings may differ. The call is short however much they hold, as
-    /// the partitions of `other` only change hands. With different [seeds](Builder::seed), the
-    /// groups then take one more pass to finish.
+    /// aggregates; their other settings may differ. The partitions of `other` only change hands,
+    /// so the call is short however much they hold. But once about 64 large operators have been
+    /// joined, each further one is read within its call, to keep the open files few. With different
+    /// [seeds](Builder::seed), the groups take one more pass to finish.
     ///
     /// ```
     /// use memctx::aggregate::{Aggregator, Count, Error};

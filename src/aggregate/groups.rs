@@ -92,8 +92,9 @@ impl<K: Key + ?Sized, G: Aggregate> Groups<K, G> {
     /// Divides the groups among up to `parts` results, for as many threads to finish.
     ///
     /// Each group comes from exactly one part, so all must be pulled to their end. They take
-    /// partitions from one queue, and share the account, of which each may use an equal part. There
-    /// are fewer parts if memory is short, and only one if a single table held every group.
+    /// partitions from one queue, and share the account, of which each may use an equal part; the
+    /// largest group must fit in that. There are fewer parts if memory is short, and only one if a
+    /// single table held every group.
     /// Repeated values of a distinct count are removed first, within this call.
     ///
     /// # Errors

@@ -56,7 +56,9 @@ pub struct Aggregator {
 impl Aggregator {
     /// Adds a batch, which has a column for each of the query's types. Nothing of it is kept borrowed.
     ///
-    /// The work is in proportion to the batch, however much the operator holds.
+    /// The work is in proportion to the batch, but for the call that finds the table full and moves
+    /// its groups to partitions. A table is mostly 1 MiB, and up to 48 MiB while it seems to have room
+    /// for every key. With a [`Custom`](super::Custom) function it may take most of the limit.
     ///
     /// # Errors
     ///
@@ -83,9 +85,10 @@ impl Aggregator {
 
     /// Adds all that `other` has aggregated, as if its rows came after those pushed here so far.
     ///
-    /// This is how the work of several threads is joined. The call is short however much the two
-    /// hold, as the partitions of `other` only change hands. With different
-    /// [seeds](Builder::seed), the groups then take one more pass to finish.
+    /// This is how the work of several threads is joined. The partitions of `other` only change
+    /// hands, so the call is short however much they hold. But once about 64 large operators have
+    /// been joined, each further one is read within its call, to keep the open files few. With
+    /// different [seeds](Builder::seed), the groups take one more pass to finish.
     ///
     /// ```
     /// use memctx::aggregate::{Error, columns::{Column, Function, GroupBy, Type}};
@@ -252,8 +255,9 @@ impl Groups {
     /// Divides the groups among up to `parts` results, for as many threads to finish.
     ///
     /// Each group comes from exactly one part, so all must be pulled to their end. They take
-    /// partitions from one queue, and share the account, of which each may use an equal part. There
-    /// are fewer parts if memory is short, and only one if a single table held every group.
+    /// partitions from one queue, and share the account, of which each may use an equal part; the
+    /// largest group must fit in that. There are fewer parts if memory is short, and only one if a
+    /// single table held every group.
     /// Repeated values of a distinct count are removed first, within this call.
     ///
     /// # Errors

@@ -22,7 +22,8 @@ use crate::{
 const ROWS_PER_CALL: usize = 16 * BATCH;
 
 impl Builder<(), GroupBy> {
-    /// Makes an operator for columns that gives partial states, and never uses the disk.
+    /// Makes an operator for columns that gives partial states, and never uses the disk. So the
+    /// settings for spilling do not apply.
     ///
     /// # Errors
     ///

@@ -49,12 +49,12 @@ pub const MERGED_AT_ONCE: usize = 2 * MIB;
 
 /// How many slots a table of `capacity` groups gets, if `spare` bytes may go to slots.
 ///
-/// Half full is enough, but each collision costs a mispredicted branch. So where memory allows, a
-/// table is a quarter full, and a 32nd while its slots still fit the cache.
+/// Half full is enough, but in a small table each collision costs a mispredicted branch. So where
+/// memory allows, a table is a 32nd full while its slots still fit the cache.
 pub fn slots(capacity: usize, spare: usize) -> usize {
     const CACHED_SLOTS: usize = 64 << 10;
     let dense = (2 * capacity).next_power_of_two();
-    let sparse = (3 * capacity).next_power_of_two().max((16 * dense).min(CACHED_SLOTS));
+    let sparse = (16 * dense).min(CACHED_SLOTS);
     let affordable = 1 << (spare / size_of::<u32>()).max(1).ilog2();
     sparse.min(affordable).max(dense)
 }

@@ -5,7 +5,7 @@ fn slots_are_sparse_only_where_memory_allows() {
     assert_eq!(slots(1000, 0), 2048);
     assert_eq!(slots(1000, 16 * KIB), 4096);
     assert_eq!(slots(1000, usize::MAX), 32 << 10);
-    assert_eq!(slots(100_000, usize::MAX), 512 << 10);
+    assert_eq!(slots(100_000, usize::MAX), 256 << 10);
 }
 
 #[test]

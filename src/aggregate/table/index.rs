@@ -220,25 +220,25 @@ impl<C: KeyCodec, S, A: Allocator> Finder<'_, C, S, A> {
         prefetch(self.slots.as_ptr().wrapping_add(hash as usize & mask));
     }
 
-    /// The group that a key with `hash` almost surely has if it has any, or else no group's number.
-    /// This reads only slots, and prefetches the group's entry.
+    /// The group that a key with `hash` nearly always has if it has any. Otherwise the number is that
+    /// of another group, or of none. This reads only slots, and prefetches the group's entry.
     #[inline(always)]
     pub fn guess(&self, hash: u64) -> u32 {
         let mask = self.slots.len().wrapping_sub(1);
-        let (mut probe, tag) = (hash as usize, tag(hash, mask));
-        while let Some(&slot @ 1..) = self.slots.get(probe & mask) {
-            let group = (slot ^ tag).wrapping_sub(1);
-            if let Some(entry) = self.entries.get(group as usize) {
-                let entry = std::ptr::from_ref(entry);
-                prefetch(entry);
-                if !size_of::<(C::Stored, S)>().is_power_of_two() {
-                    prefetch(entry.wrapping_add(1).wrapping_byte_sub(1));
-                }
-                return group;
+        let (home, tag) = (hash as usize & mask, tag(hash, mask));
+        // A slot with the same tag gives the least number, so no branch depends on what is read.
+        let group = match self.slots[home..].first_chunk::<4>() {
+            Some(near) => {
+                near.iter().fold(u32::MAX, |least, slot| least.min((slot ^ tag).wrapping_sub(1)))
             }
-            probe = probe.wrapping_add(1);
+            None => self.first_guess(hash),
+        };
+        let entry = self.entries.as_ptr().wrapping_add(self.entries.len().min(group as usize));
+        prefetch(entry);
+        if !size_of::<(C::Stored, S)>().is_power_of_two() {
+            prefetch(entry.wrapping_add(1).wrapping_byte_sub(1));
         }
-        u32::MAX
+        group
     }
 
     /// The group in the first slot for `hash`, or else no group's number. In a sparse table that is
@@ -265,6 +265,17 @@ impl<C: KeyCodec, S, A: Allocator> Finder<'_, C, S, A> {
             probe = probe.wrapping_add(1);
         }
         Err(Vacancy { hash, distance: probe.wrapping_sub(home) })
+    }
+}
+
+impl<const W: usize, S, A: Allocator> Finder<'_, Bytes<W>, S, A> {
+    /// As [`has_key`](Self::has_key) for a short key, with no branch, where the answer is hard to predict.
+    #[inline(always)]
+    pub fn has_words(&self, group: usize, words: [u64; W]) -> bool {
+        let Some(last) = self.entries.len().checked_sub(1) else { return false };
+        let stored = self.entries[group.min(last)].0.map(u64::from_le_bytes);
+        let differences = (0..W).fold(0, |bits, at| bits | stored[at] ^ words[at]);
+        differences | group.saturating_sub(last) as u64 == 0
     }
 }
 

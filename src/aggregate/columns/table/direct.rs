@@ -22,9 +22,6 @@ use crate::{
 /// In place of a group that is not remembered.
 pub(super) const UNKNOWN: u32 = u32::MAX;
 
-/// How many rows are widened at a time while their groups are remembered.
-const LEARNED: usize = 32;
-
 pub(super) struct Direct {
     /// The group of each number from `first` on, and then one that is always [`UNKNOWN`].
     groups: Vec<u32, Shared>,
@@ -118,14 +115,22 @@ impl Direct {
     /// Remembers the groups of rows that [`translate`](Self::translate) applied to.
     pub(super) fn learn(&mut self, column: &Column<'_>, groups: &[u32]) {
         let numbers = numbers_of(column).expect("the column was translated");
-        for (groups, first) in groups.chunks(LEARNED).zip((0..).step_by(LEARNED)) {
-            let numbers = numbers.slice(first..first + groups.len());
-            let words = &mut [0; LEARNED][..groups.len()];
-            numbers.widen(words);
-            for (row, (&group, &word)) in groups.iter().zip(&*words).enumerate() {
-                self.remember((!numbers.is_null(row)).then_some(word.into()), group);
-            }
+        let (places, mut nulls) = (&mut [0; BATCH][..groups.len()], Mask::NONE);
+        numbers.widen_shifted(0, self.first.wrapping_neg(), places);
+        numbers.mask_nulls(&mut nulls);
+        nulls.for_each_left_out(|row| (places[row], self.null) = (u64::MAX, groups[row]));
+        let range = self.range();
+        for (&group, &place) in groups.iter().zip(&*places) {
+            self.groups[place.min(range as u64) as usize] = group;
         }
+        self.groups[range] = UNKNOWN;
+    }
+
+    /// As [`learn`](Self::learn), for one row.
+    pub(super) fn learn_row(&mut self, column: &Column<'_>, row: usize, group: u32) {
+        let (numbers, mut word) = (numbers_of(column).expect("it was translated"), [0]);
+        numbers.slice(row..row + 1).widen(&mut word);
+        self.remember((!numbers.is_null(row)).then_some(word[0].into()), group);
     }
 
     #[inline]

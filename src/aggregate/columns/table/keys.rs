@@ -90,12 +90,15 @@ impl<const W: usize> Keys<W> {
                 groups.iter_mut().enumerate().filter(|(_, group)| **group == UNKNOWN)
             {
                 *group = self.one(key(row)).map_err(|full| (row, full))?;
-                self.direct.learn(&column.slice(row..row + 1), &[*group]);
+                self.direct.learn_row(column, row, *group);
             }
         } else {
             self.by_hash(columns, types, hints, groups)?;
-            if unknown.is_some() {
-                self.direct.learn(column, groups);
+            match unknown {
+                // Sorted keys have left the array's range behind them.
+                Some(_) if hints.has_runs && self.index.len() > before => self.direct.clear(),
+                Some(_) => self.direct.learn(column, groups),
+                None => {}
             }
         }
         // An array pays only if keys come back.

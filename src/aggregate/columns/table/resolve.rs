@@ -45,13 +45,6 @@ pub(super) fn find_most<'r, const W: usize>(
         (index.finder(), index.hasher.clone(), &mut groups[..keys.len()]);
     let hash = |key| hasher.hash::<Bytes<W>>(short_keys::probe(key));
     let mut len = 0;
-    let mut verify = |row: usize, group: u32, key| {
-        if !finder.has_key(group as usize, short_keys::probe(key)) {
-            std::hint::cold_path();
-            rest[len % BATCH] = row as u16;
-            len += 1;
-        }
-    };
     if index.len() >= UNCACHED_GROUPS {
         let hashes = &mut [0; BATCH][..keys.len()];
         for (slot, key) in hashes.iter_mut().zip(keys) {
@@ -59,15 +52,18 @@ pub(super) fn find_most<'r, const W: usize>(
             finder.prefetch_slot(*slot);
         }
         groups.iter_mut().zip(hashes).for_each(|(group, hash)| *group = finder.guess(*hash));
-        groups
-            .iter()
-            .zip(keys)
-            .enumerate()
-            .for_each(|(row, (&group, key))| verify(row, group, key));
+        for (row, (&group, key)) in groups.iter().zip(keys).enumerate() {
+            rest[len % BATCH] = row as u16;
+            len += usize::from(!finder.has_words(group as usize, short_keys::probe(key).words()));
+        }
     } else {
         for (row, (group, key)) in groups.iter_mut().zip(keys).enumerate() {
             *group = finder.first_guess(hash(key));
-            verify(row, *group, key);
+            if !finder.has_key(*group as usize, short_keys::probe(key)) {
+                std::hint::cold_path();
+                rest[len % BATCH] = row as u16;
+                len += 1;
+            }
         }
     }
     &rest[..len]

@@ -85,6 +85,7 @@ impl Lanes {
     ) -> Result<(), Overflow> {
         let rows = targets.groups.len();
         if !targets.run_ends.is_empty() {
+            soon.iter().copied().for_each(prefetch);
             self.count.iter().for_each(|&at| kernels::count_runs(&mut words[at..], width, targets));
             for lane in self.sums.iter().chain(&self.floats).chain(&self.ranks) {
                 lane.read(batch, &mut inputs[0][..rows]);

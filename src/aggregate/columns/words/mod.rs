@@ -164,8 +164,7 @@ impl Layout {
             let chunk = Slice { columns: batch.columns, rows: first..first + groups.len() };
             let run_ends = if has_runs { find_runs(groups, &mut run_ends) } else { &[] };
             let targets = Targets { groups, run_ends };
-            let soon = match words.len() / width.max(1) >= UNCACHED_GROUPS {
-                _ if has_runs => &[],
+            let soon = match words.len() / width.max(1) >= UNCACHED_GROUPS && !has_runs {
                 true => lookahead.states(words, width, &all[first - batch.rows.start..]),
                 false => lookahead.input(&chunk),
             };
