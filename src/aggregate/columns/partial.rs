@@ -241,7 +241,7 @@ impl Stage {
                 Err(Full::Failed(error)) => return Err(*error),
                 Err(Full::Groups) => {
                     let room: &mut dyn Room = table;
-                    match room.enlarge(room.group_size(), self.growth) {
+                    match room.enlarge(room.group_size(), self.growth, true) {
                         Ok(true) => continue,
                         refused => (refused.err(), false),
                     }
@@ -275,12 +275,12 @@ impl Stage {
     fn grow_or_make_ready(&mut self, state_grew: bool) {
         let (total, allowance) = (self.total(), self.growth.allowance);
         let table: &mut dyn Room = self.table.as_mut().expect("a table is full");
-        let (groups, group_size, tally) = (table.len(), table.group_size(), *table.tally());
+        let (groups, group_size) = (table.len(), table.group_size());
         let full = FullTable {
             groups,
             group_size,
             allowance,
-            keys: tally.keys(),
+            keys: table.keys(),
             state_grew,
             can_pass: false,
         };

@@ -220,7 +220,7 @@ impl Round {
             let table = tables.get_mut(Merging).expect("it is open");
             let allowance = table.held().saturating_add(memory.account.available());
             let growth = Growth { allowance, expected: 0 };
-            if !matches!(full, Full::Groups) || !table.enlarge(table.group_size(), growth)? {
+            if !matches!(full, Full::Groups) || !table.enlarge(table.group_size(), growth, true)? {
                 return Err(full);
             }
         }

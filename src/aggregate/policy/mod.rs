@@ -91,15 +91,24 @@ impl Returns {
         self.chances = self.chances.saturating_add(lookups as u64 * old as u64);
     }
 
-    pub fn and(self, other: Self) -> Self {
-        Self { hits: self.hits + other.hits, chances: self.chances.saturating_add(other.chances) }
-    }
-
-    /// How many keys the recent rows were drawn from, if enough came back to tell.
-    pub fn keys(self) -> Option<usize> {
+    /// How many keys the rows were drawn from, if they are equally likely and enough came back.
+    fn keys(self) -> Option<usize> {
         const TRUSTED_HITS: u64 = 16;
         (self.hits >= TRUSTED_HITS).then(|| (self.chances / self.hits).try_into().ok())?
     }
+}
+
+/// How many keys the input seems to have, by the two latest stretches of a table's growth.
+///
+/// Where a few common keys lie among endless rare ones, the estimate rises as the table grows. It is
+/// then trusted only if the table's `groups` are already a good part of it.
+pub fn keys(earlier: Returns, latest: Returns, groups: usize) -> Option<usize> {
+    let chances = earlier.chances.saturating_add(latest.chances);
+    let keys = Returns { hits: earlier.hits + latest.hits, chances }.keys()?;
+    let Some((before, now)) = earlier.keys().zip(latest.keys()) else { return Some(keys) };
+    let noise = (1.0 / earlier.hits as f64 + 1.0 / latest.hits as f64).sqrt();
+    let rises = now as f64 > before as f64 * (1.05 + 3.0 * noise);
+    (!rises || keys / 4 <= groups).then_some(keys)
 }
 
 /// Where groups have gone so far.

@@ -20,8 +20,18 @@ fn the_keys_are_estimated_once_enough_have_come_back() {
     // One lookup in a hundred finds one of 500 groups, so those are a hundredth of the keys.
     let mut returns = Returns::default();
     returns.add(1000, 500, 10);
-    assert_eq!(returns.keys(), None);
-    assert_eq!(returns.and(returns).keys(), Some(50_000));
+    assert_eq!(keys(Returns::default(), returns, 1000), None);
+    assert_eq!(keys(returns, returns, 1000), Some(50_000));
+}
+
+#[test]
+fn an_estimate_that_keeps_rising_is_trusted_only_near_the_groups() {
+    let (mut earlier, mut latest) = (Returns::default(), Returns::default());
+    earlier.add(10_000, 10_000, 1000);
+    latest.add(10_000, 20_000, 1000);
+    assert_eq!(keys(earlier, latest, 30_000), None);
+    assert_eq!(keys(earlier, latest, 40_000), Some(150_000));
+    assert_eq!(keys(latest, earlier, 30_000), Some(150_000));
 }
 
 #[test]

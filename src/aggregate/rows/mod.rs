@@ -89,7 +89,7 @@ impl<C: KeyCodec, G: Aggregate> Table for RowTable<C, G> {
         // Copies in locals stay in registers.
         let (mut left, mut merged) = (*records, 0);
         let result = self.index.with_mut(|arena, index| {
-            let prefetches = index.capacity() >= UNCACHED_GROUPS / 2;
+            let prefetches = index.capacity() >= 2 * UNCACHED_GROUPS;
             let mut prefetched = 0;
             while let Some(mut record) = left.first::<C>() {
                 if prefetches && merged >= prefetched {

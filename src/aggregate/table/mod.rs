@@ -84,15 +84,24 @@ impl dyn Room + '_ {
         self.held().saturating_sub(self.overhead()).checked_div(self.len()).unwrap_or(0)
     }
 
+    /// How many keys the input seems to have.
+    pub(super) fn keys(&mut self) -> Option<usize> {
+        let (groups, tally) = (self.len(), self.tally());
+        policy::keys(tally.earlier, tally.returns, groups)
+    }
+
     /// Makes room for more groups of `group_size` bytes. False if `growth` does not permit that.
+    /// If the memory is refused, it asks for less, provided that it `may_settle`.
     pub(super) fn enlarge(
         &mut self,
         group_size: usize,
         growth: Growth,
+        may_settle: bool,
     ) -> Result<bool, OutOfMemory> {
         let groups = self.len();
         let least = (groups + groups / 4 + 1).min(policy::MAX_GROUPS);
         match policy::capacity(groups, group_size, growth) {
+            Some((capacity, spare)) if !may_settle => self.reserve(capacity, spare)?,
             Some((capacity, spare)) => {
                 let least = least.min(capacity);
                 (self.reserve(capacity, spare))
@@ -173,10 +182,6 @@ impl Tally {
     /// Forgets all but the latest stretch, so that a change in the input shows.
     fn start_stretch(&mut self) {
         self.earlier = std::mem::take(&mut self.returns);
-    }
-
-    pub(super) fn keys(&self) -> Option<usize> {
-        self.returns.and(self.earlier).keys()
     }
 }
 

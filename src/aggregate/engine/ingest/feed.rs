@@ -137,7 +137,7 @@ impl Ingest<dyn AnyTables + '_> {
             Err(Full::Failed(error)) => return Err(*error),
             Err(_) if self.bypass.closed_at.is_some() => return self.start_whole_flush(store),
             Err(full) => {
-                if !matches!(full, Full::Groups) || !matches!(self.enlarge(), Ok(true)) {
+                if !matches!(full, Full::Groups) || !matches!(self.enlarge(store), Ok(true)) {
                     self.bypass = Bypass::default();
                 }
                 return Ok(());

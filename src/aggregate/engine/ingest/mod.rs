@@ -157,7 +157,10 @@ impl Ingest<dyn AnyTables + '_> {
         self.measure();
         self.bypass.closed_at = None;
         if self.out.is_none() && !groups.is_empty() {
-            let keys = self.tables.get_mut(Main).and_then(|table| table.tally().keys());
+            // The groups so far say nothing of how large lists will become.
+            let has_fixed_size = self.tables.traits().can_close;
+            let table = self.tables.get_mut(Main).filter(|_| has_fixed_size);
+            let keys = table.and_then(|table| table.keys());
             let (total, bytes) =
                 (store.budget.total(), keys.map(|keys| keys.saturating_mul(self.group_size)));
             let fanout = match self.depth {

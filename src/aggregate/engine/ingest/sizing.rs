@@ -130,10 +130,13 @@ impl Ingest<dyn AnyTables + '_> {
     }
 
     /// Gives the table room for more groups. False if its allowance does not permit that.
-    pub(super) fn enlarge(&mut self) -> Result<bool, OutOfMemory> {
+    pub(super) fn enlarge(&mut self, store: &Store) -> Result<bool, OutOfMemory> {
         self.measure();
+        // A smaller step could leave no room for the next one's copy. Once the disk is in use, it
+        // is better to evict the pages that are in the way of a partition.
+        let evicts = self.is_whole_partition() && store.disk.bytes_written > 0 && store.has_pages();
         let table = self.tables.get_mut(Main).expect("a table is full");
-        table.enlarge(self.group_size, self.growth)
+        table.enlarge(self.group_size, self.growth, !evicts)
     }
 
     /// Does what it takes for the next row to be accepted, or to be refused for good.
@@ -145,7 +148,7 @@ impl Ingest<dyn AnyTables + '_> {
             Full::Groups if self.groups() >= policy::MAX_GROUPS => {
                 return self.start_whole_flush(store);
             }
-            Full::Groups => match self.enlarge() {
+            Full::Groups => match self.enlarge(store) {
                 Ok(true) => return Ok(()),
                 refused => (refused.err(), false),
             },
@@ -154,7 +157,8 @@ impl Ingest<dyn AnyTables + '_> {
         };
         self.measure();
         let table = self.tables.get_mut(Main).expect("a table is full");
-        let (tally, minimal) = (*table.tally(), table.capacity() <= policy::MIN_GROUPS);
+        let (tally, keys) = (*table.tally(), table.keys());
+        let minimal = table.capacity() <= policy::MIN_GROUPS;
         let last_group = self.is_whole_partition() && self.groups() == 1 && state_grew;
 
         let growth = match &refusal {
@@ -165,7 +169,7 @@ impl Ingest<dyn AnyTables + '_> {
             }
             Some(refusal) if !store.budget.table_refused(refusal) => None,
             _ if self.depth > 0 => None,
-            _ => self.grown(store, tally.keys(), state_grew),
+            _ => self.grown(store, keys, state_grew),
         };
         if self.find_memory(store, growth, tally.rows == 0 || self.is_whole_partition())? {
             return Ok(());
@@ -181,8 +185,7 @@ impl Ingest<dyn AnyTables + '_> {
             _ => self.stuck = tally.rows == 0,
         }
         let groups = self.groups() as u64;
-        if self.may_close() && tally.keys().is_some_and(|keys| policy::closes(groups, keys as u64))
-        {
+        if self.may_close() && keys.is_some_and(|keys| policy::closes(groups, keys as u64)) {
             self.close();
             return Ok(());
         }
