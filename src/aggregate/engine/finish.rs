@@ -133,7 +133,10 @@ impl Engine<dyn AnyTables + '_> {
             Some(&(OVERFLOWS_TO_GIVE_UP.., fanout)) if !self.has_few_groups() => {
                 self.ingest.partition_all(&mut self.store, fanout)
             }
-            _ => {
+            overflows => {
+                if matches!(overflows, Some((1, _))) && !self.has_few_groups() {
+                    self.ingest.expect_overflow(&self.store);
+                }
                 self.ingest.plan_partition(&mut self.store);
                 Ok(())
             }

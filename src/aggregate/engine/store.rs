@@ -24,8 +24,9 @@ pub struct Store {
     pub deepest: usize,
     /// The bytes that were flushed from tables.
     pub flushed: u64,
-    /// How many groups the table had that last had to start partitions.
+    /// How many groups the table had that last had to start partitions, and the size of each.
     pub overflowed_groups: usize,
+    pub overflowed_group_size: usize,
 }
 
 impl Store {
@@ -41,6 +42,7 @@ impl Store {
             deepest: 0,
             flushed: 0,
             overflowed_groups: 0,
+            overflowed_group_size: 0,
         })
     }
 

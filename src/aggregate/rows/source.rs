@@ -9,7 +9,7 @@ use crate::aggregate::{
     codec::Raw,
     partitions::Writer,
     policy::{BATCH, MANY_GROUPS, UNCACHED_GROUPS},
-    table::{Full, Index, KeyCodec, KeyHasher, PREFETCH, Source},
+    table::{Full, Index, KeyCodec, PREFETCH, Source},
 };
 
 type Row<'k, 'r, C, G> = (Raw<'k, C>, <G as Aggregate>::Input<'r>);
@@ -89,95 +89,97 @@ fn add_to_known<'k, 'r, C: KeyCodec, G: Aggregate, A: Allocator + Copy>(
     None
 }
 
-/// Adds rows to an index, and counts for its tally.
-struct Adder<'t, C: KeyCodec, G: Aggregate, A: Allocator + Copy> {
-    index: &'t mut Index<C, G::State<A>, A>,
-    aggregate: &'t G,
-    alloc: A,
+/// What is counted of some rows, for the table's tally.
+#[derive(Clone, Copy)]
+struct Counts {
     /// The groups before this one are the older half.
     old: usize,
-    last_group: usize,
     rows: usize,
-    /// The rows that had the key of the row before, and those that found an old group.
-    repeats: usize,
+    /// The rows whose key differed from that of the row before, and those of them with an old group.
+    changes: usize,
     hits: usize,
 }
 
-impl<C: KeyCodec, G: Aggregate, A: Allocator + Copy> Adder<'_, C, G, A> {
-    /// Adds a row, whose group is probably `guess`.
-    #[inline(always)]
-    fn add(
-        &mut self,
-        key: C::Probe<'_>,
-        guess: usize,
-        hash: impl FnOnce(&KeyHasher) -> u64,
-        input: G::Input<'_>,
-    ) -> Result<(), Full> {
-        let mut group = guess;
-        if !self.index.finder().has_key(group, key) {
-            let hash = hash(&self.index.hasher);
-            group = self.index.group(key, hash, || self.aggregate.init(self.alloc))?;
-        }
-        let repeats = group == self.last_group;
-        self.repeats += usize::from(repeats);
-        self.hits += usize::from(!repeats & (group < self.old));
-        self.last_group = group;
-        let is_newest = group + 1 == self.index.len();
-        let state = self.index.state_mut(group);
-        if let Err(refusal) = self.aggregate.reserve(state, input) {
-            return Err(if is_newest { Full::Refused(refusal) } else { Full::Outgrown(refusal) });
-        }
-        self.aggregate.update(state, input);
-        self.rows += 1;
-        Ok(())
+/// Adds `input` to a state. `is_newest` says whether that is the state of the newest group.
+#[inline(always)]
+fn update<G: Aggregate, A: Allocator + Copy>(
+    aggregate: &G,
+    state: &mut G::State<A>,
+    input: G::Input<'_>,
+    is_newest: bool,
+) -> Result<(), Full> {
+    if let Err(refusal) = aggregate.reserve(state, input) {
+        return Err(if is_newest { Full::Refused(refusal) } else { Full::Outgrown(refusal) });
     }
+    aggregate.update(state, input);
+    Ok(())
+}
 
-    /// Adds rows as they come. Returns the one that was not taken, if any.
-    #[inline(always)]
-    fn add_each<'k, 'r>(
-        &mut self,
-        rows: impl Iterator<Item = Row<'k, 'r, C, G>>,
-    ) -> Option<(Row<'k, 'r, C, G>, Full)> {
-        for row in rows {
-            let key = C::probe(row.0);
-            let hash = |hasher: &KeyHasher| hasher.hash::<C>(key);
-            if let Err(full) = self.add(key, self.last_group, hash, row.1) {
+/// Adds `row` and then `rest`, with one lookup for each run of a key. Returns the row that was not
+/// taken, if any.
+#[inline(never)]
+fn add_runs<'k, 'r, C: KeyCodec, G: Aggregate, A: Allocator + Copy>(
+    index: &mut Index<C, G::State<A>, A>,
+    (aggregate, alloc): (&G, A),
+    mut row: Row<'k, 'r, C, G>,
+    rest: &mut impl Iterator<Item = Row<'k, 'r, C, G>>,
+    counts: &mut Counts,
+) -> Option<(Row<'k, 'r, C, G>, Full)> {
+    let mut key = C::probe(row.0);
+    loop {
+        let group = match index.group(key, index.hasher.hash::<C>(key), || aggregate.init(alloc)) {
+            Ok(group) => group,
+            Err(full) => return Some((row, full)),
+        };
+        counts.changes += 1;
+        counts.hits += usize::from(group < counts.old);
+        let (is_newest, run_key) = (group + 1 == index.len(), key);
+        let state = index.state_mut(group);
+        loop {
+            if let Err(full) = update(aggregate, state, row.1, is_newest) {
                 return Some((row, full));
             }
-        }
-        None
-    }
-
-    /// Adds up to [`PREFETCH`] rows, from `next` on, once their entries are on the way to the cache.
-    #[inline(never)]
-    fn add_prefetched(
-        &mut self,
-        rows: &[(C::Raw<'_>, G::Input<'_>)],
-        next: &mut usize,
-    ) -> Result<(), Full> {
-        let (rows, finder) = (&rows[*next..], self.index.finder());
-        let (mut hashes, mut guesses) = ([0; PREFETCH], [0; PREFETCH]);
-        for (hash, row) in hashes.iter_mut().zip(rows) {
-            *hash = self.index.hasher.hash::<C>(C::probe(row.0));
-            finder.prefetch_slot(*hash);
-        }
-        for (guess, &hash) in guesses.iter_mut().zip(&hashes[..rows.len()]) {
-            *guess = finder.guess(hash);
-        }
-        // A copy in locals stays in registers.
-        let mut adder = Adder { index: &mut *self.index, ..*self };
-        let mut result = Ok(());
-        for ((&hash, &guess), row) in hashes.iter().zip(&guesses).zip(rows) {
-            if let Err(full) = adder.add(C::probe(row.0), guess as usize, |_| hash, row.1) {
-                result = Err(full);
+            counts.rows += 1;
+            row = rest.next()?;
+            key = C::probe(row.0);
+            if key != run_key {
                 break;
             }
         }
-        let Adder { last_group, rows, repeats, hits, .. } = adder;
-        *next += rows - self.rows;
-        (self.last_group, self.rows, self.repeats, self.hits) = (last_group, rows, repeats, hits);
-        result
     }
+}
+
+/// Adds up to [`PREFETCH`] rows, once their entries are on the way to the cache.
+#[inline(never)]
+fn add_prefetched<C: KeyCodec, G: Aggregate, A: Allocator + Copy>(
+    index: &mut Index<C, G::State<A>, A>,
+    (aggregate, alloc): (&G, A),
+    rows: &[Row<'_, '_, C, G>],
+    counts: &mut Counts,
+) -> Result<(), Full> {
+    let (finder, mut hashes, mut guesses) = (index.finder(), [0; PREFETCH], [0; PREFETCH]);
+    for (hash, row) in hashes.iter_mut().zip(rows) {
+        *hash = index.hasher.hash::<C>(C::probe(row.0));
+        finder.prefetch_slot(*hash);
+    }
+    for (guess, &hash) in guesses.iter_mut().zip(&hashes[..rows.len()]) {
+        *guess = finder.guess(hash);
+    }
+    let mut last_group = usize::MAX;
+    for ((&hash, &guess), row) in hashes.iter().zip(&guesses).zip(rows) {
+        let (key, mut group) = (C::probe(row.0), guess as usize);
+        if !index.finder().has_key(group, key) {
+            group = index.group(key, hash, || aggregate.init(alloc))?;
+        }
+        if std::mem::replace(&mut last_group, group) != group {
+            counts.changes += 1;
+            counts.hits += usize::from(group < counts.old);
+        }
+        let is_newest = group + 1 == index.len();
+        update(aggregate, index.state_mut(group), row.1, is_newest)?;
+        counts.rows += 1;
+    }
+    Ok(())
 }
 
 impl<'k, 'r, C, G, I> Source<RowTable<C, G>> for Rows<I>
@@ -195,8 +197,7 @@ where
     fn add(&mut self, aggregate: &G, table: &mut RowTable<C, G>) -> Result<(), Full> {
         let tally = &mut table.tally;
         table.index.with_mut(|alloc, index| {
-            let groups = index.len();
-            let mut first = None;
+            let (groups, mut first) = (index.len(), None);
             // Nothing is to be decided about a table that has stopped growing, so nothing is counted.
             if groups < UNCACHED_GROUPS && !tally.is_growing && self.next == self.held.len() {
                 let before = self.rest.left + self.rest.missing;
@@ -208,34 +209,37 @@ where
                 }
             }
             let old = if groups >= MANY_GROUPS { groups / 2 } else { 0 };
-            let (last_group, rows, repeats, hits) = (groups.wrapping_sub(1), 0, 0, 0);
-            let mut adder =
-                Adder::<C, G, _> { index, aggregate, alloc, old, last_group, rows, repeats, hits };
+            let mut counts = Counts { old, rows: 0, changes: 0, hits: 0 };
             let result = loop {
-                if self.next < self.held.len()
-                    && let Err(full) = adder.add_prefetched(&self.held, &mut self.next)
-                {
-                    break Err(full);
+                if self.next < self.held.len() {
+                    let (rows, before) = (&self.held[self.next..], counts.rows);
+                    let result =
+                        add_prefetched::<C, G, _>(index, (aggregate, alloc), rows, &mut counts);
+                    self.next += counts.rows - before;
+                    if result.is_err() {
+                        break result;
+                    }
                 }
-                if self.rest.left == 0 && first.is_none() {
-                    break Ok(());
-                }
+                let Some(row) = first.take().or_else(|| self.rest.next()) else { break Ok(()) };
                 self.held.clear();
                 self.next = 0;
-                let is_single = self.rest.items.size_hint().1 == Some(1);
-                if groups >= UNCACHED_GROUPS && !tally.has_runs && !is_single {
-                    self.held.extend(self.rest.by_ref().take(PREFETCH));
+                let is_last = self.rest.items.size_hint().1 == Some(0);
+                if groups >= UNCACHED_GROUPS && !tally.has_runs && !is_last {
+                    self.held.push(row);
+                    self.held.extend(self.rest.by_ref().take(PREFETCH - 1));
                     continue;
                 }
-                let rows = std::iter::from_fn(|| first.take().or_else(|| self.rest.next()));
-                let Some((row, full)) = adder.add_each(rows) else { break Ok(()) };
+                let rest = &mut self.rest;
+                let rejected =
+                    add_runs::<C, G, _>(index, (aggregate, alloc), row, rest, &mut counts);
+                let Some((row, full)) = rejected else { break Ok(()) };
                 self.held.push(row);
                 break Err(full);
             };
-            tally.rows += adder.rows as u64;
-            tally.returns.add(adder.rows - adder.repeats.min(adder.rows), old, adder.hits);
-            tally.has_runs = adder.repeats > adder.rows / 2;
-            tally.is_growing = adder.index.len() > groups;
+            tally.rows += counts.rows as u64;
+            tally.returns.add(counts.changes, old, counts.hits);
+            tally.has_runs = counts.changes < counts.rows / 2;
+            tally.is_growing = index.len() > groups;
             result
         })
     }

@@ -12,7 +12,7 @@ use crate::{
     OutOfMemory,
     aggregate::{
         Fixed,
-        codec::{Bytes, Codec, Encode, Inline, Varint},
+        codec::{Bytes, Codec, Inline},
     },
 };
 
@@ -42,7 +42,7 @@ impl KeyHasher {
 
 pub trait KeyCodec: Codec {
     /// A key in the form that is quickest to look up.
-    type Probe<'a>: Copy;
+    type Probe<'a>: Copy + PartialEq;
     /// What a table's entry keeps of its key. The rest is in the table's heap.
     type Stored: Copy + Send;
 
@@ -215,14 +215,13 @@ impl<const W: usize> Bytes<W> {
             return (stored.as_flattened(), stored[W - 1][7].into());
         }
         let place: Place = u64::from_le_bytes(stored[W - 1]) << 8 >> 8;
-        let (len, bytes) = Varint::split(heap.at(place)).expect("a key starts with its length");
-        (bytes, len)
+        (heap.at(place), u64::from_le_bytes(stored[0]) as usize)
     }
 }
 
 impl<const W: usize> KeyCodec for Bytes<W> {
     type Probe<'a> = Packed<'a, W>;
-    /// The packed words. Those of a long key also say where in the heap it is.
+    /// The packed words. Those of a long key also give its length, and its place in the heap.
     type Stored = [[u8; 8]; W];
 
     #[inline(always)]
@@ -253,9 +252,10 @@ impl<const W: usize> KeyCodec for Bytes<W> {
         heap: &mut Heap<A>,
     ) -> Result<Self::Stored, OutOfMemory> {
         if key.is_long() {
-            let framed = Self::framed(key.long);
-            let place = heap.allocate(framed.size())?;
-            framed.copy_to(&mut heap.at_mut(place)[..framed.size()]);
+            const { assert!(W >= 2) };
+            let place = heap.allocate(key.long.len())?;
+            heap.at_mut(place)[..key.long.len()].copy_from_slice(key.long);
+            key.words[0] = key.long.len() as u64;
             key.words[W - 1] |= place;
         }
         Ok(key.words.map(u64::to_le_bytes))
@@ -297,7 +297,6 @@ mod tests {
 
     #[test]
     fn a_key_of_any_length_is_stored_as_it_is_and_differs_from_itself_with_a_zero_added() {
-        packs_every_length::<1>();
         packs_every_length::<2>();
         packs_every_length::<3>();
         packs_every_length::<4>();

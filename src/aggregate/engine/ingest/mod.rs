@@ -168,7 +168,8 @@ impl Ingest<dyn AnyTables + '_> {
                 _ => policy::fanout(total, self.tables_needed),
             };
             self.start_partitions(store, fanout)?;
-            store.overflowed_groups = self.groups();
+            (store.overflowed_groups, store.overflowed_group_size) =
+                (self.groups(), self.group_size);
         }
         store.budget.divide(store.budget.table.account.used(), 0);
         let rows = self.rows();

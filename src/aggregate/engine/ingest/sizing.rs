@@ -63,6 +63,13 @@ impl Ingest<dyn AnyTables + '_> {
         self.allow(store, self.partition_allowance(store));
     }
 
+    /// Has the next table start as large as it may be. One that grows in steps needs room for a copy,
+    /// so this one may hold a partition like the last, which did not fit.
+    pub fn expect_overflow(&mut self, store: &Store) {
+        self.group_size = store.overflowed_group_size;
+        self.growth.expected = 2 * store.overflowed_groups;
+    }
+
     fn partition_allowance(&self, store: &Store) -> usize {
         policy::partition_allowance(store.budget.total().saturating_sub(self.buffers(store)))
     }
