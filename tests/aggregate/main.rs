@@ -4,6 +4,7 @@ mod accumulators;
 mod batches;
 mod bounded_work;
 mod builtins;
+mod closed_table;
 mod column_limits;
 mod column_model;
 mod example;

@@ -2,7 +2,9 @@
 
 use memctx::aggregate::{
     CountDistinct, Error,
-    columns::{Batch, Bitmap, Column, Function, GroupBy, Groups, Native, Scalar, Type},
+    columns::{
+        Array, Batch, Bitmap, Column, Function, GroupBy, Groups, Native, Scalar, Type, Values,
+    },
 };
 
 use crate::{
@@ -307,5 +309,16 @@ fn an_overflow_ends_the_aggregation() -> Result<(), Error> {
     assert!(matches!(groups.next_batch(1), Err(Error::Overflow)));
     assert!(matches!(groups.next_batch(1), Err(Error::Failed)));
     assert_eq!(groups.account().used(), 0);
+    Ok(())
+}
+
+#[test]
+fn what_lies_under_a_null_partial_count_cannot_overflow() -> Result<(), Error> {
+    let query = GroupBy::new([Type::U8]).aggregate(Function::count(0)).merge_states();
+    let mut aggregator = query.builder().build()?;
+    let counts = Array::new(Values::U64(vec![u64::MAX, u64::MAX, 3]), Some(vec![0b100]));
+    aggregator.push(&[counts.as_column()])?;
+    let mut arrays = aggregator.finish().next_batch(1)?.expect("there is a group").into_columns();
+    assert!(matches!(arrays.remove(0).into_parts(), (Values::U64(counts), None) if counts == [3]));
     Ok(())
 }

@@ -58,7 +58,7 @@ impl Aggregator {
     ///
     /// The work is in proportion to the batch, but for the call that finds the table full and moves
     /// its groups to partitions. A table is mostly 1 MiB, and up to 48 MiB while it seems to have room
-    /// for every key. With a [`Custom`](super::Custom) function it may take most of the limit.
+    /// for many of the keys. With a [`Custom`](super::Custom) function it may take most of the limit.
     ///
     /// # Errors
     ///

@@ -308,6 +308,11 @@ impl Plan {
         Ok(Batch { columns, len: 0 })
     }
 
+    /// The bytes of an encoded key, if all have the same.
+    pub(super) fn key_size(&self) -> Option<usize> {
+        self.key_types.iter().map(|key| Some(1 + key.width()?)).sum()
+    }
+
     /// Whether a group has no state but its row of words.
     pub(super) fn has_only_words(&self) -> bool {
         self.stores.is_empty() && self.customs.is_empty()

@@ -125,9 +125,8 @@ pub(super) trait Source<T: Table> {
     /// Adds to `table` until none is left.
     fn add(&mut self, spec: &T::Spec, table: &mut T) -> Result<(), Full>;
 
-    /// Writes up to `most` straight to partitions, and returns how many. `table` may be used on the
-    /// way. It is empty unless it [`can_close`](Traits::can_close), and any row whose key it has
-    /// must go to it.
+    /// Takes up to `most`, and returns how many. Those whose keys `table` has go to it, and the
+    /// others straight to partitions. It is empty unless it [`can_close`](Traits::can_close).
     fn pass(
         &mut self,
         spec: &T::Spec,
@@ -174,7 +173,7 @@ pub(super) struct Tally {
     pub(super) has_runs: bool,
     /// How many of the newest groups have no rows yet, because memory for those was refused.
     pub(super) empty_groups: usize,
-    /// Whether any of them had a new key.
+    /// Whether any of the latest rows had a new key.
     pub(super) is_growing: bool,
 }
 

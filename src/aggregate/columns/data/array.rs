@@ -37,7 +37,7 @@ impl Batch {
         &self.columns
     }
 
-    /// Takes its arrays.
+    /// Takes its arrays, whose vectors [`Array::into_parts`] then gives.
     #[must_use]
     pub fn into_columns(self) -> Vec<Array> {
         self.columns

@@ -64,6 +64,11 @@ impl Direct {
         }
     }
 
+    /// Drops the array. Another is not planned until the groups have grown by half.
+    pub(super) fn abandon(&mut self) {
+        self.start(0, 0);
+    }
+
     /// Forgets all, and covers `len` numbers if the groups can well spare the memory.
     fn start(&mut self, first: u64, len: usize) {
         let context = self.groups.allocator().clone();
@@ -76,7 +81,7 @@ impl Direct {
         }
     }
 
-    /// Fills `groups`, and returns at least how many are [`UNKNOWN`]; or does not apply to `column`.
+    /// Fills `groups`, and returns how many are [`UNKNOWN`]; or does not apply to `column`.
     pub(super) fn translate(
         &mut self,
         column: &Column<'_>,

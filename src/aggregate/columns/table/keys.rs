@@ -96,7 +96,7 @@ impl<const W: usize> Keys<W> {
             self.by_hash(columns, types, hints, groups)?;
             match unknown {
                 // Sorted keys have left the array's range behind them.
-                Some(_) if hints.has_runs && self.index.len() > before => self.direct.clear(),
+                Some(_) if hints.has_runs && self.index.len() > before => self.direct.abandon(),
                 Some(_) => self.direct.learn(column, groups),
                 None => {}
             }

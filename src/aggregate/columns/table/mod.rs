@@ -1,5 +1,5 @@
-//! The table for columns. A batch first gets all its group numbers, and then each aggregate takes
-//! its column in one tight loop.
+//! The table for columns. A batch first gets all its group numbers, and then the aggregates take
+//! their columns in tight loops.
 
 mod accumulators;
 mod direct;
@@ -232,9 +232,8 @@ impl Table for ColumnTable {
             unpacked: filled(0, UNPACKED_WORDS.max(width), context.clone())?,
             packed: filled(0, words::packed_size(width), context.clone())?,
         };
-        let key_size: Option<usize> = plan.key_types.iter().map(|key| Some(1 + key.width()?)).sum();
         let is_wide = |size| Packed::<2>::SHORT < size && size <= Packed::<4>::SHORT;
-        let keys = match key_size.is_some_and(is_wide) {
+        let keys = match plan.key_size().is_some_and(is_wide) {
             true => AnyKeys::Wide(Keys::new(&context, hasher)),
             false => AnyKeys::Narrow(Keys::new(&context, hasher)),
         };
@@ -245,7 +244,8 @@ impl Table for ColumnTable {
         Traits {
             // A custom function's state for one row may be of any size.
             can_pass: plan.customs.is_empty(),
-            can_close: plan.has_only_words(),
+            // Only short keys are looked up on their way past a table.
+            can_close: plan.has_only_words() && plan.key_size() <= Some(Packed::<2>::SHORT),
             least_group_size: plan.least_group_size,
         }
     }

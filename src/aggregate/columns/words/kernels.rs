@@ -1,6 +1,6 @@
 //! The loops that change one state each, which are chosen when a query is planned.
 
-use super::{CHUNK, Slice, lanes::Kind};
+use super::{CHUNK, Selection, Slice, lanes::Kind};
 use crate::aggregate::{
     Error,
     columns::{
@@ -177,7 +177,7 @@ impl Op {
             (Self::MergeMoments, _) => merge_moment_columns,
             (_, Type::I128) => self.fold_wide::<i128>(),
             (_, Type::U128) => self.fold_wide::<u128>(),
-            (Self::CheckedAdd, _) => fold!(widen, |sum, value| checked_add::<u64>(sum, [value])),
+            (Self::CheckedAdd, _) => add_unsigned,
             (Self::Add(2), Type::I64) => {
                 fold!(widen, |sum, value| add::<2>(sum, extend(value as i64)))
             }
@@ -310,6 +310,21 @@ fn merge_moments(state: &mut [u64; 3], other: [u64; 3]) -> bool {
     let squares = squares + other_squares + deviation * deviation * state[0] as f64 * share;
     *state = [count, (mean + deviation * share).to_bits(), squares.to_bits()];
     overflowed
+}
+
+fn add_unsigned(
+    words: &mut [u64],
+    width: usize,
+    targets: Targets<'_>,
+    batch: &Slice<'_, '_>,
+    column: usize,
+) -> Result<(), Overflow> {
+    let values = &mut [0; CHUNK][..targets.groups.len()];
+    batch.column(column).widen(values);
+    // What lies under the NULLs may be anything, and must not overflow the row that they are sent to.
+    let selection = Selection { column: Some(column), filter: None };
+    selection.mask(batch).for_each_left_out(|row| values[row] = 0);
+    each(words, width, targets, values.iter().map(|&value| [value]), checked_add::<u64>)
 }
 
 fn merge_moment_columns(

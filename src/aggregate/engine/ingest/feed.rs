@@ -87,7 +87,7 @@ impl Ingest<dyn AnyTables + '_> {
         }
     }
 
-    /// Opens the table if need be, and chooses the way. Records can always skip the table.
+    /// Opens the table if need be, and chooses the way. Records can skip any table but a closed one.
     fn way(&mut self, store: &mut Store, for_records: bool) -> Result<Way, Error> {
         debug_assert!(!self.is_flushing());
         if for_records && self.bypass.closed_at.is_some() {
@@ -125,7 +125,8 @@ impl Ingest<dyn AnyTables + '_> {
         }
     }
 
-    /// `result` says how many rows went to the partitions, where they took `bytes`.
+    /// `result` says how many rows were taken, by the partitions or by a closed table. The former
+    /// grew by `bytes`.
     fn after_passing(
         &mut self,
         store: &mut Store,

@@ -157,9 +157,9 @@ impl Ingest<dyn AnyTables + '_> {
         self.measure();
         self.bypass.closed_at = None;
         if self.out.is_none() && !groups.is_empty() {
-            // The groups so far say nothing of how large lists will become.
-            let has_fixed_size = self.tables.traits().can_close;
-            let table = self.tables.get_mut(Main).filter(|_| has_fixed_size);
+            // States that could be in a closed table have a fixed size. Others may grow to any.
+            let can_close = self.tables.traits().can_close;
+            let table = self.tables.get_mut(Main).filter(|_| can_close);
             let keys = table.and_then(|table| table.keys());
             let (total, bytes) =
                 (store.budget.total(), keys.map(|keys| keys.saturating_mul(self.group_size)));

@@ -166,6 +166,8 @@ impl Ingest<dyn AnyTables + '_> {
         let table = self.tables.get_mut(Main).expect("a table is full");
         let (tally, keys) = (*table.tally(), table.keys());
         let minimal = table.capacity() <= policy::MIN_GROUPS;
+        // After a refusal it may have lost its slots. If it were closed, every row would overtake it.
+        let finds_keys = table.capacity() > 0;
         let last_group = self.is_whole_partition() && self.groups() == 1 && state_grew;
 
         let growth = match &refusal {
@@ -191,8 +193,8 @@ impl Ingest<dyn AnyTables + '_> {
             }
             _ => self.stuck = tally.rows == 0,
         }
-        let groups = self.groups() as u64;
-        if self.may_close() && keys.is_some_and(|keys| policy::closes(groups, keys as u64)) {
+        let has_many = keys.is_some_and(|keys| policy::closes(self.groups() as u64, keys as u64));
+        if self.may_close() && finds_keys && has_many {
             self.close();
             return Ok(());
         }
