@@ -70,16 +70,14 @@ impl Input {
 
 #[test]
 fn only_the_rows_of_keys_that_the_table_lacks_are_written() -> Result<(), Error> {
-    let written_by_last_third = |input: Input| {
+    let written = |input: Input| {
         let mut aggregator = aggregator()?;
-        input.push(&mut aggregator, 0..ROWS / 3 * 2)?;
-        let before = aggregator.stats().spilled_bytes();
-        input.push(&mut aggregator, ROWS / 3 * 2..ROWS)?;
-        Ok::<_, Error>(aggregator.stats().spilled_bytes() - before)
+        input.push(&mut aggregator, 0..ROWS)?;
+        aggregator.spill().map(|()| aggregator.stats().spilled_bytes())
     };
-    let some = written_by_last_third(Input::new(|_| 0..KEYS))?;
-    let all = written_by_last_third(Input::new(|_| 0..u32::MAX))?;
-    assert!(0 < some && some < all / 4 * 3, "{some} bytes, against {all} if no key comes back");
+    let (some, all) = (written(Input::new(|_| 0..KEYS))?, written(Input::new(|_| 0..u32::MAX))?);
+    // A table of this size that was flushed each time it filled would write over 70% as much.
+    assert!(all / 3 < some && some < all / 10 * 7, "{some} bytes, or {all} if no key comes back");
     Ok(())
 }
 
