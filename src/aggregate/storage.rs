@@ -20,7 +20,8 @@ pub trait Storage: Send + Sync + 'static {
     ///
     /// # Errors
     ///
-    /// Any, which the operator returns as [`Error::Io`](super::Error::Io).
+    /// Any, which the operator returns as [`Error::Io`](super::Error::Io). An interrupted call is
+    /// made again.
     fn create(&self) -> io::Result<Box<dyn SpillFile>>;
 }
 

@@ -120,9 +120,7 @@ impl Files {
         self.calls += 1;
         match self.reluctant {
             _ if self.calls == self.failing_call => Err(io::ErrorKind::StorageFull.into()),
-            true if self.calls.is_multiple_of(3) && self.open > 0 => {
-                Err(io::ErrorKind::Interrupted.into())
-            }
+            true if self.calls % 3 == 1 => Err(io::ErrorKind::Interrupted.into()),
             true => Ok(1 + self.calls as usize % 500),
             false => Ok(usize::MAX),
         }

@@ -34,7 +34,7 @@ impl Disk {
         if let Some(file) = &self.file {
             return Ok(file.clone());
         }
-        let (file, quota) = (self.space.storage.create()?, self.space.quota.clone());
+        let (file, quota) = (retry(|| self.space.storage.create())?, self.space.quota.clone());
         let file = File { file, quota, top: 0, len: 0, charged: 0 };
         Ok(self.file.insert(SharedFile(Arc::new(Mutex::new(file)))).clone())
     }
