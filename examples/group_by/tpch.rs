@@ -31,8 +31,7 @@ pub fn run(limit: usize, mut out: impl Write) -> Result<Stats> {
     let mut groups = aggregator.finish();
     let mut largest = Vec::new();
     while let Some(batch) = groups.next_batch(BATCH_ROWS)? {
-        // An empty batch has no columns.
-        let [orders, sums] = batch.columns() else { continue };
+        let [orders, sums] = batch.columns() else { unreachable!("there is a key and a sum") };
         let [orders, sums] =
             [orders, sums].map(|array| array.as_column().as_slice::<i64>().expect("both are I64"));
         for (&order, &quantity) in orders.iter().zip(sums) {

@@ -6,7 +6,7 @@ use memctx::aggregate::{
     Error,
     columns::{
         Aggregator, Array, Batch, Column, Function, GroupBy, Groups, Native, PartialAggregator,
-        Scalar, Type, Values,
+        Scalar, Type,
     },
 };
 
@@ -25,12 +25,7 @@ pub fn numbers<T: Native>(rows: &Range<usize>, number: impl FnMut(usize) -> T) -
 
 /// An array with a string for each of `rows`.
 pub fn strings<S: AsRef<[u8]>>(rows: &Range<usize>, string: impl FnMut(usize) -> S) -> Array {
-    let (mut offsets, mut data) = (vec![0], Vec::new());
-    for string in rows.clone().map(string) {
-        data.extend_from_slice(string.as_ref());
-        offsets.push(data.len() as i64);
-    }
-    Array::new(Values::Bytes { offsets, data }, None)
+    Vec::from_iter(rows.clone().map(string)).iter().map(|string| Some(string.as_ref())).collect()
 }
 
 /// A string of `N` bytes that ends with `number` in decimal.

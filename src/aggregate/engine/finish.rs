@@ -151,7 +151,7 @@ impl Engine<dyn AnyTables + '_> {
     pub(super) fn prepare_buffer(&mut self, size: usize) -> Result<(), Error> {
         if self.buffer.as_ref().is_none_or(|buffer| buffer.size() < size) {
             self.buffer = None;
-            self.ingest.tables.close(Main);
+            self.ingest.tables.discard(Main);
             self.buffer = Some(self.allocate(|memory| RecordBuffer::new(memory, size))?);
         }
         Ok(())

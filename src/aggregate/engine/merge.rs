@@ -50,7 +50,7 @@ impl Merger {
     }
 
     pub(super) fn stop(&mut self, tables: &mut dyn AnyTables) {
-        tables.close(Merging);
+        tables.discard(Merging);
         (self.due, self.round) = (NEVER, None);
     }
 
@@ -122,7 +122,7 @@ impl Merger {
             let pays = policy::merging_pays(sample, began, total);
             if judged && (!pays || round.left == 0) {
                 let groups = round.groups;
-                tables.close(Merging);
+                tables.discard(Merging);
                 self.schedule(store, out, pays);
                 return Ok(pays.then_some(groups));
             }
@@ -182,7 +182,7 @@ impl Round {
             self.groups += groups;
             tables.clear(Merging);
         } else {
-            tables.close(Merging);
+            tables.discard(Merging);
             self.buffer = None;
         }
         self.before += before;
@@ -213,9 +213,7 @@ impl Round {
         }
         buffer.push(data)?;
 
-        let rows =
-            |tables: &mut dyn AnyTables| tables.get_mut(Merging).map_or(0, |it| it.tally().rows);
-        let before = rows(tables);
+        let before = tables.rows(Merging);
         while let Err(full) = buffer.consume(|records| tables.merge(Merging, records)) {
             let table = tables.get_mut(Merging).expect("it is open");
             let allowance = table.held().saturating_add(memory.account.available());
@@ -224,7 +222,7 @@ impl Round {
                 return Err(full);
             }
         }
-        let records = (rows(tables) - before) as usize;
+        let records = (tables.rows(Merging) - before) as usize;
         Ok(if is_last { Outcome::Merged(records) } else { Outcome::Read(records) })
     }
 }

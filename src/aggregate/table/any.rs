@@ -52,13 +52,20 @@ pub trait AnyTables {
     fn get(&self, role: Role) -> Option<&dyn Room>;
     fn get_mut(&mut self, role: Role) -> Option<&mut dyn Room>;
     fn open(&mut self, role: Role, memory: &Memory, hasher: &KeyHasher) -> Result<(), OutOfMemory>;
-    fn close(&mut self, role: Role);
-    /// Removes every group, and closes the table unless it is worth using again.
+    fn discard(&mut self, role: Role);
+    /// Removes every group, and discards the table unless it is worth using again.
     fn clear(&mut self, role: Role);
     fn merge(&mut self, role: Role, records: &mut Records<'_>) -> Result<(), Full>;
     fn route(&mut self, records: &mut Records<'_>, out: &mut Writer<'_>, most: usize) -> usize;
     fn save(&mut self, role: Role, groups: Range<usize>, out: &mut Writer<'_>)
     -> Result<(), Error>;
+}
+
+impl dyn AnyTables + '_ {
+    /// How many rows and records a table has taken since it was empty.
+    pub fn rows(&mut self, role: Role) -> u64 {
+        self.get_mut(role).map_or(0, |table| table.tally().rows)
+    }
 }
 
 impl<T: Table> AnyTables for Tables<T> {
@@ -80,13 +87,13 @@ impl<T: Table> AnyTables for Tables<T> {
     }
 
     #[inline(never)]
-    fn close(&mut self, role: Role) {
+    fn discard(&mut self, role: Role) {
         self.tables[role as usize] = None;
     }
 
     fn clear(&mut self, role: Role) {
         if self.tables[role as usize].as_mut().is_some_and(|table| !table.recycle(&self.spec)) {
-            self.close(role);
+            self.discard(role);
         }
     }
 

@@ -47,9 +47,7 @@ impl<'c, 'a> Input<'c, 'a> {
         if append {
             rows = rows.min(states.capacity.saturating_sub(before).max(1));
         }
-        if states.is_narrow(plan) && plan.layout.needs_full_width(&batch) {
-            states.widen(plan)?;
-        }
+        states.widen_for(plan, &batch)?;
         if !plan.customs.is_empty() {
             rows = rows.min(states.accumulators.most_rows());
             batch.rows.end = batch.rows.start + rows;

@@ -28,7 +28,7 @@ use super::{
     Batch,
     data::encoding,
     plan::{Output, Plan},
-    words,
+    words::{self, Slice},
 };
 use crate::{
     OutOfMemory, Shared,
@@ -102,6 +102,15 @@ impl States {
 
     fn is_narrow(&self, plan: &Plan) -> bool {
         self.width < plan.layout.full_width()
+    }
+
+    /// Makes sure that the rows are wide enough to take `batch`.
+    #[inline]
+    fn widen_for(&mut self, plan: &Plan, batch: &Slice<'_, '_>) -> Result<(), OutOfMemory> {
+        if self.is_narrow(plan) && plan.layout.needs_full_width(batch) {
+            self.widen(plan)?;
+        }
+        Ok(())
     }
 
     /// Gives the rows, which are narrow, their full width.

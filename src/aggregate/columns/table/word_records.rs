@@ -76,9 +76,7 @@ impl States {
         tally: &mut Tally,
         out: &mut Writer<'_>,
     ) -> Result<usize, Full> {
-        if self.is_narrow(plan) && plan.layout.needs_full_width(&batch) {
-            self.widen(plan)?;
-        }
+        self.widen_for(plan, &batch)?;
         let kept = index.len();
         let rows = batch.rows.len().min(self.capacity + passing_rows(self.capacity) - kept);
         batch.rows.end = batch.rows.start + rows;

@@ -99,7 +99,7 @@ impl Ingest<dyn AnyTables + '_> {
         }
         if self.bypass.left == 0 || !(for_records || self.tables.traits().can_pass) {
             self.bypass = Bypass::default();
-            return Ok(Way::Table(self.rows()));
+            return Ok(Way::Table(self.tables.rows(Main)));
         }
         // Stop about where the pages are due to be merged.
         let out = self.out.as_ref().expect("rows skip a table only for partitions");
@@ -117,7 +117,7 @@ impl Ingest<dyn AnyTables + '_> {
     ) -> Result<(), Error> {
         match result {
             Ok(()) if self.merger.is_active() => {
-                let rows = self.rows() - rows_before;
+                let rows = self.tables.rows(Main) - rows_before;
                 self.merge_pages(store, rows as usize)
             }
             Ok(()) => Ok(()),
@@ -148,7 +148,7 @@ impl Ingest<dyn AnyTables + '_> {
         self.bypass.passed.bytes += bytes;
         self.bypass.left -= rows;
         if let (0, Some(closed_at)) = (self.bypass.left, self.bypass.closed_at) {
-            if !policy::closes(self.rows() - closed_at, self.bypass.passed.rows) {
+            if !policy::closes(self.tables.rows(Main) - closed_at, self.bypass.passed.rows) {
                 return self.start_whole_flush(store);
             }
             self.close();

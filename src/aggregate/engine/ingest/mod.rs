@@ -83,7 +83,7 @@ impl Ingest<dyn AnyTables + '_> {
     /// its own table.
     pub fn restart(&mut self, store: &Store) {
         debug_assert!(self.out.is_none() && self.flush.is_none());
-        self.tables.close(Main);
+        self.tables.discard(Main);
         self.depth = store.levels.len();
         self.hasher = KeyHasher::new(store.seed, self.depth);
         let allowance = policy::first_allowance(store.budget.total());
@@ -95,11 +95,6 @@ impl Ingest<dyn AnyTables + '_> {
 
     pub fn groups(&self) -> usize {
         self.tables.get(Main).map_or(0, Room::len)
-    }
-
-    /// How many rows and records the table has taken.
-    fn rows(&mut self) -> u64 {
-        self.tables.get_mut(Main).map_or(0, |table| table.tally().rows)
     }
 
     pub fn has_partitions(&self) -> bool {
@@ -146,9 +141,20 @@ impl Ingest<dyn AnyTables + '_> {
         Ok(())
     }
 
+    /// How many partitions the groups of the full table, and the input after them, are divided into.
+    fn fanout(&mut self, total: usize) -> usize {
+        if self.depth > 0 {
+            return policy::fanout(total, self.tables_needed);
+        }
+        // States that could be in a closed table have a fixed size. Others may grow to any.
+        let can_close = self.tables.traits().can_close;
+        let keys = self.tables.get_mut(Main).filter(|_| can_close).and_then(|table| table.keys());
+        policy::first_fanout(total, keys.map(|keys| keys.saturating_mul(self.group_size)))
+    }
+
     /// Closes the table for a while.
     fn close(&mut self) {
-        let (left, closed_at) = (policy::CLOSED_ROWS, Some(self.rows()));
+        let (left, closed_at) = (policy::CLOSED_ROWS, Some(self.tables.rows(Main)));
         self.bypass = Bypass { left, closed_at, ..Bypass::default() };
     }
 
@@ -157,22 +163,13 @@ impl Ingest<dyn AnyTables + '_> {
         self.measure();
         self.bypass.closed_at = None;
         if self.out.is_none() && !groups.is_empty() {
-            // States that could be in a closed table have a fixed size. Others may grow to any.
-            let can_close = self.tables.traits().can_close;
-            let table = self.tables.get_mut(Main).filter(|_| can_close);
-            let keys = table.and_then(|table| table.keys());
-            let (total, bytes) =
-                (store.budget.total(), keys.map(|keys| keys.saturating_mul(self.group_size)));
-            let fanout = match self.depth {
-                0 => policy::first_fanout(total, bytes),
-                _ => policy::fanout(total, self.tables_needed),
-            };
+            let fanout = self.fanout(store.budget.total());
             self.start_partitions(store, fanout)?;
             (store.overflowed_groups, store.overflowed_group_size) =
                 (self.groups(), self.group_size);
         }
         store.budget.divide(store.budget.table.account.used(), 0);
-        let rows = self.rows();
+        let rows = self.tables.rows(Main);
         self.flush = Some(Flush { left: groups, written: Yield { rows, bytes: 0 } });
         Ok(())
     }
@@ -198,7 +195,7 @@ impl Ingest<dyn AnyTables + '_> {
         let merged = flush.written;
         self.flush = None;
         if merged.rows == 0 {
-            self.tables.close(Main);
+            self.tables.discard(Main);
             self.growth.expected = 0;
             self.apply(store);
             return Ok(());
@@ -227,7 +224,7 @@ impl Ingest<dyn AnyTables + '_> {
             self.start_whole_flush(store)?;
         }
         self.complete_flush(store)?;
-        self.tables.close(Main);
+        self.tables.discard(Main);
         Ok(())
     }
 
@@ -261,7 +258,7 @@ impl Ingest<dyn AnyTables + '_> {
     /// Ends the input, which has all been flushed, and returns its partitions.
     pub fn take_partitions(&mut self) -> Option<Partitions> {
         debug_assert_eq!(self.groups(), 0);
-        self.tables.close(Main);
+        self.tables.discard(Main);
         self.merger.stop(&mut self.tables);
         (self.bypass, self.merger) = (Bypass::default(), Merger::new());
         self.out.take()

@@ -42,7 +42,7 @@ impl Ingest<dyn AnyTables + '_> {
     fn allow(&mut self, store: &Store, allowance: usize) {
         self.growth.allowance = allowance.max(policy::MIN_ALLOWANCE);
         if self.tables.get(Main).is_some_and(|table| table.held() > self.growth.allowance) {
-            self.tables.close(Main);
+            self.tables.discard(Main);
         }
         self.apply(store);
     }
