@@ -161,6 +161,8 @@ impl Function {
     }
 
     /// The sum. One of integers is exact, or else [`Error::Overflow`](crate::aggregate::Error::Overflow).
+    ///
+    /// Floats are added in no fixed order, so the last digits of their sum can differ between runs.
     pub fn sum(column: usize) -> Self {
         Self::of(Kind::Sum { wraps: false }, [column])
     }

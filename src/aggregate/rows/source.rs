@@ -9,7 +9,7 @@ use crate::aggregate::{
     codec::Raw,
     partitions::Writer,
     policy::{BATCH, MANY_GROUPS, UNCACHED_GROUPS},
-    table::{Full, Index, KeyCodec, PREFETCH, Source},
+    table::{Full, Index, KeyCodec, PREFETCH, Source, count_changes},
 };
 
 type Row<'k, 'r, C, G> = (Raw<'k, C>, <G as Aggregate>::Input<'r>);
@@ -157,29 +157,37 @@ fn add_prefetched<C: KeyCodec, G: Aggregate, A: Allocator + Copy>(
     rows: &[Row<'_, '_, C, G>],
     counts: &mut Counts,
 ) -> Result<(), Full> {
-    let (finder, mut hashes, mut guesses) = (index.finder(), [0; PREFETCH], [0; PREFETCH]);
+    let (mut hashes, mut guesses) = ([0; PREFETCH], [0; PREFETCH]);
     for (hash, row) in hashes.iter_mut().zip(rows) {
         *hash = index.hasher.hash::<C>(C::probe(row.0));
-        finder.prefetch_slot(*hash);
+        index.finder().prefetch_slot(*hash);
     }
-    for (guess, &hash) in guesses.iter_mut().zip(&hashes[..rows.len()]) {
-        *guess = finder.guess(hash);
-    }
-    let mut last_group = usize::MAX;
-    for ((&hash, &guess), row) in hashes.iter().zip(&guesses).zip(rows) {
-        let (key, mut group) = (C::probe(row.0), guess as usize);
-        if !index.finder().has_key(group, key) {
-            group = index.group(key, hash, || aggregate.init(alloc))?;
+    index.finder().guess_all(&hashes[..rows.len()], &mut guesses);
+    // The rows are counted afterwards, since a count in memory would hold up each turn of the loop.
+    let (mut result, mut taken) = (Ok(()), 0);
+    for ((&hash, group), row) in hashes.iter().zip(&mut guesses).zip(rows) {
+        let key = C::probe(row.0);
+        if !index.finder().has_key(*group as usize, key) {
+            match index.group(key, hash, || aggregate.init(alloc)) {
+                Ok(found) => *group = found as u32,
+                Err(full) => {
+                    result = Err(full);
+                    break;
+                }
+            }
         }
-        if std::mem::replace(&mut last_group, group) != group {
-            counts.changes += 1;
-            counts.hits += usize::from(group < counts.old);
+        let is_newest = *group as usize + 1 == index.len();
+        if let Err(full) = update(aggregate, index.state_mut(*group as usize), row.1, is_newest) {
+            result = Err(full);
+            break;
         }
-        let is_newest = group + 1 == index.len();
-        update(aggregate, index.state_mut(group), row.1, is_newest)?;
-        counts.rows += 1;
+        taken += 1;
     }
-    Ok(())
+    let (groups, old) = (&guesses[..taken], counts.old as u32);
+    counts.rows += taken;
+    counts.changes += count_changes(groups, |_| true);
+    counts.hits += count_changes(groups, |group| group < old);
+    result
 }
 
 impl<'k, 'r, C, G, I> Source<RowTable<C, G>> for Rows<I>

@@ -174,10 +174,11 @@ impl RunCursor {
     /// Puts the data of the next frames in `target`, of [`READ_SIZE`] bytes, and returns its length.
     #[inline(never)]
     pub fn read(&mut self, target: &mut [u8]) -> Result<usize, Error> {
-        let mut stored = [0; READ_SIZE];
-        let stored =
-            &mut stored[..(self.frames.end - self.frames.start).min(READ_SIZE as u64) as usize];
-        self.file().lock()?.read(self.frames.start, stored)?;
+        let len = (self.frames.end - self.frames.start).min(READ_SIZE as u64) as usize;
+        // This stays on the stack, and only the bytes that are needed are zeroed.
+        let mut stored = SmallVec::<[u8; READ_SIZE]>::new();
+        stored.insert_from_slice(0, &[0; READ_SIZE][..len]);
+        self.file().lock()?.read(self.frames.start, &mut stored)?;
 
         let (mut stored, mut filled) = (&*stored, 0);
         while let Some((frame, len)) = frame::first(stored)

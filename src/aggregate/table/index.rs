@@ -10,7 +10,7 @@ use super::{Full, Heap, KeyCodec, KeyHasher, filled};
 use crate::{
     OutOfMemory,
     aggregate::{codec::Bytes, policy},
-    hint::prefetch,
+    hint::{prefetch, with_wide_instructions},
 };
 
 /// How many lookups are prepared together.
@@ -221,24 +221,51 @@ impl<C: KeyCodec, S, A: Allocator> Finder<'_, C, S, A> {
     }
 
     /// The group that a key with `hash` nearly always has if it has any. Otherwise the number is that
-    /// of another group, or of none. This reads only slots, and prefetches the group's entry.
+    /// of another group, or of none. This reads only slots.
     #[inline(always)]
-    pub fn guess(&self, hash: u64) -> u32 {
+    fn guess(&self, hash: u64) -> u32 {
         let mask = self.slots.len().wrapping_sub(1);
         let (home, tag) = (hash as usize & mask, tag(hash, mask));
         // A slot with the same tag gives the least number, so no branch depends on what is read.
-        let group = match self.slots[home..].first_chunk::<4>() {
+        match self.slots[home..].first_chunk::<4>() {
             Some(near) => {
-                near.iter().fold(u32::MAX, |least, slot| least.min((slot ^ tag).wrapping_sub(1)))
+                let [a, b, c, d] = [near[0] ^ tag, near[1] ^ tag, near[2] ^ tag, near[3] ^ tag];
+                let least = |a: u32, b: u32| a.wrapping_sub(1).min(b.wrapping_sub(1));
+                least(a, b).min(least(c, d))
             }
             None => self.first_guess(hash),
-        };
-        let entry = self.entries.as_ptr().wrapping_add(self.entries.len().min(group as usize));
-        prefetch(entry);
-        if !size_of::<(C::Stored, S)>().is_power_of_two() {
-            prefetch(entry.wrapping_add(1).wrapping_byte_sub(1));
         }
-        group
+    }
+
+    /// Makes a [`guess`](Self::guess) for each hash, and prefetches that group's entry.
+    #[inline(never)]
+    pub fn guess_all(&self, hashes: &[u64], groups: &mut [u32]) {
+        let finder = Finder { ..*self };
+        with_wide_instructions(
+            #[inline(always)]
+            move || {
+                for (group, &hash) in groups.iter_mut().zip(hashes) {
+                    *group = finder.guess(hash);
+                    let at = finder.entries.len().min(*group as usize);
+                    let entry = finder.entries.as_ptr().wrapping_add(at);
+                    prefetch(entry);
+                    if !size_of::<(C::Stored, S)>().is_power_of_two() {
+                        prefetch(entry.wrapping_add(1).wrapping_byte_sub(1));
+                    }
+                }
+            },
+        );
+    }
+
+    /// Whether the first few slots for `hash` show that no key has it. Unlike a search, this takes no
+    /// branch for each slot.
+    #[inline(always)]
+    pub fn surely_lacks(&self, hash: u64) -> bool {
+        let mask = self.slots.len().wrapping_sub(1);
+        let Some(&[a, b, c, d]) = self.slots[hash as usize & mask..].first_chunk() else {
+            return false;
+        };
+        (a.min(b).min(c.min(d)) == 0) & (self.guess(hash) as usize >= self.entries.len())
     }
 
     /// The group in the first slot for `hash`, or else no group's number. In a sparse table that is
@@ -303,6 +330,20 @@ mod tests {
             vacancy.distance
         });
         distances.sum::<usize>() as f64 / keys.len() as f64
+    }
+
+    #[test]
+    fn no_key_that_is_there_surely_lacks_and_most_others_do() {
+        for len in [0, 1, 2, 16, 4096] {
+            let hasher = KeyHasher::new(len, 0);
+            let hash = |key| hasher.hash::<Inline<u64>>(key);
+            let mut index = Index::<Inline<u64>, (), _>::new(Global, hasher.clone());
+            index.reserve(len as usize, 0).unwrap();
+            assert!((0..len).all(|key| index.group(key, hash(key), || Ok(())).is_ok()));
+            let lacking = |key: &u64| index.finder().surely_lacks(hash(*key));
+            assert_eq!((0..len).filter(lacking).count(), 0);
+            assert!(len < 4096 || (len..2 * len).filter(lacking).count() > 3000);
+        }
     }
 
     #[test]

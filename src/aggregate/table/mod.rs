@@ -20,7 +20,7 @@ use super::{
     partitions::{Records, Writer},
     policy::{self, Growth, Returns},
 };
-use crate::{Account, AllocSet, OutOfMemory, Pool, Root};
+use crate::{Account, AllocSet, OutOfMemory, Pool, Root, hint::with_wide_instructions};
 
 /// Groups, numbered from zero in the order that their keys arrived.
 pub(super) trait Table: Room + Sized {
@@ -215,4 +215,15 @@ pub(super) fn filled<T: Copy, A: Allocator>(
     items.try_reserve_exact(len)?;
     items.resize(len, value);
     Ok(items)
+}
+
+/// How many rows are not in the group of the row before, and are in one that `counts`.
+#[inline(always)]
+pub fn count_changes(groups: &[u32], counts: impl Fn(u32) -> bool) -> usize {
+    let pairs = groups.iter().zip(groups.get(1..).unwrap_or_default());
+    let changes = with_wide_instructions(
+        #[inline(always)]
+        || pairs.map(|(before, &group)| u32::from((*before != group) & counts(group))).sum::<u32>(),
+    );
+    changes as usize
 }

@@ -32,17 +32,21 @@ impl<'a> Bitmap<'a> {
         self.bytes[bit / 8] >> (bit % 8) & 1 != 0
     }
 
-    /// The 64 bits from `row` on, with zeroes past the end.
-    #[inline]
-    fn word(self, row: usize) -> u64 {
-        let bit = self.offset + row;
-        let rest = &self.bytes[bit / 8..];
-        let bytes = rest.first_chunk().copied().unwrap_or_else(|| {
-            let mut padded = [0; 16];
+    /// Calls `visit` with each of `targets` and the next 64 bits, with zeroes past the end.
+    #[inline(always)]
+    fn for_each_word<T>(self, targets: &mut [T], mut visit: impl FnMut(&mut T, u64)) {
+        let (bytes, shift) = (&self.bytes[self.offset / 8..], self.offset % 8);
+        let word = |bytes: [u8; 16]| (u128::from_le_bytes(bytes) >> shift) as u64;
+        let whole = (bytes.len() / 8).saturating_sub(1).min(targets.len());
+        for (target, pair) in targets.iter_mut().zip(bytes.as_chunks::<8>().0.array_windows::<2>())
+        {
+            visit(target, word(pair.as_flattened().try_into().expect("two words")));
+        }
+        for (target, at) in targets[whole..].iter_mut().zip(whole..) {
+            let (rest, mut padded) = (&bytes[8 * at..], [0; 16]);
             padded[..rest.len()].copy_from_slice(rest);
-            padded
-        });
-        (u128::from_le_bytes(bytes) >> (bit % 8)) as u64
+            visit(target, word(padded));
+        }
     }
 }
 
@@ -50,15 +54,16 @@ impl<'a> Bitmap<'a> {
 #[derive(Clone, Copy)]
 pub struct Mask {
     left_out: [u64; BATCH / 64],
-    any: bool,
+    /// How many of those words may not be zero. That is none unless a row is left out.
+    words: usize,
 }
 
 impl Mask {
-    pub const NONE: Self = Self { left_out: [0; BATCH / 64], any: false };
+    pub const NONE: Self = Self { left_out: [0; BATCH / 64], words: 0 };
 
     #[inline]
     pub fn any(&self) -> bool {
-        self.any
+        self.words > 0
     }
 
     #[inline]
@@ -68,22 +73,23 @@ impl Mask {
 
     pub(super) fn leave_out(&mut self, row: usize) {
         self.left_out[row / 64] |= 1 << (row % 64);
-        self.any = true;
+        self.words = self.words.max(row / 64 + 1);
     }
 
-    /// Leaves out those of the first `len` rows whose bit is not set.
-    #[inline]
+    /// Leaves out each row whose bit is not set. `len` is how many rows the mask is for.
     pub(super) fn require(&mut self, bits: Bitmap<'_>, len: usize) {
-        for (word, row) in self.left_out.iter_mut().zip((0..len).step_by(64)) {
-            *word |= !bits.word(row) & u64::MAX >> (row + 64).saturating_sub(len);
-            self.any |= *word != 0;
+        let words = &mut self.left_out[..len.div_ceil(64)];
+        bits.for_each_word(words, |word, bits| *word |= !bits);
+        if let Some(last) = words.last_mut() {
+            *last &= u64::MAX >> (len.wrapping_neg() % 64);
         }
+        self.words = words.iter().rposition(|&word| word != 0).map_or(0, |last| last + 1);
     }
 
     /// Calls `visit` with each row that is left out, in order.
     #[inline]
     pub fn for_each_left_out(&self, mut visit: impl FnMut(usize)) {
-        for (at, mut word) in self.left_out.into_iter().enumerate().filter(|_| self.any) {
+        for (at, mut word) in self.left_out[..self.words].iter().copied().enumerate() {
             while word != 0 {
                 visit(64 * at + word.trailing_zeros() as usize);
                 word &= word - 1;

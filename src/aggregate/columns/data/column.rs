@@ -427,13 +427,20 @@ impl<'a> Column<'a> {
     /// Leaves the NULLs of up to a [`BATCH`] of rows out of `mask`.
     #[inline]
     pub(in super::super) fn mask_nulls(&self, mask: &mut Mask) {
+        self.mask_nulls_of(0..self.len, mask);
+    }
+
+    /// As [`mask_nulls`](Self::mask_nulls) of a slice, but quicker than making one.
+    #[inline]
+    pub(in super::super) fn mask_nulls_of(&self, rows: Range<usize>, mask: &mut Mask) {
         if let Some(bits) = self.validity {
-            mask.require(bits, self.len);
+            mask.require(bits.skip(rows.start), rows.len());
         }
         if let Data::Dictionary(_, values) = self.data
             && (values.validity.is_some() || matches!(values.data, Data::Dictionary(..)))
         {
-            (0..self.len).filter(|&row| self.is_null(row)).for_each(|row| mask.leave_out(row));
+            let nulls = rows.enumerate().filter(|&(_, row)| self.is_null(row));
+            nulls.for_each(|(nth, _)| mask.leave_out(nth));
         }
     }
 

@@ -103,11 +103,15 @@ impl Direct {
         }
         let places = &mut [0; BATCH][..groups.len()];
         numbers.widen_shifted(0, self.first.wrapping_neg(), places);
-        let known = &self.groups[..];
-        for (group, &place) in groups.iter_mut().zip(&*places) {
-            // The last entry stands for every number outside the range.
-            *group = known[place.min(known.len() as u64 - 1) as usize];
+        // The last entry stands for every number outside the range.
+        let (known, last) = (&self.groups[..], self.groups.len() as u64 - 1);
+        let look_up = |place: u64| known[place.min(last) as usize];
+        let ((blocks, rest), (places, last_places)) =
+            (groups.as_chunks_mut::<8>(), places.as_chunks::<8>());
+        for (block, places) in blocks.iter_mut().zip(places) {
+            (0..8).for_each(|nth| block[nth] = look_up(places[nth]));
         }
+        rest.iter_mut().zip(last_places).for_each(|(group, &place)| *group = look_up(place));
         let mut nulls = Mask::NONE;
         numbers.mask_nulls(&mut nulls);
         nulls.for_each_left_out(|row| groups[row] = self.null);

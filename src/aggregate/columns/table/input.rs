@@ -12,9 +12,8 @@ use crate::aggregate::{
     },
     partitions::Writer,
     policy::{BATCH, MANY_GROUPS},
-    table::{Full, Source, Table},
+    table::{Full, Source, Table, count_changes},
 };
-use crate::hint::with_wide_instructions;
 
 /// Up to a [`BATCH`] of rows that have been checked.
 pub struct Input<'c, 'a> {
@@ -104,17 +103,6 @@ impl<'c, 'a> Input<'c, 'a> {
         self.left.rows.start = batch.rows.end;
         result.map_err(|(_, full)| full)
     }
-}
-
-/// How many rows are not in the group of the row before, and are in one that `counts`.
-#[inline(always)]
-fn count_changes(groups: &[u32], counts: impl Fn(u32) -> bool) -> usize {
-    let pairs = groups.iter().zip(&groups[1..]);
-    let changes = with_wide_instructions(
-        #[inline(always)]
-        || pairs.map(|(before, &group)| u32::from((*before != group) & counts(group))).sum::<u32>(),
-    );
-    changes as usize
 }
 
 impl States {

@@ -11,6 +11,7 @@ use super::{
 };
 use crate::aggregate::{
     codec::Bytes,
+    columns::words::run_len,
     policy::{BATCH, UNCACHED_GROUPS},
     table::Packed,
 };
@@ -23,7 +24,8 @@ pub(super) fn resolve_short<const W: usize>(
     groups: &mut [u32],
 ) -> Taken {
     if hints.append || hints.has_runs {
-        return resolve_in_turn(index, hints.append, keys, short_keys::probe, groups);
+        let run_len = |keys: &[ShortKey]| run_len(keys, short_keys::differences);
+        return resolve_in_turn(index, hints.append, keys, (short_keys::probe, run_len), groups);
     }
     for &row in find_most(index, keys, groups, &mut [0; BATCH]) {
         let (row, key) = (usize::from(row), short_keys::probe(&keys[usize::from(row)]));
@@ -51,7 +53,7 @@ pub(super) fn find_most<'r, const W: usize>(
             *slot = hash(key);
             finder.prefetch_slot(*slot);
         }
-        groups.iter_mut().zip(hashes).for_each(|(group, hash)| *group = finder.guess(*hash));
+        finder.guess_all(hashes, groups);
         for (row, (&group, key)) in groups.iter().zip(keys).enumerate() {
             rest[len % BATCH] = row as u16;
             len += usize::from(!finder.has_words(group as usize, short_keys::probe(key).words()));
@@ -79,14 +81,18 @@ pub(super) fn resolve_padded<'k, const W: usize>(
 ) -> Taken {
     let probe = |&(bytes, len): &PaddedKey<'k>| Packed::prefix(bytes, len);
     if hints.append || hints.has_runs {
-        return resolve_in_turn(index, hints.append, keys, probe, groups);
+        let run_len = |keys: &[PaddedKey<'k>]| {
+            let first: Packed<'_, W> = probe(&keys[0]);
+            1 + keys[1..].iter().take_while(|key| probe(key) == first).count()
+        };
+        return resolve_in_turn(index, hints.append, keys, (probe, run_len), groups);
     }
     let (finder, hashes) = (index.finder(), &mut [0; WRITTEN_KEYS][..keys.len()]);
     for (hash, key) in hashes.iter_mut().zip(keys) {
         *hash = index.hasher.hash::<Bytes<W>>(probe(key));
         finder.prefetch_slot(*hash);
     }
-    groups.iter_mut().zip(&*hashes).for_each(|(group, &hash)| *group = finder.guess(hash));
+    finder.guess_all(hashes, groups);
     for (row, ((group, key), &hash)) in groups.iter_mut().zip(keys).zip(&*hashes).enumerate() {
         let key = probe(key);
         if !index.finder().has_key(*group as usize, key) {
@@ -96,27 +102,25 @@ pub(super) fn resolve_padded<'k, const W: usize>(
     Ok(())
 }
 
-/// Gives each key a new group if it should `append` them. Otherwise hashes only those that differ
-/// from the key before.
+/// Gives each key a new group if it should `append` them. Otherwise looks up only the first of each
+/// run. `run_len` says how many keys are the same as the first.
 #[inline(never)]
 fn resolve_in_turn<'k, const W: usize, K>(
     index: &mut KeyIndex<W>,
     append: bool,
     keys: &'k [K],
-    probe: impl Fn(&'k K) -> Packed<'k, W>,
+    (probe, run_len): (impl Fn(&'k K) -> Packed<'k, W>, impl Fn(&[K]) -> usize),
     groups: &mut [u32],
 ) -> Taken {
-    let (mut last, mut last_key) = (0, None);
-    for (row, (group, key)) in groups.iter_mut().zip(keys).enumerate() {
-        let key = probe(key);
-        if append {
-            last = index.append(key, ()).map_err(|full| (row, full))?;
-        } else if last_key.is_none_or(|last_key| key != last_key) {
-            let hash = index.hasher.hash::<Bytes<W>>(key);
-            last = index.group(key, hash, || Ok(())).map_err(|full| (row, full))?;
-            last_key = Some(key);
-        }
-        *group = last as u32;
+    let mut row = 0;
+    while let Some(key) = keys.get(row).map(&probe) {
+        let (group, len) = if append {
+            (index.append(key, ()), 1)
+        } else {
+            (index.group(key, index.hasher.hash::<Bytes<W>>(key), || Ok(())), run_len(&keys[row..]))
+        };
+        groups[row..row + len].fill(group.map_err(|full| (row, full))? as u32);
+        row += len;
     }
     Ok(())
 }

@@ -28,6 +28,13 @@ pub(super) fn probe<const W: usize>(key: &ShortKey) -> Packed<'_, W> {
     }
 }
 
+/// Zero if two keys are the same.
+#[inline(always)]
+pub(super) fn differences(a: &ShortKey, b: &ShortKey) -> u64 {
+    let bits = u128::from_ne_bytes(*a) ^ u128::from_ne_bytes(*b);
+    bits as u64 | (bits >> 64) as u64
+}
+
 #[inline(always)]
 pub(super) fn padded(key: &ShortKey) -> PaddedKey<'_> {
     (key, usize::from(key[SHORT]) % 16)
@@ -115,10 +122,15 @@ fn pack_words(
     let mut longest = 0;
     if even_len == Some(0) {
         longest = 1 + width;
-        for (key, word) in keys.iter_mut().zip(words) {
-            let value = u128::from(*word & bits) << 8 | 1;
-            *key = (value | (longest as u128) << (8 * SHORT)).to_le_bytes();
-        }
+        with_wide_instructions(
+            #[inline(always)]
+            || {
+                for (key, word) in keys.iter_mut().zip(words.iter().map(|word| word & bits)) {
+                    let halves = [word << 8 | 1, word >> 56 | (1 + width as u64) << 56];
+                    key.as_chunks_mut().0.copy_from_slice(&halves.map(u64::to_le_bytes));
+                }
+            },
+        );
     } else {
         with_wide_instructions(
             #[inline(always)]
@@ -184,32 +196,47 @@ fn pack_strings(column: &Column<'_>, nulls: &Mask, keys: &mut [ShortKey], first:
 /// Appends strings of `len` bytes, which lie end to end in `data` from `start`, to keys that have
 /// `before` bytes. A load from the right place before each string puts it in position with no shift.
 fn pack_even_strings(data: &[u8], start: usize, len: usize, keys: &mut [ShortKey], before: usize) {
+    #[inline(always)]
+    fn append(key: &mut ShortKey, loaded: ShortKey, [new, marks]: [ShortKey; 2]) {
+        let mut longer = *key;
+        for byte in 0..16 {
+            longer[byte] ^= loaded[byte] & new[byte] ^ marks[byte];
+        }
+        *key = longer;
+    }
     /// So many strings share one check of bounds.
     const AT_ONCE: usize = 4;
     let (lead, after) = (before + 1, before + 1 + len);
-    let new = (low_bytes(after) ^ low_bytes(lead)).to_le_bytes();
+    let new = low_bytes(after) ^ low_bytes(lead);
     // The string's length, and the change to the key's.
     let marks = (len as u128 + 1) << (8 * before) | ((before ^ after) as u128) << (8 * SHORT);
-    let marks = marks.to_le_bytes();
-    let append = |key: &mut ShortKey, loaded: &[u8]| {
-        *key = std::array::from_fn(|byte| key[byte] ^ loaded[byte] & new[byte] ^ marks[byte]);
+    let bits = [new, marks].map(u128::to_le_bytes);
+    // Near the ends of `data` there is no room for such loads.
+    let append_copies = |keys: &mut [ShortKey], first: usize| {
+        for (key, string) in keys.iter_mut().zip(data[start + first * len..].chunks(len)) {
+            let mut loaded = [0; 16];
+            loaded[lead..after].copy_from_slice(string);
+            append(key, loaded, bits);
+        }
     };
 
-    let mut at = start.wrapping_sub(lead);
-    for keys in keys.chunks_mut(AT_ONCE) {
-        let window = data.get(at..).and_then(<[u8]>::first_chunk::<{ 16 * AT_ONCE }>);
-        if let (Ok(keys), Some(window)) = (<&mut [_; AT_ONCE]>::try_from(&mut *keys), window) {
-            for (nth, key) in keys.iter_mut().enumerate() {
-                append(key, &window[nth * (len % 16)..][..16]);
+    let mut done = lead.saturating_sub(start).div_ceil(len).min(keys.len());
+    append_copies(&mut keys[..done], 0);
+    let ahead = data.get((start + done * len).wrapping_sub(lead)..).unwrap_or_default();
+    let blocks = keys[done..].as_chunks_mut::<AT_ONCE>().0;
+    done += with_wide_instructions(
+        #[inline(always)]
+        || {
+            let (count, len, bits, mut ahead) = (blocks.len(), len % 16, bits, ahead);
+            for (number, block) in blocks.iter_mut().enumerate() {
+                let Some(window) = ahead.first_chunk::<{ 16 * AT_ONCE }>() else { return number };
+                for (nth, key) in block.iter_mut().enumerate() {
+                    append(key, *window[nth * len..].first_chunk().expect("it has room"), bits);
+                }
+                ahead = &ahead[AT_ONCE * len..];
             }
-        } else {
-            for (nth, key) in keys.iter_mut().enumerate() {
-                let mut loaded = [0; 16];
-                loaded[lead..after]
-                    .copy_from_slice(&data[at.wrapping_add(lead + nth * len)..][..len]);
-                append(key, &loaded);
-            }
-        }
-        at = at.wrapping_add(AT_ONCE * len);
-    }
+            count
+        },
+    ) * AT_ONCE;
+    append_copies(&mut keys[done..], done);
 }

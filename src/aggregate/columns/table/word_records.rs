@@ -199,11 +199,12 @@ fn keep_new_keys<const W: usize>(
     keys: &mut [ShortKey],
     groups: &mut [u32],
 ) -> usize {
-    let mut new = 0;
+    let (finder, hasher, mut new) = (index.finder(), index.hasher.clone(), 0);
     for row in find_most(index, keys, groups, &mut [0; BATCH]).iter().map(|&row| usize::from(row)) {
         let key = short_keys::probe(&keys[row]);
-        let found = index.finder().find(key, index.hasher.hash::<Bytes<W>>(key));
-        groups[row] = found.unwrap_or_else(|_| {
+        let hash = hasher.hash::<Bytes<W>>(key);
+        let found = if finder.surely_lacks(hash) { None } else { finder.find(key, hash).ok() };
+        groups[row] = found.unwrap_or_else(|| {
             keys[new] = keys[row];
             new += 1;
             index.len() + new - 1

@@ -71,53 +71,24 @@ fn state_at<const N: usize>(words: &mut [u64], width: usize, group: u32) -> &mut
 fn each<V, const N: usize>(
     words: &mut [u64],
     width: usize,
-    Targets { groups, run_ends }: Targets<'_>,
+    targets: Targets<'_>,
     mut values: impl Iterator<Item = V>,
     step: impl Fn(&mut [u64; N], V) -> bool,
 ) -> Result<(), Overflow> {
-    let (mut overflowed, mut start) = (false, 0);
-    if run_ends.is_empty() {
-        for (&group, value) in groups.iter().zip(values.by_ref()) {
+    let mut overflowed = false;
+    if targets.run_ends.is_empty() {
+        for (&group, value) in targets.groups.iter().zip(values.by_ref()) {
             overflowed |= step(state_at(words, width, group), value);
         }
     }
     // Within a run the state stays in registers, and no step waits for the store of the last.
-    for end in run_ends.iter().map(|&end| usize::from(end)) {
-        let target = state_at(words, width, groups[start]);
+    for (group, rows) in targets.runs() {
+        let target = state_at(words, width, group);
         let mut state = *target;
-        values.by_ref().take(end - start).for_each(|value| overflowed |= step(&mut state, value));
-        (*target, start) = (state, end);
+        values.by_ref().take(rows.len()).for_each(|value| overflowed |= step(&mut state, value));
+        *target = state;
     }
     if overflowed { Err(Overflow) } else { Ok(()) }
-}
-
-/// Adds the length of each run to its group's count.
-pub(super) fn count_runs(
-    words: &mut [u64],
-    width: usize,
-    Targets { groups, run_ends }: Targets<'_>,
-) {
-    run_ends.iter().fold(0, |start, &end| {
-        words[groups[usize::from(start)] as usize * width] += u64::from(end - start);
-        end
-    });
-}
-
-/// Adds the `inputs` of one lane.
-pub(super) fn fold_lane(
-    kind: Kind,
-    words: &mut [u64],
-    width: usize,
-    targets: Targets<'_>,
-    inputs: &[u64],
-) -> Result<(), Overflow> {
-    let inputs = inputs.iter().map(|&input| [input]);
-    match kind {
-        Kind::WrappingSum => each(words, width, targets, inputs, add),
-        Kind::CheckedSum => each(words, width, targets, inputs, checked_add::<i64>),
-        Kind::FloatSum => each(words, width, targets, inputs, float_add),
-        Kind::Rank(_) => each(words, width, targets, inputs, max),
-    }
 }
 
 /// A [`Fold`] that calls `$step` with each word that the method `$widen` makes of the column.

@@ -6,6 +6,7 @@
 use super::{
     CHUNK, Selection, Slice,
     kernels::{self, Overflow, Targets},
+    runs,
 };
 use crate::{aggregate::columns::query::Pick, hint::prefetch};
 
@@ -14,6 +15,8 @@ const MOST_SUMS: usize = 2;
 const MOST_FLOATS: usize = 2;
 const MOST_RANKS: usize = 2;
 const MOST_LANES: usize = MOST_SUMS + MOST_FLOATS;
+/// So many rows share one turn of a loop, and one check for addresses to prefetch.
+const AT_ONCE: usize = 4;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Kind {
@@ -86,10 +89,10 @@ impl Lanes {
         let rows = targets.groups.len();
         if !targets.run_ends.is_empty() {
             soon.iter().copied().for_each(prefetch);
-            self.count.iter().for_each(|&at| kernels::count_runs(&mut words[at..], width, targets));
+            self.count.iter().for_each(|&at| runs::count(&mut words[at..], width, targets));
             for lane in self.sums.iter().chain(&self.floats).chain(&self.ranks) {
                 lane.read(batch, &mut inputs[0][..rows]);
-                kernels::fold_lane(lane.kind, &mut words[lane.at..], width, targets, &inputs[0])?;
+                runs::fold_lane(lane.kind, &mut words[lane.at..], width, targets, &inputs[0])?;
             }
             return Ok(());
         }
@@ -150,10 +153,7 @@ fn update<const COUNTS: bool, const SUMS: usize, const FLOATS: usize, const RANK
     // Checked here, these need no check for each row.
     assert!(groups.len() <= CHUNK && places.iter().all(|&place| place < width));
     let (mut wrapped, last_start) = (0, words.len().checked_sub(width).expect("there is a row"));
-    for (row, &group) in groups.iter().enumerate() {
-        if let Some(&address) = soon.get(row) {
-            prefetch(address);
-        }
+    let mut add = |row: usize, group: u32| {
         let start = group as usize * width;
         assert!(start <= last_start);
         let states = &mut words[start..][..width];
@@ -175,6 +175,14 @@ fn update<const COUNTS: bool, const SUMS: usize, const FLOATS: usize, const RANK
                 input.max(*state)
             };
         }
+    };
+    let ((blocks, rest), soon) = (groups.as_chunks::<AT_ONCE>(), soon.as_chunks::<AT_ONCE>().0);
+    for (number, block) in blocks.iter().enumerate() {
+        if let Some(addresses) = soon.get(number) {
+            addresses.iter().copied().for_each(prefetch);
+        }
+        (0..AT_ONCE).for_each(|nth| add(number * AT_ONCE + nth, block[nth]));
     }
+    rest.iter().zip(blocks.len() * AT_ONCE..).for_each(|(&group, row)| add(row, group));
     wrapped
 }

@@ -1,4 +1,4 @@
-//! What to prefetch while the rows of a chunk change their states.
+//! What to prefetch while the rows of a batch change their states.
 //!
 //! That loop is the longest stretch of arithmetic, and so the best time to wait for memory.
 
@@ -8,36 +8,48 @@ use crate::aggregate::policy::BATCH;
 const CACHE_LINE: usize = 64;
 /// How many rows ahead a group's states are prefetched.
 const STATES_AHEAD: usize = 24;
+/// The most columns whose input is prefetched.
+const MOST_COLUMNS: usize = 8;
 
 /// Up to one address for each row of a chunk.
-pub(super) struct Lookahead([*const u8; CHUNK]);
+pub(super) struct Lookahead {
+    addresses: [*const u8; CHUNK],
+    /// For each column, where the input to prefetch next starts, and its bytes for each chunk.
+    inputs: [(*const u8, usize); MOST_COLUMNS],
+}
 
 impl Lookahead {
-    pub(super) fn new() -> Self {
-        Self([std::ptr::null(); CHUNK])
+    pub(super) fn new(batch: &Slice<'_, '_>) -> Self {
+        let (rows, null) = (batch.rows.start + BATCH..batch.rows.end + BATCH, std::ptr::null());
+        let (mut inputs, chunks) = ([(null, 0); MOST_COLUMNS], rows.len().div_ceil(CHUNK).max(1));
+        let columns = batch.columns.iter().filter(|column| rows.end <= column.len());
+        for (input, column) in inputs.iter_mut().zip(columns) {
+            let (start, bytes) = column.slice(rows.clone()).memory();
+            *input = (start, bytes / chunks);
+        }
+        Self { addresses: [null; CHUNK], inputs }
     }
 
     /// The states that later rows will change, for a table that has outgrown the cache. `groups`
     /// starts with those of the chunk.
     pub(super) fn states(&mut self, words: &[u64], width: usize, groups: &[u32]) -> &[*const u8] {
         let later = groups.get(STATES_AHEAD..).unwrap_or_default();
-        for (address, &group) in self.0.iter_mut().zip(later) {
+        for (address, &group) in self.addresses.iter_mut().zip(later) {
             *address = words.as_ptr().wrapping_add(group as usize * width).cast();
         }
-        &self.0[..later.len().min(CHUNK)]
+        &self.addresses[..later.len().min(CHUNK)]
     }
 
-    /// The input of the same chunk of the next batch.
-    pub(super) fn input(&mut self, chunk: &Slice<'_, '_>) -> &[*const u8] {
-        let (rows, mut len) = (chunk.rows.start + BATCH..chunk.rows.end + BATCH, 0);
-        for column in chunk.columns.iter().filter(|column| rows.end <= column.len()) {
-            let (start, bytes) = column.slice(rows.clone()).memory();
+    /// The input of the next chunk of the batch after this one.
+    pub(super) fn input(&mut self) -> &[*const u8] {
+        let mut len = 0;
+        for (start, bytes) in self.inputs.iter_mut().filter(|input| input.1 > 0) {
             let lines = bytes.div_ceil(CACHE_LINE).min(CHUNK - len);
-            for (line, address) in self.0[len..len + lines].iter_mut().enumerate() {
+            for (line, address) in self.addresses[len..len + lines].iter_mut().enumerate() {
                 *address = start.wrapping_add(line * CACHE_LINE);
             }
-            len += lines;
+            (*start, len) = (start.wrapping_add(*bytes), len + lines);
         }
-        &self.0[..len]
+        &self.addresses[..len]
     }
 }

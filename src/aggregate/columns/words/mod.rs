@@ -5,11 +5,13 @@ mod lanes;
 mod lookahead;
 mod packing;
 pub(super) mod readers;
+mod runs;
 
 pub(super) use self::{
     kernels::Op,
     packing::{pack, packed_size, unpack},
     readers::{Counter, Integer, Reader},
+    runs::run_len,
 };
 
 use self::{
@@ -37,7 +39,7 @@ impl Selection {
     pub(super) fn mask(self, batch: &Slice<'_, '_>) -> Mask {
         let mut mask = Mask::NONE;
         if let Some(column) = self.column {
-            batch.column(column).mask_nulls(&mut mask);
+            batch.columns[column].mask_nulls_of(batch.rows.clone(), &mut mask);
         }
         if let Some(filter) = self.filter {
             batch.column(filter).mask_untrue(&mut mask);
@@ -159,14 +161,14 @@ impl Layout {
                 .for_each_left_out(|row| words[groups[row] as usize * width + last] += 1);
         }
         let (mut inputs, mut run_ends) = (Inputs::new(), [0; CHUNK / LONG_RUN]);
-        let (mut lookahead, all) = (Lookahead::new(), groups);
+        let (mut lookahead, all) = (Lookahead::new(batch), groups);
         for (groups, first) in groups.chunks(CHUNK).zip(batch.rows.clone().step_by(CHUNK)) {
             let chunk = Slice { columns: batch.columns, rows: first..first + groups.len() };
-            let run_ends = if has_runs { find_runs(groups, &mut run_ends) } else { &[] };
+            let run_ends = if has_runs { runs::find(groups, &mut run_ends) } else { &[] };
             let targets = Targets { groups, run_ends };
             let soon = match words.len() / width.max(1) >= UNCACHED_GROUPS && !has_runs {
                 true => lookahead.states(words, width, &all[first - batch.rows.start..]),
-                false => lookahead.input(&chunk),
+                false => lookahead.input(),
             };
             self.lanes.update(words, width, &chunk, targets, &mut inputs, soon)?;
             for &(selection, at, fold) in &self.folds {
@@ -203,17 +205,4 @@ impl Layout {
         (self.states.iter().copied().chain(counts))
             .try_for_each(|(at, merge)| merge(&mut words[at..], width, groups, &saved[at..]))
     }
-}
-
-/// Where each run of one group ends, or nothing if there are more runs than `ends` has room for.
-fn find_runs<'e>(groups: &[u32], ends: &'e mut [u16]) -> &'e [u16] {
-    let mut end = 0;
-    for run in 0..ends.len() {
-        end += groups[end..].iter().take_while(|&&group| group == groups[end]).count();
-        ends[run] = end as u16;
-        if end == groups.len() {
-            return &ends[..=run];
-        }
-    }
-    &[]
 }
