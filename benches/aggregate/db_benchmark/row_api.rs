@@ -133,6 +133,9 @@ impl Run {
     }
 }
 
+/// No string in a key column has more bytes.
+const LONGEST_ID: usize = 16;
+
 /// Joins several columns into one byte key for each row, a batch at a time. This work is timed.
 ///
 /// A string is written as one byte of length and then its bytes, and an integer as four bytes.
@@ -148,22 +151,33 @@ impl<'t, const N: usize> JoinedKeys<'t, N> {
     }
 
     fn join(&mut self, rows: Range<usize>) -> impl Iterator<Item = &[u8]> {
-        self.bytes.clear();
-        self.offsets.clear();
-        self.offsets.push(0);
-        for row in rows {
+        self.bytes.resize(rows.len() * N * (1 + LONGEST_ID), 0);
+        self.offsets.resize(rows.len() + 1, 0);
+        let (bytes, mut end) = (&mut self.bytes[..], 0);
+        for (row, offset) in rows.zip(&mut self.offsets[1..]) {
             for column in self.columns {
-                match &column.values {
+                let room = &mut bytes[end..][..1 + LONGEST_ID];
+                end += match &column.values {
                     Values::Text { offsets, data } => {
-                        let text = &data[offsets[row] as usize..offsets[row + 1] as usize];
-                        self.bytes.push(text.len().try_into().expect("ids are short"));
-                        self.bytes.extend_from_slice(text);
+                        let text = &data[offsets[row] as usize..];
+                        let len = (offsets[row + 1] - offsets[row]) as usize;
+                        assert!(len <= LONGEST_ID, "ids are short");
+                        room[0] = len as u8;
+                        // A copy of a fixed size is quicker. The next field overwrites its excess.
+                        match text.first_chunk::<LONGEST_ID>() {
+                            Some(padded) => room[1..].copy_from_slice(padded),
+                            None => room[1..=len].copy_from_slice(&text[..len]),
+                        }
+                        1 + len
                     }
-                    Values::Int(ints) => self.bytes.extend_from_slice(&ints[row].to_ne_bytes()),
+                    Values::Int(ints) => {
+                        room[..4].copy_from_slice(&ints[row].to_ne_bytes());
+                        4
+                    }
                     Values::Float(_) => unreachable!("no key is a float"),
-                }
+                };
             }
-            self.offsets.push(self.bytes.len());
+            *offset = end;
         }
         self.offsets.windows(2).map(|at| &self.bytes[at[0]..at[1]])
     }
