@@ -8,6 +8,7 @@ mod name;
 mod raw;
 mod sanitizer;
 mod sync;
+mod wake;
 
 mod report;
 
@@ -30,7 +31,7 @@ pub use context::{
 };
 pub use kind::{AllocSet, Bump, Generation, Kind, Slab};
 pub use pool::{Pool, PoolStats};
-pub use report::{Holder, Report, ReportEntry, Usage};
+pub use report::{Holder, Report, ReportEntry, Usage, Waiter};
 
 /// Runs the manual's examples as tests.
 #[cfg(doctest)]

@@ -13,8 +13,18 @@ use std::sync as imp;
 
 pub(crate) use imp::{
     Arc, Mutex, MutexGuard,
-    atomic::{AtomicBool, AtomicUsize, Ordering},
+    atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, Ordering},
 };
+
+/// Goes between a `SeqCst` write and a `SeqCst` read of another atomic that must not overtake it.
+///
+/// `SeqCst` orders the two already, so this is nothing. But loom takes `SeqCst` accesses for `AcqRel`
+/// ones, and needs a fence to model them.
+#[inline(always)]
+pub(crate) fn store_load_fence() {
+    #[cfg(memctx_loom)]
+    imp::atomic::fence(Ordering::SeqCst);
+}
 
 /// Numbers the threads of a loom model, which share one real thread and so its thread-locals.
 pub(crate) fn model_thread() -> usize {

@@ -1,270 +1,385 @@
-//! Charging and releasing a chain of accounts, without locks.
+//! Charging and releasing a chain of accounts. While no limit is near, neither takes a lock.
 //!
 //! # Invariants
 //!
 //! 1. A strict charge raises a total only by a compare-and-swap that keeps it within its hard
 //!    limit, so no thread sees a total above it.
-//! 2. A release at a floor may pass up bytes that another thread charged. So above a floor the
-//!    parent is charged before the child, and released after it, with `AcqRel` swaps. The parent
-//!    then always covers `max(used, floor)`, and no total wraps.
+//! 2. A parent is charged before its child, and released after it, so no total wraps.
 //! 3. A charge is planned with loads alone, so a request that cannot fit writes nothing. Peaks are
 //!    raised last, once nothing can fail.
+//! 4. A charge reads `alarm` after it has raised a total, and a release reads `waiting` after it has
+//!    lowered one. Whoever changes those reads the total afterwards. All of these are `SeqCst`, so at
+//!    least one of two racers sees the other, and no request to spill or wake-up is lost.
 
 use std::ptr;
 
 use smallvec::SmallVec;
 
-use super::{Account, OutOfMemory, Reason, Refusal, fault, node::Node};
+use super::{Account, Denial, OutOfMemory, Reason, fault, node::Node, total::Total};
 use crate::{
     name::Name,
-    sync::Ordering::{AcqRel, Relaxed},
+    sync::Ordering::{Relaxed, SeqCst},
 };
 
 /// Whether limits may refuse a request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mode {
     Strict,
-    /// Strict, for memory that the caller can do without. No injected fault is spent on it.
+    /// Strict, for memory that the caller can do without. No injected fault is spent on it, and no
+    /// lease is recalled for it.
     Optional,
     Overdraft,
 }
 
-/// A failed attempt that nobody has been told of, as the caller may yet try something smaller.
-#[derive(Clone, Copy)]
-#[allow(missing_debug_implementations)]
-pub struct Denial<'a> {
-    reason: Reason,
-    /// The account that denied it.
-    account: Option<&'a Node>,
-    used: usize,
-    amount: usize,
-}
-
-impl Denial<'_> {
-    /// A denial that no account made.
-    pub(crate) fn new(reason: Reason) -> Self {
-        Self { reason, account: None, used: 0, amount: 0 }
-    }
-
-    /// Whether trying again, with less or after making room, is pointless or unwanted.
-    pub(crate) fn is_final(&self) -> bool {
-        matches!(self.reason, Reason::Injected | Reason::Overflow)
-    }
-
-    /// Makes it the answer to a request for `requested` bytes: counts it and asks holders to spill.
-    #[cold]
-    pub(crate) fn announce(self, requested: usize) -> Refusal {
-        let Some(account) = self.account else {
-            return Refusal::new(self.reason).of(requested, requested);
-        };
-        let limit = account.hard.load(Relaxed);
-        if !self.is_final() {
-            account.refusals.fetch_add(1, Relaxed);
-            account.ask_to_spill(match self.reason {
-                // No spilling would make room for it.
-                Reason::Limit if self.amount > limit => 0,
-                Reason::Limit => self.used.saturating_add(self.amount).saturating_sub(limit),
-                _ => self.amount,
-            });
-        }
-        Refusal::by(account, self.reason, self.used, limit).of(requested, self.amount)
-    }
-}
+/// The most accounts that the fast path charges. A longer chain is planned.
+const ROUTINE_DEPTH: usize = 8;
 
 /// One account's part in a charge.
-struct Step<'a> {
+pub(super) struct Step<'a> {
     account: &'a Node,
     amount: usize,
     /// Its total once charged.
     after: usize,
+    /// Whether some of the charge goes past this account.
+    goes_on: bool,
 }
 
 /// From the charged account upwards. Only a chain longer than this allocates.
-type Plan<'a> = SmallVec<[Step<'a>; 16]>;
+pub(super) type Plan<'a> = SmallVec<[Step<'a>; 16]>;
 
+/// The fast path, for a charge that sets no peak, sounds no alarm and stays within any cover.
 impl Node {
-    /// How much of a rise of `amount` from `used` reaches the parent.
-    #[inline]
-    pub(super) fn beyond_floor(&self, used: usize, amount: usize) -> usize {
-        amount.saturating_sub(self.floor.saturating_sub(used))
-    }
-
-    #[inline]
-    fn admits(&self, used: usize, amount: usize, mode: Mode) -> bool {
-        used.checked_add(amount)
-            .is_some_and(|after| mode == Mode::Overdraft || after <= self.hard.load(Relaxed))
-    }
-
-    #[cold]
-    pub(super) fn deny(&self, reason: Reason, used: usize, amount: usize) -> Denial<'_> {
-        Denial { reason, account: Some(self), used, amount }
-    }
-
-    /// The parent, unless that is `stop`.
-    #[inline]
-    fn above_until(&self, stop: Option<&Node>) -> Option<&Node> {
-        self.above().filter(|&parent| stop.is_none_or(|stop| !ptr::eq(parent, stop)))
-    }
-
-    /// Whether a total of `after` needs no more than to be stored: it passes no limit and no peak,
-    /// and what reaches the parent is all of the charge or none of it.
     #[inline(always)]
-    fn is_routine(&self, after: usize) -> bool {
-        // With no floor, the last bound wraps round to the greatest.
-        let most =
-            self.peak.load(Relaxed).min(self.hard.load(Relaxed)).min(self.soft.load(Relaxed));
-        after <= most && after.wrapping_sub(1) <= self.floor.wrapping_sub(1)
+    fn is_routine(&self, total: Total, bytes: usize) -> bool {
+        total.used.checked_add(bytes).is_some_and(|after| {
+            after <= self.peak.load(Relaxed)
+                && after <= self.alarm.load(SeqCst)
+                && (!total.is_covered || after <= self.cover.load(SeqCst))
+        })
     }
 
-    /// The fast path, for a charge that is [routine](Self::is_routine) at every level and reaches no
-    /// host. It needs no plan. `false` means that nothing stays charged.
+    /// `false` means that nothing stays charged.
     #[inline(always)]
     fn charge_routinely(&self, bytes: usize) -> bool {
-        let raised = |account: &Node, used: usize| {
-            used.checked_add(bytes).filter(|&after| account.is_routine(after))
-        };
-        let mut top = self;
-        while let Some(parent) = top.above().filter(|_| top.floor == 0) {
-            if raised(parent, parent.used.load(Relaxed)).is_none() {
-                return false;
-            }
-            top = parent;
-        }
-        if top.host.is_some() || fault::any_armed() {
+        let total = self.total();
+        if !self.is_routine(total, bytes) || fault::any_armed() {
             return false;
         }
-        let mut account = self;
-        loop {
-            if account.used.fetch_update(AcqRel, Relaxed, |used| raised(account, used)).is_err() {
-                if !ptr::eq(account, self) {
-                    self.undo(bytes, Some(account));
-                }
-                return false;
+        let Some(parent) = self.above().filter(|_| !total.is_covered) else {
+            return (total.is_covered || !self.has_host) && self.raise_routinely(total, bytes);
+        };
+        let above = parent.total();
+        let is_charged = if above.is_covered || (parent.above().is_none() && !parent.has_host) {
+            parent.is_routine(above, bytes) && parent.raise_routinely(above, bytes)
+        } else {
+            parent.charge_chain_routinely(bytes, ROUTINE_DEPTH - 1)
+        };
+        is_charged && self.follow_parent(total, bytes)
+    }
+
+    /// The same for the rest of a chain of more than two accounts, of which `depth` may be left.
+    #[inline(never)]
+    fn charge_chain_routinely(&self, bytes: usize, depth: usize) -> bool {
+        let total = self.total();
+        if depth == 0 || !self.is_routine(total, bytes) {
+            return false;
+        }
+        match self.above().filter(|_| !total.is_covered) {
+            Some(parent) => {
+                parent.charge_chain_routinely(bytes, depth - 1) && self.follow_parent(total, bytes)
             }
-            match account.above() {
-                Some(parent) if !ptr::eq(account, top) => account = parent,
-                _ => return true,
-            }
+            None => (total.is_covered || !self.has_host) && self.raise_routinely(total, bytes),
         }
     }
 
-    #[cold]
-    fn undo(&self, bytes: usize, stop: Option<&Node>) {
-        self.release(bytes, stop);
+    /// Charges the account at which a routine charge ends.
+    #[inline(always)]
+    fn raise_routinely(&self, mut total: Total, bytes: usize) -> bool {
+        let is_covered = total.is_covered;
+        while !self.try_raise(total, bytes) {
+            total = self.total();
+            if total.is_covered != is_covered || !self.is_routine(total, bytes) {
+                return false;
+            }
+        }
+        // Invariant 4, and invariant 2 of `floor`.
+        let after = total.used + bytes;
+        if after <= self.alarm.load(SeqCst) && (!is_covered || after <= self.cover.load(SeqCst)) {
+            return true;
+        }
+        self.undo(bytes);
+        false
     }
 
-    /// Charges this account and its ancestors below `stop`, and then calls `obtain` for the memory.
-    /// If that fails, the charge is undone.
+    /// Charges an account with no cover, whose parent has been charged.
+    #[inline(always)]
+    fn follow_parent(&self, mut total: Total, bytes: usize) -> bool {
+        while !self.try_raise(total, bytes) {
+            total = self.total();
+            if total.is_covered || !self.is_routine(total, bytes) {
+                self.refund(bytes, None);
+                return false;
+            }
+        }
+        // Invariant 4.
+        if total.used + bytes <= self.alarm.load(SeqCst) {
+            return true;
+        }
+        self.undo(bytes);
+        false
+    }
+}
+
+/// The planned path, which serves any charge.
+impl Node {
+    /// The total with `amount` more, if that may be stored.
+    #[inline]
+    pub(super) fn admits(&self, total: Total, amount: usize, mode: Mode) -> Option<usize> {
+        total
+            .plus(amount)
+            .filter(|&after| mode == Mode::Overdraft || after <= self.hard.load(SeqCst))
+    }
+
+    /// How much of a rise of `amount` from `total` reaches the parent.
+    #[inline]
+    pub(super) fn beyond_cover(&self, total: Total, amount: usize) -> usize {
+        if !total.is_covered {
+            return amount;
+        }
+        total.used.saturating_add(amount).saturating_sub(self.cover.load(SeqCst))
+    }
+
+    /// Charges this account and its ancestors, and then calls `obtain` for the memory. If that fails,
+    /// the charge is undone.
     #[inline(never)]
-    fn charge<'a, T>(
+    pub(super) fn charge<'a, T>(
         &'a self,
         bytes: usize,
         mode: Mode,
-        stop: Option<&Node>,
         obtain: impl FnOnce() -> Result<T, Denial<'a>>,
     ) -> Result<T, Denial<'a>> {
         let mut plan = Plan::new();
-        while !self.try_charge(bytes, mode, stop, &mut plan)? {
-            plan.clear();
-        }
+        self.plan_and_commit(bytes, mode, &mut plan)?;
         let obtained = fault::strike(self, bytes, mode)
             .and_then(|()| obtain())
-            .inspect_err(|_| self.undo(bytes, stop))?;
-        for &Step { account, after, .. } in &plan {
-            if after > account.peak.load(Relaxed) {
-                account.peak.fetch_max(after, Relaxed);
-            }
-            let soft = account.soft.load(Relaxed);
-            if after > soft {
-                account.ask_to_spill(after - soft);
-            }
-        }
+            .inspect_err(|_| self.undo(bytes))?;
+        conclude(&plan);
         Ok(obtained)
     }
 
-    /// One attempt. `false` means that a racer spoiled the plan, and nothing stays charged.
-    #[inline(always)]
-    fn try_charge<'a>(
+    /// Charges whatever is above this account: its parent, or else its host.
+    pub(super) fn charge_above(&self, bytes: usize, mode: Mode) -> Result<(), Denial<'_>> {
+        match (self.above(), &self.host) {
+            _ if bytes == 0 => Ok(()),
+            (Some(parent), _) => parent.charge(bytes, mode, || Ok(())),
+            (None, Some(host)) if !host.draw(bytes, mode) => {
+                Err(self.deny(Reason::Budget, self.used(), bytes).of_charge(self, bytes))
+            }
+            (None, _) => Ok(()),
+        }
+    }
+
+    fn plan_and_commit<'a>(
+        &'a self,
+        bytes: usize,
+        mode: Mode,
+        plan: &mut Plan<'a>,
+    ) -> Result<(), Denial<'a>> {
+        // The depth of the highest account whose leases were recalled. Each gets one turn.
+        let mut recalled = usize::MAX;
+        loop {
+            plan.clear();
+            let funds = self.plan(bytes, mode, None, plan).and_then(|beyond| {
+                let top = plan.last().expect("a plan has a step").account;
+                top.charge_above(beyond, mode).map(|()| beyond)
+            });
+            match funds {
+                Ok(funds) if commit(plan, funds, mode, None).0 => break,
+                Ok(_) => {}
+                Err(denial) => match denial.account {
+                    Some(short)
+                        if mode == Mode::Strict
+                            && short.depth < recalled
+                            && short.recall_leases() =>
+                    {
+                        recalled = short.depth;
+                    }
+                    _ => return Err(denial.of_charge(self, bytes)),
+                },
+            }
+        }
+        for step in plan.iter().filter(|step| step.goes_on && mode != Mode::Optional) {
+            step.account.extend_lease();
+        }
+        Ok(())
+    }
+
+    /// Adds a step for each account below `stop` that a charge reaches. Returns how much goes past
+    /// the last of them.
+    pub(super) fn plan<'a>(
         &'a self,
         bytes: usize,
         mode: Mode,
         stop: Option<&Node>,
         plan: &mut Plan<'a>,
-    ) -> Result<bool, Denial<'a>> {
-        let (mut account, mut amount) = (self, bytes);
-        loop {
-            let used = account.used.load(Relaxed);
-            if !account.admits(used, amount, mode) {
-                let limited = mode != Mode::Overdraft && account.hard.load(Relaxed) < usize::MAX;
+    ) -> Result<usize, Denial<'a>> {
+        let mut amount = bytes;
+        for account in self.chain().take_while(|&account| !is(account, stop)) {
+            let total = account.total();
+            if account.admits(total, amount, mode).is_none() {
+                let limited = mode != Mode::Overdraft && account.hard.load(SeqCst) < usize::MAX;
                 let reason = if limited { Reason::Limit } else { Reason::Overflow };
-                return Err(account.deny(reason, used, amount));
+                return Err(account.deny(reason, total.used, amount));
             }
-            plan.push(Step { account, amount, after: 0 });
-            amount = account.beyond_floor(used, amount);
+            let beyond = account.beyond_cover(total, amount);
+            plan.push(Step { account, amount, after: 0, goes_on: beyond > 0 });
+            amount = beyond;
             if amount == 0 {
                 break;
             }
-            match (account.above_until(stop), &account.host) {
-                (Some(parent), _) => account = parent,
-                (None, Some(host)) if !host.draw(amount, mode) => {
-                    return Err(account.deny(Reason::Budget, used, amount));
-                }
-                (None, _) => break,
-            }
         }
-
-        // What the level above has been charged on behalf of the next step.
-        let mut paid = amount;
-        for step in plan.iter_mut().rev() {
-            let Step { account, amount, .. } = *step;
-            let raised = account.used.fetch_update(AcqRel, Relaxed, |used| {
-                (account.admits(used, amount, mode) && account.beyond_floor(used, amount) <= paid)
-                    .then(|| used + amount)
-            });
-            let Ok(before) = raised else {
-                account.refund(paid, stop);
-                return Ok(false);
-            };
-            let surplus = paid - account.beyond_floor(before, amount);
-            if surplus > 0 {
-                account.refund(surplus, stop);
-            }
-            step.after = before + amount;
-            paid = amount;
-        }
-        Ok(true)
+        Ok(amount)
     }
 
-    /// Returns `bytes` to whatever is above this account.
-    #[cold]
-    fn refund(&self, bytes: usize, stop: Option<&Node>) {
-        match (self.above_until(stop), &self.host) {
-            (Some(parent), _) => parent.release(bytes, stop),
-            (None, Some(host)) if bytes > 0 => host.repay(bytes),
-            (None, _) => {}
-        }
-    }
-
-    /// Releases this account and its ancestors below `stop`.
-    #[inline]
-    pub(super) fn release(&self, bytes: usize, stop: Option<&Node>) {
-        let (mut account, mut amount) = (self, bytes);
-        while amount > 0 {
-            let before = account.used.fetch_sub(amount, AcqRel);
-            if account.floor > 0 {
-                amount = account.beyond_floor(before - amount, amount);
+    /// Adds `amount` to the total, given the `funds` that the level above was charged for it. Returns
+    /// the new total if that worked, and what is left over for the level above.
+    fn raise(&self, amount: usize, mut funds: usize, mode: Mode) -> (Option<usize>, usize) {
+        loop {
+            let total = self.total();
+            if total.is_covered && funds > 0 {
+                self.deposit(std::mem::take(&mut funds));
+                continue;
             }
-            match (account.above_until(stop), &account.host) {
-                (Some(parent), _) => account = parent,
-                (None, Some(host)) => return host.repay(amount),
-                (None, None) => return,
+            let is_paid = |after| !total.is_covered || after <= self.cover.load(SeqCst);
+            let mut after = self.admits(total, amount, mode).filter(|&after| is_paid(after));
+            if after.is_some() && !self.try_raise(total, amount) {
+                continue;
             }
+            if !total.is_covered {
+                return (after, if after.is_some() { 0 } else { funds });
+            }
+            // Invariant 2 of `floor`.
+            if after.take_if(|&mut after| !is_paid(after)).is_some() {
+                self.lower(amount);
+            }
+            return (after, self.take_surplus());
         }
     }
 }
 
+#[inline]
+fn is(account: &Node, stop: Option<&Node>) -> bool {
+    stop.is_some_and(|stop| ptr::eq(account, stop))
+}
+
+/// Carries out a plan from the top down, given the `funds` that the level above it was charged.
+///
+/// Returns whether that worked, and how much of the funds came back to `stop`. If a racer spoiled the
+/// plan, nothing stays charged.
+pub(super) fn commit(
+    plan: &mut Plan<'_>,
+    mut funds: usize,
+    mode: Mode,
+    stop: Option<&Node>,
+) -> (bool, usize) {
+    let mut returned = 0;
+    for step in plan.iter_mut().rev() {
+        let (after, left_over) = step.account.raise(step.amount, funds, mode);
+        if left_over > 0 || after.is_none() {
+            returned += step.account.refund(left_over, stop);
+        }
+        let Some(after) = after else { return (false, returned) };
+        (step.after, funds) = (after, step.amount);
+    }
+    (true, returned)
+}
+
+/// Raises the peaks after a charge, and tells whoever must know of it (invariant 4).
+#[inline]
+pub(super) fn conclude(plan: &Plan<'_>) {
+    for &Step { account, after, .. } in plan {
+        if after > account.peak.load(Relaxed) {
+            account.peak.fetch_max(after, Relaxed);
+        }
+    }
+    for &Step { account, after, .. } in plan {
+        if after > account.alarm.load(SeqCst) {
+            account.sound_alarm(after);
+        }
+    }
+}
+
+/// Releasing.
+impl Node {
+    #[inline]
+    pub(super) fn release(&self, bytes: usize) {
+        if bytes == 0 {
+            return;
+        }
+        let mut account = self;
+        loop {
+            let Total { used, is_covered } = account.lower(bytes);
+            if account.is_waited_on() || (is_covered && account.has_surplus(used)) {
+                account.pass_on(bytes, is_covered, None);
+                return;
+            }
+            match account.above() {
+                _ if is_covered => return,
+                Some(parent) => account = parent,
+                None if account.has_host => return account.undo_draw(bytes),
+                None => return,
+            }
+        }
+    }
+
+    #[cold]
+    fn undo(&self, bytes: usize) {
+        self.release(bytes);
+    }
+
+    #[inline(never)]
+    fn undo_draw(&self, bytes: usize) {
+        if let Some(host) = self.host.as_ref().filter(|_| bytes > 0) {
+            host.repay(bytes);
+        }
+    }
+
+    /// Goes on with a release of `bytes` by which this account's total has been lowered.
+    #[inline(never)]
+    pub(super) fn pass_on(&self, bytes: usize, is_covered: bool, stop: Option<&Node>) -> usize {
+        self.refund(if is_covered { self.take_surplus() } else { bytes }, stop)
+    }
+
+    /// Releases `bytes` above this account and below `stop`, and then serves those who wait. Returns
+    /// how much reached `stop`.
+    #[inline(never)]
+    pub(super) fn refund(&self, mut bytes: usize, stop: Option<&Node>) -> usize {
+        let (mut account, mut is_waited_on) = (self, self.is_waited_on());
+        while bytes > 0 {
+            let Some(parent) = account.above() else {
+                account.undo_draw(std::mem::take(&mut bytes));
+                break;
+            };
+            if is(parent, stop) {
+                break;
+            }
+            if parent.lower(bytes).is_covered {
+                bytes = parent.take_surplus();
+            }
+            // Invariant 4.
+            is_waited_on |= parent.is_waited_on();
+            account = parent;
+        }
+        if is_waited_on {
+            self.serve_waiters();
+        }
+        bytes
+    }
+}
+
 impl Account {
-    /// Charges `bytes` for the memory that `obtain` gets. A [`Budget`](super::Budget) may run.
+    /// Charges `bytes` for the memory that `obtain` gets. A [`Budget`](super::Budget) or a waker may
+    /// run, both before and after `obtain`.
     #[inline(always)]
     pub(crate) fn charge<'a, T>(
         &'a self,
@@ -273,38 +388,37 @@ impl Account {
         obtain: impl FnOnce() -> Result<T, Denial<'a>>,
     ) -> Result<T, Denial<'a>> {
         if self.charge_routinely(bytes) {
-            obtain().inspect_err(|_| self.0.undo(bytes, None))
+            obtain().inspect_err(|_| self.node().undo(bytes))
         } else {
-            self.0.charge(bytes, mode, None, obtain)
+            self.node().charge(bytes, mode, obtain)
         }
     }
 
-    /// Charges `bytes` if that is a matter of routine. It runs no user code, and refuses nothing.
+    /// Charges `bytes` if that is a matter of routine. It refuses nothing, and runs user code only
+    /// if it returns `false`.
     #[inline(always)]
     pub(crate) fn charge_routinely(&self, bytes: usize) -> bool {
-        self.0.charge_routinely(bytes)
+        self.node().charge_routinely(bytes)
     }
 
-    /// Charges `bytes` of outside memory, below `stop`, on behalf of `requester`.
+    /// Charges `bytes` of outside memory on behalf of `requester`.
     #[inline]
     pub(super) fn charge_as(
         &self,
         requester: &Name,
         bytes: usize,
         mode: Mode,
-        stop: Option<&Node>,
     ) -> Result<(), OutOfMemory> {
-        if bytes == 0 || (stop.is_none() && self.charge_routinely(bytes)) {
+        if bytes == 0 {
             return Ok(());
         }
-        self.0
-            .charge(bytes, mode, stop, || Ok(()))
+        self.charge(bytes, mode, || Ok(()))
             .map_err(|denial| OutOfMemory::new(requester.clone(), denial.announce(bytes)))
     }
 
-    /// Undoes a charge. A [`Budget`](super::Budget) may run.
+    /// Undoes a charge. A [`Budget`](super::Budget) or a waker may run.
     #[inline]
     pub(crate) fn release(&self, bytes: usize) {
-        self.0.release(bytes, None);
+        self.node().release(bytes);
     }
 }

@@ -1,6 +1,11 @@
 //! What a caller learns when a request fails.
 
-use std::{cell::Cell, error::Error, fmt, io, sync::Weak};
+use std::{
+    cell::Cell,
+    error::Error,
+    fmt, io,
+    sync::{Arc, Weak},
+};
 
 use allocator_api2::collections::{TryReserveError, TryReserveErrorKind};
 
@@ -29,6 +34,8 @@ pub enum Reason {
     /// A collection's error was converted after its details were gone: on another thread, or after
     /// a later refusal. [`Context::last_refusal`](crate::Context::last_refusal) may still know.
     Unknown,
+    /// It [waited](Account::reserve_timeout) for room until its time was up.
+    Timeout,
 }
 
 /// An [`OutOfMemory`] without its requester: what a context remembers.
@@ -116,7 +123,11 @@ impl OutOfMemory {
 
     /// The account that refused, if one did and it still exists.
     pub fn account(&self) -> Option<Account> {
-        self.refusal.account.as_ref()?.0.upgrade().map(Account)
+        self.refuser()?.handle.upgrade().map(Account)
+    }
+
+    fn refuser(&self) -> Option<Arc<Node>> {
+        self.refusal.account.as_ref()?.0.upgrade()
     }
 
     /// That account's total when it refused.
@@ -133,7 +144,7 @@ impl OutOfMemory {
     ///
     /// Call it before the failed work releases its memory.
     pub fn largest_holders(&self, count: usize) -> Vec<Holder> {
-        self.account().map_or_else(Vec::new, |account| account.largest_holders(count))
+        self.refuser().map_or_else(Vec::new, |node| node.report().largest_holders(count))
     }
 
     /// Keeps it for a conversion from the collection's own error.
@@ -194,6 +205,11 @@ impl fmt::Display for OutOfMemory {
             Reason::Limit => {
                 write!(f, "account {account:?} uses {used} of its hard limit of {}", Exact(limit))
             }
+            Reason::Timeout => write!(
+                f,
+                "its time ran out waiting at account {account:?}, which uses {used} of its hard limit of {}",
+                Exact(limit)
+            ),
             Reason::Budget => write!(f, "the budget that account {account:?} draws on refused"),
             Reason::PoolLimit => f.write_str("the pool is at its limit"),
             Reason::Injected => write!(f, "a failure was injected under account {account:?}"),

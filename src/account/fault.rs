@@ -56,7 +56,7 @@ impl Account {
     pub fn fail_nth_request(&self, n: usize) -> Fault {
         assert!(n > 0, "requests are counted from 1");
         let countdown = Arc::new(AtomicUsize::new(n));
-        let slot = lock(&self.0.faults).insert(countdown.clone());
+        let slot = lock(&self.node().faults).insert(countdown.clone());
         ARMED.fetch_add(1, Relaxed);
         Fault { account: self.clone(), countdown, slot }
     }
@@ -72,7 +72,7 @@ impl Fault {
 impl Drop for Fault {
     fn drop(&mut self) {
         ARMED.fetch_sub(1, Relaxed);
-        lock(&self.account.0.faults).remove(self.slot);
+        lock(&self.account.node().faults).remove(self.slot);
     }
 }
 
@@ -96,7 +96,7 @@ fn count(account: &Node, bytes: usize) -> Result<(), Denial<'_>> {
     for node in account.chain() {
         for countdown in lock(&node.faults).iter() {
             if countdown.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)) == Ok(1) {
-                let used = node.used.load(Relaxed).saturating_sub(bytes);
+                let used = node.used().saturating_sub(bytes);
                 outcome = Err(node.deny(Reason::Injected, used, bytes));
             }
         }

@@ -2,26 +2,38 @@
 #![forbid(unsafe_code)]
 
 mod charge;
+mod denial;
 mod error;
 mod fault;
+mod floor;
 mod host;
+mod lease;
 mod limit;
 mod node;
 mod reservation;
+mod slots;
 mod snapshot;
 mod spill;
+mod total;
+mod transfer;
+mod wait;
 
 use std::{borrow::Cow, fmt, sync::Arc};
 
-use crate::{name::Name, sync::Ordering::Relaxed};
-pub(crate) use charge::{Denial, Mode};
+use crate::{
+    name::Name,
+    sync::Ordering::{Relaxed, SeqCst},
+};
+pub(crate) use charge::Mode;
+pub(crate) use denial::Denial;
 pub(crate) use error::Refusal;
 pub use error::{OutOfMemory, Reason};
 pub use fault::Fault;
 pub use host::Budget;
 pub use limit::Limit;
-use node::Node;
+use node::{Handle, Node};
 pub use reservation::Reservation;
+use spill::Occasion;
 pub use spill::SpillFlag;
 
 /// A running total of bytes, with limits, in a tree of such totals.
@@ -46,7 +58,7 @@ pub use spill::SpillFlag;
 /// # Ok::<(), memctx::OutOfMemory>(())
 /// ```
 #[derive(Clone)]
-pub struct Account(Arc<Node>);
+pub struct Account(Arc<Handle>);
 
 impl Account {
     /// Creates the top of a tree.
@@ -68,35 +80,18 @@ impl Account {
         Self::create(Name::new(name), limit, Some(self))
     }
 
-    /// Creates an account below this one that can always have `floor` bytes.
-    ///
-    /// Its ancestors are charged `max(used, floor)` until its last clone is dropped. Requests
-    /// within the floor never consult them, so no sibling can take that room and no cache line is
-    /// shared with one. The account's own limit still applies.
-    ///
-    /// # Errors
-    ///
-    /// If the ancestors cannot spare `floor` bytes now.
-    pub fn guaranteed_child(
-        &self,
-        name: impl Into<Cow<'static, str>>,
-        limit: Limit,
-        floor: usize,
-    ) -> Result<Self, OutOfMemory> {
-        let name = Name::new(name);
-        self.charge_as(&name, floor, Mode::Strict, None)?;
-        let mut node = Node::new(name, limit);
-        node.floor = floor;
-        Ok(node.attach(Some(self)))
-    }
-
     pub(crate) fn create(name: Name, limit: Limit, parent: Option<&Self>) -> Self {
         Node::new(name, limit).attach(parent)
     }
 
+    #[inline(always)]
+    fn node(&self) -> &Node {
+        &self.0.node
+    }
+
     /// Its name.
     pub fn name(&self) -> &str {
-        &self.0.name
+        &self.node().name
     }
 
     /// The account above it.
@@ -104,79 +99,67 @@ impl Account {
         self.0.parent.as_ref()
     }
 
-    /// Bytes charged to it and its descendants. This is one load.
+    /// Bytes charged to it and its descendants. This takes constant time, and no lock.
     #[inline]
     pub fn used(&self) -> usize {
-        self.0.used.load(Relaxed)
+        self.node().used()
     }
 
     /// The highest that [`used`](Self::used) has been.
     pub fn peak(&self) -> usize {
-        // A charge raises the total a moment before it raises the peak.
-        self.used().max(self.0.peak.load(Relaxed))
-    }
-
-    /// Bytes [guaranteed](Self::guaranteed_child) to it.
-    pub fn floor(&self) -> usize {
-        self.0.floor
+        self.node().peak()
     }
 
     /// How many requests its hard limit or its [`Budget`] has refused.
+    ///
+    /// A request that waits counts only if it fails in the end.
     pub fn refusals(&self) -> u64 {
-        self.0.refusals.load(Relaxed) as u64
+        self.node().refusals.load(Relaxed) as u64
     }
 
     /// Its own limits.
     pub fn limit(&self) -> Limit {
-        Limit { hard: self.0.hard.load(Relaxed), soft: self.0.soft.load(Relaxed) }
+        self.node().limit()
     }
 
     /// Changes its limits.
     ///
     /// Nothing is taken away. If it is past the new hard limit, strict requests for blocks fail
     /// until enough is released; past either limit, the largest spillable holders are asked to
-    /// spill.
+    /// spill. Requests that wait are served if they fit now, and fail if they no longer ever could.
     pub fn set_limit(&self, limit: Limit) {
-        self.0.hard.store(limit.hard, Relaxed);
-        self.0.soft.store(limit.soft, Relaxed);
-        self.0.ask_to_spill(self.used().saturating_sub(limit.hard.min(limit.soft)));
+        let node = self.node();
+        node.hard.store(limit.hard, SeqCst);
+        node.soft.store(limit.soft, SeqCst);
+        node.reset_alarm();
+        node.ask_if_past_limit(Occasion::NewLimit);
+        node.reconsider_waiters();
     }
 
     /// Whether it is past its own soft limit.
     #[inline]
     pub fn is_over_soft_limit(&self) -> bool {
-        self.used() > self.0.soft.load(Relaxed)
+        self.used() > self.node().soft.load(Relaxed)
     }
 
     /// The largest request that every hard limit above it would let through now.
     ///
-    /// Other threads can change this at any moment, and a [`Budget`] is not asked.
+    /// Other threads can change this at any moment, and a [`Budget`] is not asked. What other
+    /// accounts have [leased](Self::set_lease) counts as taken, though a request could have it.
     pub fn available(&self) -> usize {
-        let mut available = usize::MAX;
-        let mut unspent_floors = 0usize;
-        for node in self.0.chain() {
-            let used = node.used.load(Relaxed);
+        let (mut available, mut unspent) = (usize::MAX, 0usize);
+        for node in self.node().chain() {
+            let used = node.used();
             let room = node.hard.load(Relaxed).saturating_sub(used);
-            available = available.min(room.saturating_add(unspent_floors));
-            unspent_floors = unspent_floors.saturating_add(node.floor.saturating_sub(used));
+            available = available.min(room.saturating_add(unspent));
+            unspent = unspent.saturating_add(node.cover.load(Relaxed).saturating_sub(used));
         }
         available
     }
 
-    /// Whether `bytes` more would pass no limit, hard or soft, so that memory can be held on spec.
+    /// Whether `bytes` more would pass no limit and delay no waiter, so that memory can be held on spec.
     pub(crate) fn has_room_for(&self, bytes: usize) -> bool {
-        let mut amount = bytes;
-        for node in self.0.chain() {
-            let used = node.used.load(Relaxed);
-            if used.saturating_add(amount) > node.hard.load(Relaxed).min(node.soft.load(Relaxed)) {
-                return false;
-            }
-            amount = node.beyond_floor(used, amount);
-            if amount == 0 {
-                break;
-            }
-        }
-        true
+        self.node().has_room_for(bytes)
     }
 
     /// Checks that neither it nor any ancestor is past its hard limit.
@@ -187,13 +170,13 @@ impl Account {
     ///
     /// Names the nearest account that is past its hard limit.
     pub fn check(&self) -> Result<(), OutOfMemory> {
-        self.0.chain().try_for_each(|account| {
-            let (used, limit) = (account.used.load(Relaxed), account.hard.load(Relaxed));
+        self.node().chain().try_for_each(|account| {
+            let (used, limit) = (account.used(), account.hard.load(Relaxed));
             if used <= limit {
                 return Ok(());
             }
             let refusal = Refusal::by(account, Reason::Limit, used, limit);
-            Err(OutOfMemory::new(self.0.name.clone(), refusal))
+            Err(OutOfMemory::new(self.node().name.clone(), refusal))
         })
     }
 }

@@ -1,80 +1,130 @@
-//! An account's state, and its place in the tree.
+//! An account's state, its place in the tree, and the end of its life.
 
 use std::{
-    iter,
+    collections::BTreeMap,
+    iter, ptr,
     sync::{Arc, Weak},
 };
 
-use super::{Account, Limit, fault::Countdown, host::Host, spill::Spiller};
+use super::{
+    Account, Limit, fault::Countdown, host::Host, slots::Slots, spill::Ranking, wait::Queue,
+};
 use crate::{
     name::Name,
-    sync::{AtomicUsize, Mutex, contain, lock},
+    sync::{
+        AtomicBool, AtomicU32, AtomicU64, AtomicUsize, Mutex, Ordering::SeqCst, contain, lock,
+        store_load_fence,
+    },
 };
 
-/// A charge touches only the first cache line, which no other account or reference count shares.
-#[repr(C, align(64))]
-pub(crate) struct Node {
-    pub(super) used: AtomicUsize,
-    pub(super) peak: AtomicUsize,
-    pub(super) hard: AtomicUsize,
-    pub(super) soft: AtomicUsize,
-    pub(super) floor: usize,
+/// What the clones of an [`Account`] share. The account ends, and its floor is released, when this is
+/// dropped. Reports and queues refer only to the [`Node`], so they cannot put that off.
+pub(super) struct Handle {
+    pub(super) node: Arc<Node>,
     pub(super) parent: Option<Account>,
-    /// Only the top of a tree has one.
-    pub(super) host: Option<Host>,
-
-    pub(super) name: Name,
-    pub(super) this: Weak<Node>,
-    pub(super) refusals: AtomicUsize,
-    /// Every spillable account at or below this one.
-    pub(super) spillers: Mutex<Slots<Arc<Spiller>>>,
-    pub(super) faults: Mutex<Slots<Countdown>>,
-    children: Mutex<Slots<Weak<Node>>>,
     /// Its place among its parent's `children`.
     slot: usize,
 }
 
+/// A routine charge or release touches only the first cache line, which nothing else shares.
+#[repr(C, align(64))]
+pub(crate) struct Node {
+    /// The bytes charged, and whether the account has a cover. See `total`.
+    pub(super) total: AtomicU64,
+    pub(super) peak: AtomicUsize,
+    /// The least of `hard`, `soft` and `watch`. A charge that stays within it has nobody to tell.
+    pub(super) alarm: AtomicUsize,
+    /// What the parent is charged for this account, once it has had a floor or a lease. See `floor`.
+    pub(super) cover: AtomicUsize,
+    pub(super) floor: AtomicUsize,
+    /// The step of the lease while it runs, and otherwise 0.
+    pub(super) running_lease: AtomicUsize,
+    parent: Option<Arc<Node>>,
+    /// How many waiting requests a release here could help.
+    pub(super) waiting: AtomicU32,
+    pub(super) has_cover: AtomicBool,
+    pub(super) has_host: bool,
+
+    pub(super) hard: AtomicUsize,
+    pub(super) soft: AtomicUsize,
+    /// The total past which the spill flags at or below this account must be ranked again.
+    pub(super) watch: AtomicUsize,
+    /// The part of the total that floors below keep charged, whatever is released.
+    pub(super) pinned: AtomicUsize,
+    /// What this account adds to its parent's `pinned`.
+    pub(super) pinned_in_parent: Mutex<usize>,
+    /// The step that `set_lease` chose.
+    pub(super) lease_step: AtomicUsize,
+    /// Whether it may be in anyone's `leases`.
+    pub(super) has_leased: AtomicBool,
+    /// The accounts at or below this one whose leases may be running, by address.
+    pub(super) leases: Mutex<BTreeMap<usize, Weak<Node>>>,
+    pub(super) refusals: AtomicUsize,
+    /// Only the top of a tree has one.
+    pub(super) host: Option<Host>,
+    pub(super) name: Name,
+    /// How many accounts are above it.
+    pub(super) depth: usize,
+    pub(super) this: Weak<Node>,
+    pub(super) handle: Weak<Handle>,
+    /// Every spill flag at or below this account.
+    pub(super) ranking: Mutex<Option<Box<Ranking>>>,
+    /// The whole tree's waiting requests. Only the top has any.
+    pub(super) queue: Mutex<Option<Box<Queue>>>,
+    pub(super) faults: Mutex<Slots<Countdown>>,
+    children: Mutex<Slots<Weak<Node>>>,
+}
+
+#[cfg(not(memctx_loom))]
+static_assertions::const_assert!(std::mem::offset_of!(Node, hard) <= 64);
+
 impl Node {
     pub(super) fn new(name: Name, limit: Limit) -> Self {
         Self {
-            used: AtomicUsize::new(0),
+            total: AtomicU64::new(0),
             peak: AtomicUsize::new(0),
+            alarm: AtomicUsize::new(limit.hard.min(limit.soft)),
+            cover: AtomicUsize::new(0),
+            floor: AtomicUsize::new(0),
+            running_lease: AtomicUsize::new(0),
+            parent: None,
+            waiting: AtomicU32::new(0),
+            has_cover: AtomicBool::new(false),
+            has_host: false,
             hard: AtomicUsize::new(limit.hard),
             soft: AtomicUsize::new(limit.soft),
-            floor: 0,
-            parent: None,
+            watch: AtomicUsize::new(usize::MAX),
+            pinned: AtomicUsize::new(0),
+            pinned_in_parent: Mutex::new(0),
+            lease_step: AtomicUsize::new(0),
+            has_leased: AtomicBool::new(false),
+            leases: Mutex::default(),
+            refusals: AtomicUsize::new(0),
             host: None,
             name,
+            depth: 0,
             this: Weak::new(),
-            refusals: AtomicUsize::new(0),
-            spillers: Mutex::default(),
+            handle: Weak::new(),
+            ranking: Mutex::default(),
+            queue: Mutex::default(),
             faults: Mutex::default(),
             children: Mutex::default(),
-            slot: 0,
         }
     }
 
     pub(super) fn attach(mut self, parent: Option<&Account>) -> Account {
-        Account(Arc::new_cyclic(|this| {
-            self.this = this.clone();
-            if let Some(parent) = parent {
-                self.slot = lock(&parent.0.children).insert(this.clone());
-                self.parent = Some(parent.clone());
-            }
-            self
+        self.has_host = self.host.is_some();
+        self.parent = parent.map(|parent| parent.0.node.clone());
+        self.depth = parent.map_or(0, |parent| parent.node().depth + 1);
+        Account(Arc::new_cyclic(|handle| {
+            self.handle = handle.clone();
+            let node = Arc::new_cyclic(|this| {
+                self.this = this.clone();
+                self
+            });
+            let slot = node.above().map_or(0, |to| lock(&to.children).insert(node.this.clone()));
+            Handle { node, parent: parent.cloned(), slot }
         }))
-    }
-
-    /// Leaves the tree, and returns the reference that kept the parent alive.
-    fn detach(&mut self) -> Option<Account> {
-        if let Some(host) = self.host.take() {
-            // The last reference may go with a `Shared`, whose drop must not unwind.
-            contain(|| drop(host));
-        }
-        let parent = self.parent.take()?;
-        lock(&parent.0.children).remove(self.slot);
-        parent.release(self.floor);
-        Some(parent)
     }
 
     /// This account and then each ancestor.
@@ -83,58 +133,108 @@ impl Node {
         iter::successors(Some(self), |node| node.above())
     }
 
-    #[inline]
-    pub(super) fn above(&self) -> Option<&Node> {
-        self.parent.as_ref().map(|parent| &*parent.0)
+    /// This account and then each ancestor, up to but not including `stop`.
+    pub(super) fn chain_below<'a>(&'a self, stop: &'a Node) -> impl Iterator<Item = &'a Node> {
+        self.chain().take_while(move |&node| !ptr::eq(node, stop))
     }
 
-    /// The children alive now. The lock is gone before any can be dropped, which would take it.
-    pub(super) fn children(&self) -> Vec<Account> {
-        lock(&self.children).iter().filter_map(Weak::upgrade).map(Account).collect()
+    #[inline]
+    pub(super) fn above(&self) -> Option<&Node> {
+        self.parent.as_deref()
+    }
+
+    pub(super) fn top(&self) -> &Node {
+        self.chain().last().unwrap_or(self)
+    }
+
+    /// Tells this account from every other that is alive.
+    pub(super) fn address(&self) -> usize {
+        ptr::from_ref(self).addr()
+    }
+
+    pub(super) fn shared(&self) -> Arc<Node> {
+        self.this.upgrade().expect("a node that can be borrowed is alive")
+    }
+
+    pub(super) fn children(&self) -> Vec<Arc<Node>> {
+        lock(&self.children).iter().filter_map(Weak::upgrade).collect()
+    }
+
+    pub(super) fn peak(&self) -> usize {
+        // A charge raises the total a moment before it raises the peak.
+        self.used().max(self.peak.load(SeqCst))
+    }
+
+    pub(super) fn limit(&self) -> Limit {
+        Limit { hard: self.hard.load(SeqCst), soft: self.soft.load(SeqCst) }
+    }
+
+    /// Whether `bytes` more would pass no limit, hard or soft, and keep no waiter waiting.
+    pub(super) fn has_room_for(&self, bytes: usize) -> bool {
+        let mut amount = bytes;
+        for node in self.chain() {
+            let total = node.total();
+            if total.used.saturating_add(amount) > node.lower_limit() || node.is_waited_on() {
+                return false;
+            }
+            amount = node.beyond_cover(total, amount);
+            if amount == 0 && total.is_covered {
+                break;
+            }
+        }
+        true
+    }
+
+    /// The lower of its two limits.
+    pub(super) fn lower_limit(&self) -> usize {
+        self.hard.load(SeqCst).min(self.soft.load(SeqCst))
+    }
+
+    /// Brings `alarm` up to date after a change of a limit or of `watch`, even a racing one.
+    pub(super) fn reset_alarm(&self) {
+        let least = || self.lower_limit().min(self.watch.load(SeqCst));
+        loop {
+            let alarm = least();
+            self.alarm.swap(alarm, SeqCst);
+            store_load_fence();
+            if least() == alarm {
+                return;
+            }
+        }
+    }
+}
+
+impl Handle {
+    /// Leaves the tree, and returns the reference that kept the parent alive.
+    fn close(&mut self) -> Option<Account> {
+        let parent = self.parent.take();
+        if let Some(parent) = &parent {
+            lock(&parent.node().children).remove(self.slot);
+        }
+        self.node.give_up_cover();
+        parent
+    }
+}
+
+impl Drop for Handle {
+    /// Ends a chain of otherwise unused ancestors in a loop, so that its length costs no stack.
+    fn drop(&mut self) {
+        let mut next = self.close();
+        while let Some(mut handle) = next.and_then(|account| Arc::into_inner(account.0)) {
+            next = handle.close();
+        }
     }
 }
 
 impl Drop for Node {
-    /// Drops a chain of otherwise unused ancestors in a loop, so that its length costs no stack.
     fn drop(&mut self) {
-        let mut next = self.detach();
-        while let Some(mut node) = next.and_then(|account| Arc::into_inner(account.0)) {
-            next = node.detach();
+        if let Some(host) = self.host.take() {
+            // The last reference may go with a `Shared`, whose drop must not unwind.
+            contain(|| drop(host));
         }
-    }
-}
-
-/// A set with O(1) insertion, and O(1) removal by the index that insertion returned.
-pub(super) struct Slots<T> {
-    slots: Vec<Option<T>>,
-    vacant: Vec<usize>,
-}
-
-impl<T> Default for Slots<T> {
-    fn default() -> Self {
-        Self { slots: Vec::new(), vacant: Vec::new() }
-    }
-}
-
-impl<T> Slots<T> {
-    pub(super) fn insert(&mut self, value: T) -> usize {
-        let index = self.vacant.pop().unwrap_or_else(|| {
-            self.slots.push(None);
-            self.slots.len() - 1
-        });
-        self.slots[index] = Some(value);
-        index
-    }
-
-    pub(super) fn remove(&mut self, index: usize) {
-        self.slots[index] = None;
-        self.vacant.push(index);
-        if self.vacant.len() == self.slots.len() {
-            *self = Self::default();
+        let mut next = self.parent.take();
+        while let Some(mut node) = next.and_then(Arc::into_inner) {
+            next = node.parent.take();
         }
-    }
-
-    pub(super) fn iter(&self) -> impl Iterator<Item = &T> {
-        self.slots.iter().flatten()
     }
 }

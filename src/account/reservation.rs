@@ -1,8 +1,6 @@
 //! Charges for memory that was allocated elsewhere.
 
-use std::ptr;
-
-use super::{Account, Mode, OutOfMemory, node::Node};
+use super::{Account, Mode, OutOfMemory, transfer::transfer};
 
 /// Bytes charged to an account for memory allocated elsewhere, and released when this is dropped.
 ///
@@ -42,7 +40,12 @@ impl Account {
 
     /// An empty reservation, to grow later.
     pub fn reservation(&self) -> Reservation {
-        Reservation { account: self.clone(), size: 0 }
+        self.paid_reservation(0)
+    }
+
+    /// A reservation of bytes that this account has just been charged.
+    pub(super) fn paid_reservation(&self, size: usize) -> Reservation {
+        Reservation { account: self.clone(), size }
     }
 }
 
@@ -84,7 +87,7 @@ impl Reservation {
 
     #[inline]
     fn grow(&mut self, bytes: usize, mode: Mode) -> Result<(), OutOfMemory> {
-        self.account.charge_as(&self.account.0.name, bytes, mode, None)?;
+        self.account.charge_as(&self.account.node().name, bytes, mode)?;
         self.size += bytes;
         Ok(())
     }
@@ -122,39 +125,21 @@ impl Reservation {
 
     /// Moves the charge to `target`.
     ///
-    /// Ancestors that both accounts share are not touched, unless a floor lies between them and
-    /// either account. In that case they need room for both charges for a moment.
+    /// Ancestors that both accounts share need no room for it. Their totals change only where a
+    /// floor takes up a part of the charge on one side and not on the other.
     ///
     /// # Errors
     ///
     /// If `target` or an ancestor of it refuses. The reservation is then as it was.
     pub fn move_to(&mut self, target: &Account) -> Result<(), OutOfMemory> {
-        let stop = unaffected_ancestor(&self.account.0, &target.0);
-        let is_stop = |account: &Account| stop.is_some_and(|stop| ptr::eq(stop, &*account.0));
-        if !is_stop(target) {
-            target.charge_as(&target.0.name, self.size, Mode::Strict, stop)?;
-        }
-        if !is_stop(&self.account) {
-            self.account.0.release(self.size, stop);
+        if self.size > 0 {
+            transfer(self.account.node(), target.node(), self.size).map_err(|denial| {
+                OutOfMemory::new(target.node().name.clone(), denial.announce(self.size))
+            })?;
         }
         self.account = target.clone();
         Ok(())
     }
-}
-
-/// The nearest account at or above both whose total a move between them leaves as it is.
-fn unaffected_ancestor<'a>(mut a: &'a Node, mut b: &'a Node) -> Option<&'a Node> {
-    let (mut a_depth, mut b_depth) = (a.chain().count(), b.chain().count());
-    while !ptr::eq(a, b) {
-        let (deeper, depth) =
-            if a_depth >= b_depth { (&mut a, &mut a_depth) } else { (&mut b, &mut b_depth) };
-        if deeper.floor > 0 {
-            return None;
-        }
-        *deeper = deeper.above()?;
-        *depth -= 1;
-    }
-    Some(a)
 }
 
 impl Drop for Reservation {

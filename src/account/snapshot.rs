@@ -1,33 +1,18 @@
 //! Reports on the account tree.
 
-use super::Account;
-use crate::report::{Holder, Report, ReportEntry};
+use super::{Account, node::Node};
+use crate::{
+    report::{Holder, Report, ReportEntry},
+    sync::Ordering::Relaxed,
+};
 
 impl Account {
-    /// A snapshot of this account and its descendants.
+    /// A snapshot of this account and its descendants, with the requests that wait in them.
     ///
     /// It can be taken from any thread while work runs. Accounts are read one after another, so
     /// the figures of a busy tree need not add up exactly.
     pub fn report(&self) -> Report {
-        let mut entries = Vec::new();
-        let mut pending = vec![(self.clone(), 0)];
-        while let Some((account, depth)) = pending.pop() {
-            let total = account.used();
-            let children = account.0.children();
-            let held = children
-                .iter()
-                .fold(total, |held, child| held.saturating_sub(child.used().max(child.floor())));
-            entries.push(ReportEntry {
-                name: account.name().to_owned(),
-                kind: "Account",
-                depth,
-                held,
-                total,
-                ..account.budget_entry()
-            });
-            pending.extend(children.into_iter().rev().map(|child| (child, depth + 1)));
-        }
-        Report::new(entries)
+        self.node().report()
     }
 
     /// The `count` accounts at or below this one with the most bytes charged directly to them,
@@ -38,13 +23,42 @@ impl Account {
 
     /// An entry with only the peak, limits, floor and refusals filled in.
     pub(crate) fn budget_entry(&self) -> ReportEntry {
-        let limit = self.limit();
+        self.node().budget_entry()
+    }
+}
+
+impl Node {
+    pub(super) fn report(&self) -> Report {
+        let (mut entries, mut waiters) = (Vec::new(), self.waiters_by_account());
+        let mut pending = vec![(self.shared(), 0)];
+        while let Some((node, depth)) = pending.pop() {
+            let (total, children) = (node.used(), node.children());
+            let held = children.iter().fold(total, |held, child| {
+                held.saturating_sub(child.used().max(child.cover.load(Relaxed)))
+            });
+            entries.push(ReportEntry {
+                name: str::to_owned(&node.name),
+                kind: "Account",
+                depth,
+                held,
+                total,
+                waiters: waiters.remove(&node.address()).unwrap_or_default(),
+                ..node.budget_entry()
+            });
+            pending.extend(children.into_iter().rev().map(|child| (child, depth + 1)));
+        }
+        Report::new(entries)
+    }
+
+    fn budget_entry(&self) -> ReportEntry {
+        let (limit, floor) = (self.limit(), self.floor.load(Relaxed));
         ReportEntry {
             peak: Some(self.peak()),
             hard_limit: limit.hard_bytes(),
             soft_limit: limit.soft_bytes(),
-            floor: self.floor(),
-            refusals: self.refusals(),
+            floor,
+            leased: self.cover.load(Relaxed).saturating_sub(self.used().max(floor)),
+            refusals: self.refusals.load(Relaxed) as u64,
             ..ReportEntry::BLANK
         }
     }

@@ -225,19 +225,13 @@ impl<K: Kind> Context<K> {
         // SAFETY: the caller's promise. `large` is given only a live chunk that it gave, and the
         // copy is between two live chunks that both hold that much.
         unsafe {
-            let resize = || large::resize(self.store(), chunk, padded, mode);
+            let relabel =
+                |to, not_zero| self.relabel(chunk, to, old, new, dirty(new, zeroed).min(not_zero));
+            let resize = || large::resize(self.store(), chunk, padded, mode, relabel);
             let is_shrink = new.size() <= old.size();
             if may_stay {
                 match self.persist(new, resize) {
-                    Some(Some((to, not_zero))) => {
-                        return Some(self.relabel(
-                            chunk,
-                            to,
-                            old,
-                            new,
-                            dirty(new, zeroed).min(not_zero),
-                        ));
-                    }
+                    Some(Some(resized)) => return Some(resized),
                     None if !is_shrink => return None,
                     _ => {}
                 }

@@ -7,6 +7,7 @@ use super::{Context, Overdraft, Root, allocator::Handle};
 use crate::{
     Account, AllocSet, Kind, OutOfMemory, Report,
     sync::{Arc, Mutex, contain, lock},
+    wake,
 };
 
 /// A [`Root`] behind a lock: an allocator that is `Clone + Send + Sync + 'static`.
@@ -116,10 +117,10 @@ impl<K: Kind> Handle for Shared<K> {
 
     #[inline]
     fn enter<R>(&self, action: impl FnOnce(&Context<K>) -> R) -> R {
-        match &*lock(&self.0.root) {
+        wake::after(|| match &*lock(&self.0.root) {
             Some(root) => action(root),
             None => unreachable!("the root is taken only from the last handle, which then ends"),
-        }
+        })
     }
 }
 

@@ -209,34 +209,39 @@ pub(crate) fn visit_free(store: &Store, visit: Visit<'_>) {
 }
 
 /// Gives a chunk the layout `new` without a second block: where it lies, or by remapping. Returns
-/// its address and how many of its first bytes may not be zero, or `None` if it has to be copied.
+/// `None` if it has to be copied.
+///
+/// `relabel` gets the chunk's new address, and how many of its first bytes may not be zero. No user
+/// code runs between the move and that call.
 ///
 /// # Safety
 ///
 /// `chunk` is live, from this module and `store`, and aligned for `new`, which is not empty.
-pub(crate) unsafe fn resize(
+pub(crate) unsafe fn resize<T>(
     store: &Store,
     chunk: usize,
     new: Layout,
     mode: Mode,
-) -> Result<Option<(usize, usize)>, Denial<'_>> {
+    relabel: impl Fn(usize, usize) -> T,
+) -> Result<Option<T>, Denial<'_>> {
     // SAFETY: the caller's promise.
     let block = unsafe { block_of(chunk) };
     let (offset, old) = (chunk - block.addr(), block.size());
     let need = offset.saturating_add(new.size());
     let class = BlockSize::at_least(need).ok_or(Denial::new(Reason::Overflow))?;
     if (need..=class.bytes()).contains(&old.bytes()) {
-        return Ok(Some((chunk, new.size())));
+        return Ok(Some(relabel(chunk, new.size())));
     }
     let tightest = BlockSize::tightest(need).unwrap_or(class);
     if new.align() > PAGE || !store.pool.can_resize(old, tightest) {
         return Ok(None);
     }
+    let moved = |block: Block, zero_from: usize| {
+        let chunk = block.addr() + offset;
+        // SAFETY: this restores invariant 1. The `Own` came with the contents.
+        unsafe { raw::write_word(chunk - WORD, block.addr()) };
+        relabel(chunk, zero_from - offset)
+    };
     // SAFETY: the block is ours and can be resized. Only `chunk` refers to it.
-    let (block, zero_from) =
-        with_size_for(need, |size| unsafe { store.resize(block, size, mode) })?;
-    let chunk = block.addr() + offset;
-    // SAFETY: this restores invariant 1. The `Own` came with the contents.
-    unsafe { raw::write_word(chunk - WORD, block.addr()) };
-    Ok(Some((chunk, zero_from - offset)))
+    with_size_for(need, |size| unsafe { store.resize(block, size, mode, moved) }).map(Some)
 }

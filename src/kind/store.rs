@@ -234,18 +234,22 @@ impl Store {
     }
 
     /// Exchanges a block for one of another size with the same contents, charging only the
-    /// difference. Also returns the offset from which it is zeroed.
+    /// difference.
+    ///
+    /// `moved` gets the new block and the offset from which it is zeroed. It is called before the
+    /// account can run user code, which must find the chunk in that block recorded where it now is.
     ///
     /// # Safety
     ///
     /// `block` is on the list, the pool can resize it to `new`, and on success the caller forgets
     /// every address in it.
-    pub(super) unsafe fn resize(
+    pub(super) unsafe fn resize<T>(
         &self,
         block: Block,
         new: BlockSize,
         mode: Mode,
-    ) -> Result<(Block, usize), Denial<'_>> {
+        moved: impl FnOnce(Block, usize) -> T,
+    ) -> Result<T, Denial<'_>> {
         let old = block.size();
         let gain = new.bytes().saturating_sub(old.bytes());
         self.rule_out_absurd(gain, mode)?;
@@ -254,7 +258,7 @@ impl Store {
             // SAFETY: the caller's promise. Either way we then own one block, and adopt it.
             unsafe {
                 match self.pool.resize(block.addr(), old, new, mode == Mode::Overdraft) {
-                    Ok(taken) => Ok((self.adopt(taken.addr, new), taken.zero_from)),
+                    Ok(taken) => Ok(moved(self.adopt(taken.addr, new), taken.zero_from)),
                     Err(shortage) => {
                         self.adopt(block.addr(), old);
                         Err(shortage)

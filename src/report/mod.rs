@@ -3,7 +3,7 @@
 
 mod print;
 
-use std::fmt;
+use std::{fmt, time::Duration};
 
 pub(crate) use print::Bytes;
 
@@ -61,6 +61,27 @@ pub struct ReportEntry {
     pub floor: usize,
     /// Requests that it has refused.
     pub refusals: u64,
+    /// Bytes of its [lease](crate::Account::set_lease) that it does not use, beyond its floor.
+    pub leased: usize,
+    /// The requests to this account that wait for room, oldest first.
+    pub waiters: Vec<Waiter>,
+}
+
+/// A request that waits for room, in a [`ReportEntry`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
+#[non_exhaustive]
+pub struct Waiter {
+    /// The name of the account that is to be charged, or of the one that is to be admitted.
+    pub name: String,
+    /// The size of the reservation, or of the floor.
+    pub bytes: usize,
+    /// Whether it waits to be [admitted](crate::Account::admit).
+    pub is_admission: bool,
+    /// The name of the account at whose limit it waits.
+    pub waits_at: String,
+    /// How long it has waited so far.
+    pub waited: Duration,
 }
 
 impl ReportEntry {
@@ -77,11 +98,14 @@ impl ReportEntry {
         soft_limit: None,
         floor: 0,
         refusals: 0,
+        leased: 0,
+        waiters: Vec::new(),
     };
 
-    /// What it costs the top of the report itself: what it holds, and its unspent floor.
+    /// What it costs the top of the report itself: what it holds, and its unspent floor and lease.
     fn weight(&self) -> usize {
-        self.held + if self.depth > 0 { self.floor.saturating_sub(self.total) } else { 0 }
+        self.held
+            + if self.depth > 0 { self.floor.saturating_sub(self.total) + self.leased } else { 0 }
     }
 }
 
@@ -155,7 +179,7 @@ impl Holder {
         &self.path
     }
 
-    /// Bytes charged to it directly, and its unspent floor. Its descendants are left out.
+    /// Bytes charged to it directly, and its unspent floor and lease. Its descendants are left out.
     pub fn bytes(&self) -> usize {
         self.bytes
     }

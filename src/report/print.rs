@@ -10,6 +10,7 @@ use super::{ReportEntry, parents};
 
 const MAX_PRINTED_DEPTH: usize = 32;
 const MAX_PRINTED_LINES: usize = 500;
+const MAX_PRINTED_WAITERS: usize = 8;
 const MAX_FOLDED_DEPTH: usize = 128;
 /// Up to this many siblings such as "query 1" and "query 2" keep a line each.
 const MAX_NUMBERED_SIBLINGS: usize = 8;
@@ -99,6 +100,7 @@ pub(super) fn tree(entries: &[ReportEntry], f: &mut fmt::Formatter<'_>) -> fmt::
     for _ in 0..MAX_PRINTED_LINES {
         let Some(next) = pending.pop() else { break };
         line(entries, &next, f)?;
+        waiters(entries, &next, f)?;
         shown += next.members.len();
         if entries[next.members[0]].depth < MAX_PRINTED_DEPTH {
             let below = next.members.iter().flat_map(|&i| &children[i]).copied();
@@ -179,6 +181,7 @@ fn line(entries: &[ReportEntry], group: &Group, f: &mut fmt::Formatter<'_>) -> f
         ("free", sum(|entry| entry.free)),
         ("peak", members().filter_map(|entry| entry.peak).max()),
         ("floor", common(|entry| Some(entry.floor).filter(|&floor| floor > 0))),
+        ("leased", sum(|entry| Some(entry.leased).filter(|&leased| leased > 0))),
         ("soft limit", common(|entry| entry.soft_limit)),
         ("hard limit", common(|entry| entry.hard_limit)),
     ];
@@ -194,4 +197,23 @@ fn line(entries: &[ReportEntry], group: &Group, f: &mut fmt::Formatter<'_>) -> f
         0 => writeln!(f),
         refusals => writeln!(f, ", refusals {refusals}"),
     }
+}
+
+/// A line for each of the requests that have waited longest, and one for the rest.
+fn waiters(entries: &[ReportEntry], group: &Group, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+    let indent = 2 * entries[group.members[0]].depth + 2;
+    let mut waiters: Vec<_> = group.members.iter().flat_map(|&i| &entries[i].waiters).collect();
+    waiters.sort_by_key(|waiter| Reverse(waiter.waited));
+    let (shown, rest) = waiters.split_at(waiters.len().min(MAX_PRINTED_WAITERS));
+    for waiter in shown {
+        let (name, at) = (Escaped::line(&waiter.name), Escaped::line(&waiter.waits_at));
+        let (bytes, waited) = (Bytes(waiter.bytes), waiter.waited);
+        let floor = if waiter.is_admission { "a floor of " } else { "" };
+        writeln!(f, "{:indent$}({name} has waited {waited:.1?} at {at} for {floor}{bytes})", "")?;
+    }
+    if !rest.is_empty() {
+        let bytes = Bytes(rest.iter().map(|waiter| waiter.bytes).fold(0, usize::saturating_add));
+        writeln!(f, "{:indent$}({} more wait for {bytes})", "", rest.len())?;
+    }
+    Ok(())
 }

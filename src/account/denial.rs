@@ -1,0 +1,87 @@
+//! A charge that failed, before it is known to be the caller's last try.
+
+use super::{Reason, Refusal, node::Node, spill::Occasion};
+use crate::sync::Ordering::{Relaxed, SeqCst};
+
+/// A failed attempt that nobody has been told of, as the caller may yet try something smaller.
+#[derive(Clone, Copy)]
+#[allow(missing_debug_implementations)]
+pub struct Denial<'a> {
+    pub(super) reason: Reason,
+    /// The account that denied it.
+    pub(super) account: Option<&'a Node>,
+    used: usize,
+    /// How much of the charge reached that account.
+    amount: usize,
+    /// The account that was to be charged, and by how much, if spilling could be the answer.
+    origin: Option<(&'a Node, usize)>,
+}
+
+impl<'a> Denial<'a> {
+    /// A denial that no account made.
+    pub(crate) fn new(reason: Reason) -> Self {
+        Self { reason, account: None, used: 0, amount: 0, origin: None }
+    }
+
+    pub(super) fn of_charge(self, account: &'a Node, bytes: usize) -> Self {
+        Self { origin: Some((account, bytes)), ..self }
+    }
+
+    /// Whether trying again, with less or after making room, is pointless or unwanted.
+    pub(crate) fn is_final(&self) -> bool {
+        matches!(self.reason, Reason::Injected | Reason::Overflow)
+    }
+
+    /// Makes it the answer to a request for `requested` bytes: counts it and asks holders to spill.
+    #[cold]
+    pub(crate) fn announce(self, requested: usize) -> Refusal {
+        if let (Some(account), Some((origin, bytes))) = (self.account, self.origin)
+            && !self.is_final()
+            && origin.could_ever_take(bytes).is_ok()
+        {
+            let excess = match self.reason {
+                Reason::Limit => {
+                    self.used.saturating_add(self.amount).saturating_sub(account.hard.load(SeqCst))
+                }
+                _ => self.amount,
+            };
+            account.ask_on_behalf_of(origin, bytes, excess, Occasion::Refusal);
+        }
+        self.record(requested)
+    }
+
+    /// As [`announce`](Self::announce), but asks nobody to spill.
+    pub(super) fn record(self, requested: usize) -> Refusal {
+        let Some(account) = self.account else {
+            return Refusal::new(self.reason).of(requested, requested);
+        };
+        if !self.is_final() {
+            account.refusals.fetch_add(1, Relaxed);
+        }
+        let limit = account.hard.load(SeqCst);
+        Refusal::by(account, self.reason, self.used, limit).of(requested, self.amount)
+    }
+}
+
+impl Node {
+    #[cold]
+    pub(super) fn deny(&self, reason: Reason, used: usize, amount: usize) -> Denial<'_> {
+        Denial { reason, account: Some(self), used, amount, origin: None }
+    }
+
+    /// Checks that a charge of `bytes` would fit if all else were released.
+    pub(super) fn could_ever_take(&self, bytes: usize) -> Result<(), Denial<'_>> {
+        for node in self.chain() {
+            if bytes > node.hard.load(SeqCst) {
+                return Err(node.deny(Reason::Limit, node.used(), bytes));
+            }
+            if bytes <= node.floor.load(SeqCst) {
+                break;
+            }
+            if node.has_host && bytes > isize::MAX as usize {
+                return Err(node.deny(Reason::Budget, node.used(), bytes));
+            }
+        }
+        Ok(())
+    }
+}

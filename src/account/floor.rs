@@ -1,0 +1,199 @@
+//! Floors, and the *cover* that floors and leases rest on.
+//!
+//! An account with neither passes each charge and release on to its parent. One that has had either
+//! keeps a cover instead: the bytes that its parent is charged for it. A charge within the cover goes
+//! no further. At rest the cover is `max(used, floor)`, and with a lease somewhat more.
+//!
+//! # Invariants
+//!
+//! 1. Bytes are charged to the parent before they are added to the cover, and are released there
+//!    after they have left it. So no total wraps.
+//! 2. Whoever raises the total or the floor then reads the cover, and backs out if it is too small.
+//!    Whoever lowers the cover then reads the total and the floor, and puts back what they need. All
+//!    of these are `SeqCst`, so at least one of two racers sees the other.
+
+use std::borrow::Cow;
+
+use super::{Account, Denial, Limit, Mode, OutOfMemory, Reason, node::Node};
+use crate::{
+    name::Name,
+    sync::{Ordering::SeqCst, lock, store_load_fence},
+};
+
+impl Account {
+    /// Creates an account below this one that can always have `floor` bytes.
+    ///
+    /// Its ancestors are charged `max(used, floor)` until its last clone is dropped. Requests
+    /// within the floor never consult them, so no sibling can take that room and no cache line is
+    /// shared with one. The account's own limit still applies.
+    ///
+    /// # Errors
+    ///
+    /// If the ancestors cannot spare `floor` bytes now. [`admit`](Self::admit) waits for them.
+    pub fn guaranteed_child(
+        &self,
+        name: impl Into<Cow<'static, str>>,
+        limit: Limit,
+        floor: usize,
+    ) -> Result<Self, OutOfMemory> {
+        let name = Name::new(name);
+        self.charge_as(&name, floor, Mode::Strict)?;
+        Ok(self.child_with_paid_floor(name, limit, floor))
+    }
+
+    /// Creates a child for whose floor this account has just been charged.
+    pub(super) fn child_with_paid_floor(&self, name: Name, limit: Limit, floor: usize) -> Self {
+        let node = Node::new(name, limit);
+        if floor > 0 {
+            node.start_cover();
+            node.deposit(floor);
+            node.floor.store(floor, SeqCst);
+        }
+        let child = node.attach(Some(self));
+        child.node().update_pinned();
+        child
+    }
+
+    /// Bytes [guaranteed](Self::guaranteed_child) to it.
+    pub fn floor(&self) -> usize {
+        self.node().floor.load(SeqCst)
+    }
+
+    /// Changes the bytes that are guaranteed to it. Any account can be given a floor.
+    ///
+    /// Bytes that it uses already count towards the floor, so raising the floor to
+    /// [`used`](Self::used) charges its ancestors nothing more. Lowering it never fails, and what that
+    /// releases goes to those who wait.
+    ///
+    /// ```
+    /// use memctx::{Account, Limit};
+    ///
+    /// let server = Account::new("server", Limit::hard(100));
+    /// let query = server.child("query", Limit::NONE);
+    /// let rows = query.reserve(30)?;
+    ///
+    /// query.set_floor(80)?;
+    /// assert_eq!(server.used(), 80);
+    /// assert!(query.set_floor(101).is_err());
+    /// query.set_floor(0)?;
+    /// assert_eq!(server.used(), 30);
+    /// # Ok::<(), memctx::OutOfMemory>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// If the ancestors cannot spare the difference now. The floor is then as it was.
+    pub fn set_floor(&self, bytes: usize) -> Result<(), OutOfMemory> {
+        let node = self.node();
+        if bytes == self.floor() {
+            return Ok(());
+        }
+        let outcome = node.change_floor(bytes);
+        node.update_pinned();
+        node.pass_on_surplus();
+        node.reconsider_waiters();
+        outcome.map_err(|denial| OutOfMemory::new(node.name.clone(), denial.announce(bytes)))
+    }
+}
+
+impl Node {
+    /// Stores the floor, and pays for as much of it as the cover lacks.
+    fn change_floor(&self, floor: usize) -> Result<(), Denial<'_>> {
+        if !self.start_cover() {
+            return Err(Denial::new(Reason::Overflow));
+        }
+        let old = self.floor.load(SeqCst);
+        loop {
+            let missing = floor.saturating_sub(self.cover.load(SeqCst));
+            if let Err(denial) = self.charge_above(missing, Mode::Strict) {
+                // An earlier turn of the loop may have stored the floor.
+                let paid_for = old.min(self.cover.load(SeqCst));
+                let _ = self.floor.compare_exchange(floor, paid_for, SeqCst, SeqCst);
+                return Err(denial);
+            }
+            self.floor.swap(floor, SeqCst);
+            self.deposit(missing);
+            // Invariant 2: a release may have lowered the cover before it could see the floor.
+            if self.cover.load(SeqCst) >= floor {
+                return Ok(());
+            }
+        }
+    }
+
+    /// Adds to the cover bytes that the parent has been charged.
+    pub(super) fn deposit(&self, bytes: usize) {
+        self.cover.fetch_add(bytes, SeqCst);
+        store_load_fence();
+    }
+
+    /// The cover for a total of `used`, with so many `steps` of the lease to spare.
+    #[inline(always)]
+    fn cover_for(&self, used: usize, steps: usize) -> usize {
+        let spare = self.running_lease.load(SeqCst).saturating_mul(steps);
+        used.saturating_add(spare).max(self.floor.load(SeqCst))
+    }
+
+    /// Whether some of the cover should go back. A lease may have two steps to spare before it is cut
+    /// to one, so that a total which hovers does not reach the parent.
+    #[inline(always)]
+    pub(super) fn has_surplus(&self, used: usize) -> bool {
+        self.cover.load(SeqCst) > self.cover_for(used, 2)
+    }
+
+    /// Takes the surplus out of the cover, and returns it for the caller to release above.
+    pub(super) fn take_surplus(&self) -> usize {
+        let mut surplus = 0;
+        loop {
+            let (cover, used) = (self.cover.load(SeqCst), self.used());
+            if cover <= self.cover_for(used, 2) {
+                return surplus;
+            }
+            let target = self.cover_for(used, 1).min(cover);
+            surplus += self.withdraw(cover, target, || self.cover_for(self.used(), 0));
+        }
+    }
+
+    /// Lowers the cover from `seen` to `target`, unless it has changed, and then puts back what is
+    /// `needed` (invariant 2). Returns how much was taken out.
+    pub(super) fn withdraw(&self, seen: usize, target: usize, needed: impl Fn() -> usize) -> usize {
+        if self.cover.compare_exchange(seen, target, SeqCst, SeqCst).is_err() {
+            return 0;
+        }
+        store_load_fence();
+        let kept = needed().clamp(target, seen);
+        if kept > target {
+            self.deposit(kept - target);
+        }
+        seen - kept
+    }
+
+    /// Releases above what the cover no longer needs, after a change of the floor or the lease.
+    pub(super) fn pass_on_surplus(&self) {
+        self.pass_on(0, true, None);
+    }
+
+    /// Ends the floor and the lease of an account whose last clone has been dropped.
+    pub(super) fn give_up_cover(&self) {
+        if self.total().is_covered {
+            self.floor.swap(0, SeqCst);
+            self.forget_lease();
+            self.update_pinned();
+            self.pass_on_surplus();
+        }
+    }
+
+    /// Tells the ancestors how much of their totals this account's floor keeps charged.
+    fn update_pinned(&self) {
+        store_load_fence();
+        for node in self.chain() {
+            // The flags of a holder that a floor was in the way of may be worth more now.
+            node.rank_again_if_watched();
+            let mut told = lock(&node.pinned_in_parent);
+            let pinned = node.floor.load(SeqCst).max(node.pinned.load(SeqCst));
+            let Some(parent) = node.above().filter(|_| pinned != *told) else { return };
+            parent.pinned.fetch_add(pinned.wrapping_sub(*told), SeqCst);
+            store_load_fence();
+            *told = pinned;
+        }
+    }
+}

@@ -1,0 +1,111 @@
+//! Leases: a cover (see `floor`) that grows and shrinks in steps, ahead of the account's total.
+//!
+//! A lease *runs* from the first charge that takes a step ahead until it is *recalled*. An account
+//! that is short recalls every lease below it before it refuses, or asks anyone to spill.
+//!
+//! # Invariants
+//!
+//! 1. A lease is listed in the account and in each ancestor before it takes a step, and afterwards
+//!    looks at the limits and the waiters again. Whoever lowers a limit or starts to wait does that
+//!    before reading the list. So at least one of the two ends the lease.
+
+use std::mem;
+
+use super::{Account, Mode, node::Node};
+use crate::sync::{Ordering::SeqCst, lock, store_load_fence};
+
+/// A step is taken only while the ancestors have room for this many. Nearer to a limit, leases would
+/// be recalled as fast as they were taken.
+const STEPS_OF_ROOM: usize = 4;
+
+impl Account {
+    /// Lets it charge its ancestors in steps of `step` bytes, so that most charges stop here. A step
+    /// of 0, the default, ends that.
+    ///
+    /// With a lease for each query, threads seldom meet at the server's account. Its own total stays
+    /// exact, but those of its ancestors count up to two steps that it does not use. That never causes
+    /// a refusal: the unused part is taken back before any ancestor refuses a request, lets one wait,
+    /// or asks a holder to spill. Near a limit, charges are exact.
+    ///
+    /// ```
+    /// use memctx::{Account, Limit};
+    ///
+    /// let server = Account::new("server", Limit::hard(10_000));
+    /// let query = server.child("query", Limit::NONE);
+    /// query.set_lease(1000);
+    ///
+    /// let held = [query.reserve(10)?, query.reserve(500)?];
+    /// assert_eq!((query.used(), server.used()), (510, 1010));
+    /// let all_the_rest = server.reserve(10_000 - 510)?;
+    /// # Ok::<(), memctx::OutOfMemory>(())
+    /// ```
+    pub fn set_lease(&self, step: usize) {
+        let node = self.node();
+        if step == 0 || node.start_cover() {
+            node.lease_step.swap(step, SeqCst);
+            node.end_lease();
+        }
+    }
+}
+
+impl Node {
+    /// Takes a step ahead, if the account has a lease and a charge has just outgrown its cover.
+    #[inline]
+    pub(super) fn extend_lease(&self) {
+        let step = self.lease_step.load(SeqCst);
+        if step > 0 && self.may_lease(step.saturating_mul(STEPS_OF_ROOM)) {
+            self.take_step(step);
+        }
+    }
+
+    #[cold]
+    fn take_step(&self, step: usize) {
+        if self.running_lease.swap(step, SeqCst) == 0 {
+            self.has_leased.store(true, SeqCst);
+            for node in self.chain() {
+                lock(&node.leases).insert(self.address(), self.this.clone());
+            }
+        }
+        if self.charge_above(step, Mode::Optional).is_ok() {
+            self.deposit(step);
+        }
+        // Invariant 1.
+        if self.may_lease(0) && self.lease_step.load(SeqCst) == step {
+            self.pass_on_surplus();
+        } else {
+            self.end_lease();
+        }
+    }
+
+    /// Whether the ancestors have `room`, and nobody waits for theirs.
+    fn may_lease(&self, room: usize) -> bool {
+        self.above().is_none_or(|parent| parent.has_room_for(room))
+    }
+
+    fn end_lease(&self) {
+        self.running_lease.swap(0, SeqCst);
+        store_load_fence();
+        if self.total().is_covered {
+            self.pass_on_surplus();
+        }
+    }
+
+    /// Ends the leases at and below this account, and tells whether there were any.
+    pub(super) fn recall_leases(&self) -> bool {
+        let leases = mem::take(&mut *lock(&self.leases));
+        leases.values().filter_map(|lease| lease.upgrade()).for_each(|node| node.end_lease());
+        !leases.is_empty()
+    }
+
+    /// Takes an account that is ending off the lists.
+    pub(super) fn forget_lease(&self) {
+        self.lease_step.swap(0, SeqCst);
+        self.running_lease.swap(0, SeqCst);
+        if !self.has_leased.load(SeqCst) {
+            return;
+        }
+        for node in self.chain() {
+            lock(&node.leases).remove(&self.address());
+        }
+    }
+}

@@ -1,0 +1,135 @@
+//! What the accounts know of one spill flag.
+//!
+//! # Invariants
+//!
+//! 1. A holder joins the rankings from the top account down, and leaves them from its own up. So
+//!    while one ranking is locked, every holder in it is in each ranking above.
+//! 2. Rankings are locked from lower accounts to higher ones, and `wakers` last.
+
+use std::{iter, sync::Arc, task::Waker};
+
+use super::Ranking;
+use crate::{
+    account::{node::Node, slots::Slots},
+    sync::{AtomicBool, AtomicUsize, Mutex, Ordering::SeqCst, lock, store_load_fence},
+    wake::Wakers,
+};
+
+pub(super) struct Holder {
+    pub(super) account: Arc<Node>,
+    pub(super) requested: AtomicBool,
+    /// Whether the flag has ever been awaited.
+    pub(super) listens: AtomicBool,
+    /// What its owner has said that it cannot free.
+    pub(super) unspillable: AtomicUsize,
+    /// The account's total when the flag was last raised.
+    pub(super) used_when_asked: AtomicUsize,
+    /// The account's total when it last answered, if it had freed nothing, and otherwise 0.
+    pub(super) refused_at: AtomicUsize,
+    /// A place for each future that awaits the flag.
+    pub(super) wakers: Mutex<Slots<Option<Waker>>>,
+    /// Its slot in the ranking of each account on its chain, by the depth of that account.
+    slots: Box<[AtomicUsize]>,
+}
+
+impl Holder {
+    pub(super) fn join(account: &Node) -> Arc<Self> {
+        let holder = Arc::new(Self {
+            account: account.shared(),
+            requested: AtomicBool::new(false),
+            listens: AtomicBool::new(false),
+            unspillable: AtomicUsize::new(0),
+            used_when_asked: AtomicUsize::new(0),
+            refused_at: AtomicUsize::new(0),
+            wakers: Mutex::default(),
+            slots: iter::repeat_with(AtomicUsize::default).take(account.depth + 1).collect(),
+        });
+        for node in Vec::from_iter(account.chain()).into_iter().rev() {
+            let mut ranking = lock(&node.ranking);
+            let ranking = ranking.get_or_insert_default();
+            holder.slots[node.depth].store(ranking.insert(holder.clone()), SeqCst);
+            ranking.own_flags += usize::from(node.depth == account.depth);
+        }
+        holder
+    }
+
+    pub(super) fn leave(&self) {
+        for node in self.account.chain() {
+            let mut guard = lock(&node.ranking);
+            let ranking = guard.as_mut().expect("the holder is in it");
+            ranking.remove(self.slot_in(node));
+            ranking.own_flags -= usize::from(node.depth == self.account.depth);
+            guard.take_if(|ranking| ranking.is_empty());
+        }
+    }
+
+    pub(super) fn slot_in(&self, account: &Node) -> usize {
+        self.slots[account.depth].load(SeqCst)
+    }
+
+    /// Has every ranking from that of `lowest` up measure the holder again.
+    pub(super) fn invalidate_from(&self, lowest: Option<&Node>, has_answered: bool) {
+        for node in lowest.into_iter().flat_map(Node::chain) {
+            let mut ranking = lock(&node.ranking);
+            let ranking: &mut Ranking = ranking.as_mut().expect("invariant 1");
+            ranking.invalidate(self.slot_in(node), has_answered);
+        }
+    }
+
+    pub(super) fn listens(&self) -> bool {
+        self.listens.load(SeqCst)
+    }
+
+    pub(super) fn is_unyielding(&self) -> bool {
+        (1..=self.refused_at.load(SeqCst)).contains(&self.account.used())
+    }
+
+    pub(super) fn is_waiting(&self) -> bool {
+        self.account.is_waited_on()
+    }
+
+    /// Raises the flag, and adds the tasks that await it to `wakers`. False if it was raised already.
+    pub(super) fn raise(&self, wakers: &mut Wakers) -> bool {
+        if self.requested.load(SeqCst) {
+            return false;
+        }
+        self.used_when_asked.store(self.account.used(), SeqCst);
+        self.requested.store(true, SeqCst);
+        wakers.extend(lock(&self.wakers).iter_mut().filter_map(Option::take));
+        true
+    }
+
+    /// Returns what spilling would release from `ancestor`, and sets a watch that a charge must pass
+    /// before that can be more.
+    pub(super) fn watch_relief(&self, ancestor: &Node) -> usize {
+        let (mut relief, mut bound, mut level) = self.relief(ancestor);
+        loop {
+            bound.watch.fetch_min(level, SeqCst);
+            bound.alarm.fetch_min(level, SeqCst);
+            store_load_fence();
+            // A charge that was in flight may have missed the watch.
+            let watched = relief;
+            (relief, bound, level) = self.relief(ancestor);
+            if relief <= watched {
+                return watched;
+            }
+        }
+    }
+
+    /// The relief, the account that bounds it, and the total of that account up to which it does.
+    ///
+    /// Floors below the holder stay charged, and so does each floor on the way up to `ancestor`.
+    fn relief<'a>(&'a self, ancestor: &'a Node) -> (usize, &'a Node, usize) {
+        let beyond = |node: &'a Node, kept: usize| {
+            let used = node.used();
+            (used.saturating_sub(kept), node, used.max(kept))
+        };
+        let kept = self.account.pinned.load(SeqCst).max(self.unspillable.load(SeqCst));
+        let floors = self.account.chain_below(ancestor).filter_map(|node| {
+            Some(node.floor.load(SeqCst))
+                .filter(|&floor| floor > 0)
+                .map(|floor| beyond(node, floor))
+        });
+        floors.fold(beyond(&self.account, kept), |a, b| if b.0 < a.0 { b } else { a })
+    }
+}

@@ -1,0 +1,189 @@
+//! Asking holders to spill. Asking only raises flags and wakes tasks: nobody spills in here.
+//!
+//! `flag` is what an operator holds, `holder` is what the accounts know of it, and `ranking` chooses
+//! whom to ask.
+
+mod flag;
+mod heap;
+mod holder;
+mod ranking;
+
+pub use flag::SpillFlag;
+pub(super) use ranking::Ranking;
+
+use super::{Account, node::Node};
+use crate::{
+    sync::{Ordering::SeqCst, lock, store_load_fence},
+    wake::{Wakers, wake},
+};
+use ranking::Request;
+
+/// Why holders are asked, which decides whom to ask.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Occasion {
+    /// A request was refused, a charge passed a limit, or the host asks.
+    Refusal,
+    /// A limit was set. Every holder gets a new chance to answer.
+    NewLimit,
+    /// A request has started to wait.
+    NewWaiter,
+    /// A request still waits, and its owner or the passing of time says that it has waited long.
+    Reminder,
+    /// A request still waits after a total or a flag has changed.
+    Change,
+}
+
+impl Occasion {
+    /// Whether it shows that those who were asked before are slow to answer.
+    fn is_repeat(self) -> bool {
+        matches!(self, Self::Refusal | Self::NewWaiter | Self::Reminder)
+    }
+
+    fn is_for_waiter(self) -> bool {
+        matches!(self, Self::NewWaiter | Self::Reminder | Self::Change)
+    }
+
+    /// Whether holders that freed nothing last time are asked, when the others have too little. Only
+    /// a new request does that, or a waiter and such a holder would wake each other without end.
+    fn tries_the_unyielding(self) -> bool {
+        matches!(self, Self::Refusal | Self::NewWaiter)
+    }
+}
+
+impl Account {
+    /// Asks the [spillable](Self::spill_flag) holders at or below this account to free `bytes`, as a
+    /// refusal would. This is for a host that has its own reasons, such as memory pressure.
+    ///
+    /// Returns how much those who have been asked could free. Nothing is freed within the call, and a
+    /// request that is still unanswered counts towards this one.
+    ///
+    /// ```
+    /// use memctx::{Account, Limit};
+    ///
+    /// let server = Account::new("server", Limit::NONE);
+    /// let sort = server.child("sort", Limit::NONE);
+    /// let (flag, _runs) = (sort.spill_flag(), sort.reserve(48 << 20)?);
+    ///
+    /// assert_eq!(server.request_spill(32 << 20), 48 << 20);
+    /// assert!(flag.is_requested());
+    /// # Ok::<(), memctx::OutOfMemory>(())
+    /// ```
+    pub fn request_spill(&self, bytes: usize) -> usize {
+        let node = self.node();
+        if bytes > 0 {
+            node.recall_leases();
+        }
+        node.ask(bytes, 0, Occasion::Refusal, Ranking::promised)
+    }
+
+    /// For an operator that keeps within what is available, and so is never refused by an ancestor.
+    /// Asks for what each ancestor lacks of `bytes`, from holders that could free more than
+    /// `spared_up_to`. `is_new` is false when the same need is stated again.
+    ///
+    /// Returns whether that freed any memory, or any holder has yet to answer.
+    #[cfg(feature = "aggregate")]
+    pub(crate) fn ask_for_room(&self, bytes: usize, spared_up_to: usize, is_new: bool) -> bool {
+        let occasion = if is_new { Occasion::Refusal } else { Occasion::Reminder };
+        let (mut amount, mut is_hopeful) = (bytes, false);
+        for node in self.node().chain() {
+            let excess =
+                || node.used().saturating_add(amount).saturating_sub(node.hard.load(SeqCst));
+            if node.depth < self.node().depth && excess() > 0 {
+                is_hopeful |= node.recall_leases();
+                is_hopeful |= node.ask(excess(), spared_up_to, occasion, Ranking::awaits_answer);
+            }
+            amount = node.beyond_cover(node.total(), amount);
+            if amount == 0 {
+                break;
+            }
+        }
+        is_hopeful
+    }
+}
+
+impl Node {
+    /// Asks the holders at or below this account for `bytes`, and returns what `read` makes of the
+    /// ranking afterwards.
+    #[cold]
+    fn ask<R: Default>(
+        &self,
+        bytes: usize,
+        spared_up_to: usize,
+        occasion: Occasion,
+        read: impl FnOnce(&Ranking) -> R,
+    ) -> R {
+        let mut wakers = Wakers::new();
+        let result = lock(&self.ranking).as_mut().map(|ranking| {
+            if bytes > 0 {
+                let wakers = &mut wakers;
+                ranking.ask(&mut Request { account: self, bytes, spared_up_to, occasion, wakers });
+            }
+            read(ranking)
+        });
+        wake(wakers);
+        result.unwrap_or_default()
+    }
+
+    /// Asks for the `excess` by which a charge of `bytes` to `origin` would pass this account's limit.
+    pub(super) fn ask_on_behalf_of(
+        &self,
+        origin: &Node,
+        bytes: usize,
+        excess: usize,
+        occasion: Occasion,
+    ) {
+        if self.ask(excess, 0, occasion, Ranking::promised) >= excess {
+            return;
+        }
+        // What is freed within a floor never reaches this account, but the charge may then fit there.
+        if let Some(node) = origin.chain_below(self).find(|node| node.floor.load(SeqCst) >= bytes) {
+            let excess = node.used().saturating_add(bytes).saturating_sub(node.floor.load(SeqCst));
+            node.ask(excess, 0, occasion, |_| ());
+        }
+    }
+
+    /// Asks for as much as the account is past the lower of its limits.
+    pub(super) fn ask_if_past_limit(&self, occasion: Occasion) {
+        let excess = || self.used().saturating_sub(self.lower_limit());
+        if excess() > 0 {
+            self.recall_leases();
+            self.ask(excess(), 0, occasion, |_| ());
+        }
+    }
+
+    /// Deals with a charge that has taken the total to `after`, which is past `alarm`.
+    #[cold]
+    pub(super) fn sound_alarm(&self, after: usize) {
+        if after > self.watch.load(SeqCst) {
+            self.rank_again_if_watched();
+        } else if after <= self.lower_limit() {
+            // The watch ended while another thread was setting it, which left the alarm too low.
+            self.reset_alarm();
+        }
+        self.ask_if_past_limit(Occasion::Refusal);
+    }
+
+    /// Ends the watch on this account, if it has one, and has the holders below it measured again.
+    pub(super) fn rank_again_if_watched(&self) {
+        if self.watch.load(SeqCst) == usize::MAX {
+            return;
+        }
+        self.watch.swap(usize::MAX, SeqCst);
+        store_load_fence();
+        self.reset_alarm();
+        self.rank_again(|_| true);
+        // One of them may now have what a waiter needs.
+        self.serve_waiters();
+    }
+
+    /// Has the flags of the accounts on this chain measured again, since they have started to wait.
+    pub(super) fn rank_as_waiting(&self) {
+        self.chain().for_each(|node| node.rank_again(|ranking| ranking.own_flags > 0));
+    }
+
+    fn rank_again(&self, condition: impl FnOnce(&Ranking) -> bool) {
+        if let Some(ranking) = lock(&self.ranking).as_mut().filter(|ranking| condition(ranking)) {
+            ranking.invalidate_all(|holder| holder.invalidate_from(self.above(), false));
+        }
+    }
+}

@@ -1,0 +1,225 @@
+//! The spill flags at or below one account, in the order that they are to be asked.
+//!
+//! A holder's *relief* is what this account's total would fall by if the holder spilled all it can.
+//! It is measured only when the holder has grown, or is about to be asked, so a refusal costs a few
+//! steps however many flags there are.
+//!
+//! # Invariants
+//!
+//! 1. A holder's key is at least its relief. Measuring sets a watch on the total that bounds the
+//!    relief, and a charge past a watch has the holder measured again.
+//! 2. Each heap has room for every holder, so asking allocates nothing.
+
+use std::sync::Arc;
+
+use super::{Occasion, heap::Heap, holder::Holder};
+use crate::{
+    account::{node::Node, slots::Slots},
+    wake::Wakers,
+};
+
+/// After this many requests that found nobody new to ask, those who were asked no longer count.
+const REPEATS_TO_MOVE_ON: u32 = 2;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Tier {
+    /// It is new, or has changed since it was measured.
+    Unmeasured,
+    /// It looks at its flag from time to time.
+    Polling,
+    /// It awaits its flag, so it is sure to hear.
+    Listening,
+    /// It freed nothing when it was last asked, and has not grown since.
+    Unyielding,
+}
+
+#[derive(Clone, Copy)]
+enum Place {
+    /// At this index in the heap of its tier.
+    Ranked(Tier, usize),
+    /// Its flag is raised. It counts for so much relief until `round` ends.
+    Asked { relief: usize, listens: bool, round: u64 },
+}
+
+struct Entry {
+    holder: Arc<Holder>,
+    place: Place,
+}
+
+#[derive(Default)]
+pub(in crate::account) struct Ranking {
+    entries: Slots<Entry>,
+    heaps: [Heap; 4],
+    /// How many flags are declared on this account itself.
+    pub(super) own_flags: usize,
+    /// How many holders have been asked and have not answered.
+    unanswered: usize,
+    /// The relief of those who were asked in this round, and of the listening ones among them.
+    promised: u128,
+    promised_by_listeners: u128,
+    round: u64,
+    /// How many requests in a row found nobody new to ask.
+    repeats: u32,
+}
+
+/// One request for memory to an account's holders.
+pub(super) struct Request<'a> {
+    pub(super) account: &'a Node,
+    pub(super) bytes: usize,
+    /// Holders with no more relief than this are left alone.
+    pub(super) spared_up_to: usize,
+    pub(super) occasion: Occasion,
+    pub(super) wakers: &'a mut Wakers,
+}
+
+impl Ranking {
+    pub(super) fn insert(&mut self, holder: Arc<Holder>) -> usize {
+        let slot = self.entries.insert(Entry { holder, place: Place::Ranked(Tier::Unmeasured, 0) });
+        // Invariant 2.
+        self.heaps.iter_mut().for_each(|heap| heap.make_room_for(self.entries.len()));
+        self.rank(slot, Tier::Unmeasured, 0);
+        slot
+    }
+
+    pub(super) fn remove(&mut self, slot: usize) {
+        self.unrank(slot);
+        self.entries.remove(slot);
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.entries.len() == 0
+    }
+
+    /// Whether any holder has been asked, and has yet to answer.
+    #[cfg(feature = "aggregate")]
+    pub(super) fn awaits_answer(&self) -> bool {
+        self.unanswered > 0
+    }
+
+    /// The relief of the holders who have been asked and are expected to answer.
+    pub(super) fn promised(&self) -> usize {
+        self.promised.try_into().unwrap_or(usize::MAX)
+    }
+
+    /// Has a holder measured again before the next request. One that has let a round pass without
+    /// answering stays out of the ranking until it `has_answered`.
+    pub(super) fn invalidate(&mut self, slot: usize, has_answered: bool) {
+        match self.entries[slot].place {
+            Place::Ranked(Tier::Unmeasured, _) => {}
+            Place::Asked { round, .. } if round != self.round && !has_answered => {}
+            _ => {
+                self.unrank(slot);
+                self.rank(slot, Tier::Unmeasured, 0);
+            }
+        }
+    }
+
+    /// Invalidates every holder, and passes each to `also`.
+    pub(super) fn invalidate_all(&mut self, also: impl Fn(&Holder)) {
+        let mut next = 0;
+        while let Some(slot) = self.entries.first_in_use(next) {
+            self.invalidate(slot, false);
+            also(&self.entries[slot].holder);
+            next = slot + 1;
+        }
+    }
+
+    /// Raises flags, largest relief first, until those raised could free the bytes of `request`.
+    pub(super) fn ask(&mut self, request: &mut Request<'_>) {
+        use Tier::{Listening, Polling, Unyielding};
+        while let Some((_, slot)) = self.heaps[Tier::Unmeasured as usize].pop_any() {
+            let (tier, relief) = self.measure(slot, request.account);
+            self.rank(slot, tier, relief);
+        }
+
+        let occasion = request.occasion;
+        let first: &[Tier] = match occasion {
+            Occasion::NewLimit => &[Polling, Listening, Unyielding],
+            _ => &[Polling, Listening],
+        };
+        if self.ask_among(first, request, Self::promised) || self.promised == 0 {
+            self.repeats = 0;
+        } else if occasion.is_repeat() {
+            self.repeats += 1;
+        }
+        if self.repeats == REPEATS_TO_MOVE_ON {
+            (self.promised, self.promised_by_listeners) = (0, 0);
+            (self.round, self.repeats) = (self.round + 1, 0);
+            self.ask_among(first, request, Self::promised);
+        }
+        if occasion.is_for_waiter() {
+            // A waiter may never ask again, so it cannot rely on a holder that may never look.
+            let promised =
+                |ranking: &Self| ranking.promised_by_listeners.try_into().unwrap_or(usize::MAX);
+            self.ask_among(&[Listening], request, promised);
+        }
+        if occasion.tries_the_unyielding() {
+            self.ask_among(&[Unyielding], request, Self::promised);
+        }
+    }
+
+    /// Asks holders of these `tiers` until enough is `promised`. Returns whether it raised a flag.
+    fn ask_among(
+        &mut self,
+        tiers: &[Tier],
+        request: &mut Request<'_>,
+        promised: impl Fn(&Self) -> usize,
+    ) -> bool {
+        let mut has_raised = false;
+        while promised(self) < request.bytes {
+            let tops = tiers.iter().filter_map(|&tier| self.heaps[tier as usize].top());
+            let Some((key, slot)) = tops.max().filter(|&(key, _)| key > request.spared_up_to)
+            else {
+                break;
+            };
+            self.unrank(slot);
+            let (tier, relief) = self.measure(slot, request.account);
+            if relief < key {
+                self.rank(slot, tier, relief);
+                continue;
+            }
+            let Entry { holder, place } = &mut self.entries[slot];
+            has_raised |= holder.raise(request.wakers);
+            // A holder that waits for memory itself may not look at its flag until it has got that.
+            let relief = if holder.is_waiting() { 0 } else { relief };
+            let listens = tier == Tier::Listening;
+            *place = Place::Asked { relief, listens, round: self.round };
+            self.unanswered += 1;
+            self.promised += relief as u128;
+            self.promised_by_listeners += if listens { relief as u128 } else { 0 };
+        }
+        has_raised
+    }
+
+    fn measure(&self, slot: usize, account: &Node) -> (Tier, usize) {
+        let holder = &self.entries[slot].holder;
+        let relief = holder.watch_relief(account);
+        match (holder.is_unyielding(), holder.listens()) {
+            (true, _) => (Tier::Unyielding, relief),
+            (false, true) => (Tier::Listening, relief),
+            (false, false) => (Tier::Polling, relief),
+        }
+    }
+
+    fn rank(&mut self, slot: usize, tier: Tier, relief: usize) {
+        let placed = |slot, index| self.entries[slot].place = Place::Ranked(tier, index);
+        self.heaps[tier as usize].push((relief, slot), placed);
+    }
+
+    /// Takes a holder out of its place. The caller gives it another, or removes it.
+    fn unrank(&mut self, slot: usize) {
+        match self.entries[slot].place {
+            Place::Ranked(tier, index) => {
+                let placed = |slot, index| self.entries[slot].place = Place::Ranked(tier, index);
+                self.heaps[tier as usize].remove(index, placed);
+            }
+            Place::Asked { relief, listens, round } => {
+                self.unanswered -= 1;
+                if round == self.round {
+                    self.promised -= relief as u128;
+                    self.promised_by_listeners -= if listens { relief as u128 } else { 0 };
+                }
+            }
+        }
+    }
+}

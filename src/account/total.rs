@@ -1,0 +1,87 @@
+//! The word that holds an account's total.
+//!
+//! Its top bit is set, for good, when the account first gets a floor or a lease, and so a *cover*
+//! (see `floor`). One atomic operation thus both changes the total and tells whether the change
+//! goes to the parent or to the cover. An account with no cover may use that bit for its total, which
+//! is why `has_cover` must agree. Only totals of 8 EiB and more can tell the difference.
+
+use super::node::Node;
+use crate::sync::{Ordering::SeqCst, store_load_fence};
+
+const COVERED: u64 = 1 << 63;
+
+/// One reading of the word.
+#[derive(Clone, Copy)]
+pub(super) struct Total {
+    pub(super) used: usize,
+    pub(super) is_covered: bool,
+}
+
+impl Total {
+    /// The total with `bytes` more, if that can be stored.
+    #[inline(always)]
+    pub(super) fn plus(self, bytes: usize) -> Option<usize> {
+        self.used.checked_add(bytes).filter(|&after| !self.is_covered || (after as u64) < COVERED)
+    }
+
+    #[inline(always)]
+    fn word(self) -> u64 {
+        self.used as u64 | if self.is_covered { COVERED } else { 0 }
+    }
+}
+
+impl Node {
+    #[inline(always)]
+    fn decode(&self, word: u64) -> Total {
+        if word & COVERED != 0 && self.has_cover.load(SeqCst) {
+            Total { used: (word ^ COVERED) as usize, is_covered: true }
+        } else {
+            Total { used: word as usize, is_covered: false }
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn total(&self) -> Total {
+        self.decode(self.total.load(SeqCst))
+    }
+
+    #[inline(always)]
+    pub(super) fn used(&self) -> usize {
+        self.total().used
+    }
+
+    /// Adds `bytes`, for which [`Total::plus`] has room, unless the total is no longer `seen`.
+    #[inline(always)]
+    pub(super) fn try_raise(&self, seen: Total, bytes: usize) -> bool {
+        let word = seen.word();
+        let raised = self.total.compare_exchange(word, word + bytes as u64, SeqCst, SeqCst).is_ok();
+        store_load_fence();
+        raised
+    }
+
+    /// Subtracts `bytes`, and returns the new total.
+    #[inline(always)]
+    pub(super) fn lower(&self, bytes: usize) -> Total {
+        let before = self.total.fetch_sub(bytes as u64, SeqCst);
+        store_load_fence();
+        debug_assert!(self.decode(before).used >= bytes, "more is released than was charged");
+        self.decode(before.wrapping_sub(bytes as u64))
+    }
+
+    /// Gives the account a cover, which starts as what its parent has been charged so far. False if
+    /// the total is too large for that.
+    pub(super) fn start_cover(&self) -> bool {
+        loop {
+            let total = self.total();
+            if total.is_covered || total.word() >= COVERED {
+                return total.is_covered;
+            }
+            self.has_cover.store(true, SeqCst);
+            let word = total.word();
+            if self.total.compare_exchange(word, word | COVERED, SeqCst, SeqCst).is_ok() {
+                self.deposit(total.used);
+                return true;
+            }
+        }
+    }
+}

@@ -1,0 +1,246 @@
+//! Requests that wait for room.
+//!
+//! `queue` keeps them in order and decides who is next, under one lock for the tree. `serve` carries
+//! its decisions out with no lock held. There is no thread: whoever makes room charges the waiters'
+//! accounts and then wakes them, so no other request can take that room in between.
+
+mod queue;
+mod serve;
+
+use std::{
+    borrow::Cow,
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll, Wake, Waker},
+    thread::{self, Thread},
+    time::{Duration, Instant},
+};
+
+pub(super) use queue::Queue;
+
+use super::{Account, Limit, Mode, OutOfMemory, Reason, Reservation, node::Node, spill::Occasion};
+use crate::name::Name;
+use queue::{Outcome, PATIENCE, Ticket};
+
+impl Account {
+    /// As [`reserve`](Self::reserve), but waits for room, and meanwhile asks holders to spill.
+    ///
+    /// Requests that wait at the same limit are served in the order in which they were first polled,
+    /// so small ones cannot starve a large one. One that fits within a floor does not wait. Dropping
+    /// the future gives up its place, and releases the bytes if it had been served. It needs no
+    /// particular runtime.
+    ///
+    /// **Waiting while holding memory can deadlock.** The manual's page on budgets says how to avoid it.
+    ///
+    /// ```
+    /// use memctx::{Account, Limit};
+    ///
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), memctx::OutOfMemory> {
+    /// let server = Account::new("server", Limit::hard(100));
+    /// let earlier = server.reserve(80)?;
+    /// tokio::spawn(async move { drop(earlier) });
+    ///
+    /// let rows = server.reserve_async(50).await?;
+    /// assert_eq!(server.used(), 50);
+    /// assert!(server.reserve_async(101).await.is_err());
+    /// # Ok(())
+    /// # }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// At once, if `bytes` is more than a hard limit, even one that is lowered during the wait. Also if
+    /// a [`Budget`](super::Budget) refuses, since it cannot tell when it has room again.
+    pub fn reserve_async(
+        &self,
+        bytes: usize,
+    ) -> impl Future<Output = Result<Reservation, OutOfMemory>> + Send + Unpin + use<> {
+        self.wait_to_reserve(bytes)
+    }
+
+    /// As [`reserve_async`](Self::reserve_async), but blocks the thread, for at most `timeout`.
+    ///
+    /// # Errors
+    ///
+    /// As for `reserve_async`, and with [`Reason::Timeout`].
+    pub fn reserve_timeout(
+        &self,
+        bytes: usize,
+        timeout: Duration,
+    ) -> Result<Reservation, OutOfMemory> {
+        self.wait_to_reserve(bytes).block(timeout)
+    }
+
+    /// As [`guaranteed_child`](Self::guaranteed_child), but waits until the floor can be had.
+    ///
+    /// It waits as [`reserve_async`](Self::reserve_async) does, and in the same order, with one
+    /// exception. A request from an account that has a floor already does not wait behind an admission,
+    /// since that query may have to finish before there is room for another.
+    ///
+    /// ```
+    /// use memctx::{Account, Limit};
+    ///
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), memctx::OutOfMemory> {
+    /// let server = Account::new("server", Limit::hard(40 << 20));
+    /// let queries = (0..8).map(|n| {
+    ///     let admission = server.admit(format!("query {n}"), Limit::NONE, 16 << 20);
+    ///     tokio::spawn(async move {
+    ///         let query = admission.await?; // two run at a time
+    ///         let _rows = query.reserve(16 << 20)?; // within the floor, so never refused
+    ///         tokio::task::yield_now().await;
+    ///         Ok(())
+    ///     })
+    /// });
+    /// for query in Vec::from_iter(queries) {
+    ///     query.await.unwrap()?;
+    /// }
+    /// assert_eq!(server.peak(), 32 << 20);
+    /// # Ok(())
+    /// # }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// As for `reserve_async`, with `floor` for its bytes.
+    pub fn admit<N: Into<Cow<'static, str>>>(
+        &self,
+        name: N,
+        limit: Limit,
+        floor: usize,
+    ) -> impl Future<Output = Result<Self, OutOfMemory>> + Send + Unpin + use<N> {
+        self.wait_to_admit(Name::new(name), limit, floor)
+    }
+
+    /// As [`admit`](Self::admit), but blocks the thread, for at most `timeout`.
+    ///
+    /// # Errors
+    ///
+    /// As for `admit`, and with [`Reason::Timeout`].
+    pub fn admit_timeout(
+        &self,
+        name: impl Into<Cow<'static, str>>,
+        limit: Limit,
+        floor: usize,
+        timeout: Duration,
+    ) -> Result<Self, OutOfMemory> {
+        self.wait_to_admit(Name::new(name), limit, floor).block(timeout)
+    }
+
+    fn wait_to_reserve(&self, bytes: usize) -> Wait<Reservation> {
+        let wish = Wish { name: self.node().name.clone(), bytes, admission: None };
+        Wait::new(self, wish, |account, wish| account.paid_reservation(wish.bytes))
+    }
+
+    fn wait_to_admit(&self, name: Name, limit: Limit, floor: usize) -> Wait<Self> {
+        Wait::new(self, Wish { name, bytes: floor, admission: Some(limit) }, |account, wish| {
+            account.child_with_paid_floor(wish.name, wish.admission.unwrap_or_default(), wish.bytes)
+        })
+    }
+}
+
+/// What a request is for.
+#[derive(Clone)]
+struct Wish {
+    name: Name,
+    bytes: usize,
+    /// The limit of the account that is to be admitted, if the bytes are its floor.
+    admission: Option<Limit>,
+}
+
+/// The future of a request. It joins the queue when it is first polled.
+struct Wait<T> {
+    /// `None` once it has given its result.
+    request: Option<(Account, Wish)>,
+    ticket: Option<Ticket>,
+    /// Makes the result out of the bytes that the account has been charged.
+    claim: fn(&Account, Wish) -> T,
+}
+
+impl<T> Wait<T> {
+    fn new(account: &Account, wish: Wish, claim: fn(&Account, Wish) -> T) -> Self {
+        Self { request: Some((account.clone(), wish)), ticket: None, claim }
+    }
+
+    fn advance(&mut self, waker: &Waker) -> Poll<Result<T, OutOfMemory>> {
+        let (account, wish) = self.request.as_ref().expect("a future is not polled after its end");
+        let node = account.node();
+        let outcome = match self.ticket {
+            Some(ticket) => node.poll_request(ticket, waker, Occasion::Reminder),
+            None => node.try_without_waiting(wish.bytes).or_else(|| {
+                let ticket = *self.ticket.insert(node.enqueue(wish.clone()));
+                node.poll_request(ticket, waker, Occasion::NewWaiter)
+            }),
+        };
+        outcome.map_or(Poll::Pending, |outcome| Poll::Ready(self.conclude(outcome)))
+    }
+
+    fn conclude(&mut self, outcome: Outcome) -> Result<T, OutOfMemory> {
+        let (account, wish) = self.request.take().expect("it has not ended");
+        match outcome {
+            Ok(()) => Ok((self.claim)(&account, wish)),
+            Err(refusal) => Err(OutOfMemory::new(wish.name, refusal)),
+        }
+    }
+
+    fn block(mut self, timeout: Duration) -> Result<T, OutOfMemory> {
+        let (start, waker) = (Instant::now(), Waker::from(Arc::new(Unpark(thread::current()))));
+        loop {
+            if let Poll::Ready(result) = self.advance(&waker) {
+                return result;
+            }
+            let left = timeout.saturating_sub(start.elapsed());
+            if let (true, Some(ticket), Some((account, _))) =
+                (left.is_zero(), self.ticket, &self.request)
+            {
+                let outcome = account.node().withdraw_request(ticket, Some(Reason::Timeout));
+                return self.conclude(outcome.expect("a reason was given"));
+            }
+            // Waking now and then lets it pass over a holder that does not answer.
+            thread::park_timeout(left.min(PATIENCE));
+        }
+    }
+}
+
+impl<T> Future for Wait<T> {
+    type Output = Result<T, OutOfMemory>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        self.get_mut().advance(cx.waker())
+    }
+}
+
+impl<T> Drop for Wait<T> {
+    fn drop(&mut self) {
+        if let (Some(ticket), Some((account, wish))) = (self.ticket, &self.request)
+            && let Some(Ok(())) = account.node().withdraw_request(ticket, None)
+        {
+            account.release(wish.bytes);
+        }
+    }
+}
+
+impl Node {
+    /// Makes the charge, if nobody waits for the same room and there is enough of it.
+    fn try_without_waiting(&self, bytes: usize) -> Option<Outcome> {
+        if bytes == 0 {
+            return Some(Ok(()));
+        }
+        if self.chain().any(Self::is_waited_on) {
+            return None;
+        }
+        match self.charge(bytes, Mode::Strict, || Ok(())) {
+            Err(denial) if denial.reason == Reason::Limit => None,
+            outcome => Some(outcome.map_err(|denial| denial.announce(bytes))),
+        }
+    }
+}
+
+struct Unpark(Thread);
+
+impl Wake for Unpark {
+    fn wake(self: Arc<Self>) {
+        self.0.unpark();
+    }
+}

@@ -1,0 +1,331 @@
+//! The requests that wait in one tree, and the order in which they are served.
+//!
+//! A request stands in the *line* of the lowest account that it cannot get past: because that account
+//! has no room, or because an earlier request stands there. So a query that waits at its own limit
+//! delays no other query. Only the first of a line is ever looked at, so the cost of a release does
+//! not grow with the line.
+//!
+//! # Invariants
+//!
+//! 1. A request in a line counts in `waiting` of every account from its own up to that of the line.
+//!    It is judged again after it has joined a line, so a release is either seen by that judgement or
+//!    sees the count (invariant 4 of `charge`).
+//! 2. A request that is being charged keeps its place, so nobody overtakes it meanwhile. The thread
+//!    that charges it looks at the lines again afterwards.
+//! 3. No user code runs in here. Wakers are only moved.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    task::Waker,
+    time::{Duration, Instant},
+};
+
+use super::Wish;
+use crate::{
+    account::{Mode, Reason, Refusal, node::Node},
+    report::Waiter,
+    sync::{Ordering::SeqCst, store_load_fence},
+    wake::Wakers,
+};
+
+/// How long a waiter relies on the holders that it has asked, before it asks again. A holder that is
+/// at work answers within a batch, and writes for some tens of milliseconds.
+pub(super) const PATIENCE: Duration =
+    if cfg!(memctx_loom) { Duration::MAX } else { Duration::from_millis(100) };
+
+/// Numbers the requests in the order of their arrival.
+pub(super) type Ticket = u64;
+/// `Ok` means that the request's account has been charged.
+pub(super) type Outcome = Result<(), Refusal>;
+
+/// What a request is to the account in whose line it stands.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Class {
+    Admission,
+    Reservation,
+    /// Any request from under a floor. It does not wait behind admissions.
+    Running,
+}
+
+const CLASSES: [Class; 3] = [Class::Admission, Class::Reservation, Class::Running];
+
+enum State {
+    Waiting,
+    /// A thread is charging its account.
+    Charging,
+    /// The same, and its future has been dropped meanwhile.
+    Abandoned,
+    /// It has left its line, and its future has yet to learn that.
+    Done(Outcome),
+}
+
+struct Request {
+    account: Arc<Node>,
+    wish: Wish,
+    since: Instant,
+    /// When holders were last reminded of it.
+    reminded: Instant,
+    line: Option<(Arc<Node>, Class)>,
+    state: State,
+    waker: Option<Waker>,
+}
+
+enum Verdict<'a> {
+    Fits,
+    Fails(Refusal),
+    /// It belongs in this account's line. The account lacks so many bytes for it, or else 0 means that
+    /// an earlier request is in the way.
+    Waits(&'a Node, Class, usize),
+}
+
+/// What the thread that serves a line is to do next.
+pub(super) enum Task {
+    /// Charge the account, and then call [`Queue::charged`].
+    Charge(Ticket, Arc<Node>, usize),
+    /// A request of this account has left the line, so look at each line on its chain.
+    Revisit(Arc<Node>),
+    /// Nobody in the line can be served until `excess` bytes are freed for this request.
+    Ask { account: Arc<Node>, bytes: usize, excess: usize, is_overdue: bool },
+}
+
+#[derive(Default)]
+pub(in crate::account) struct Queue {
+    next_ticket: Ticket,
+    requests: BTreeMap<Ticket, Request>,
+    /// Every line, by the address of its account.
+    lines: BTreeSet<(usize, Class, Ticket)>,
+    /// For each account below a request's line, by its address, the request's size. Whoever fits within
+    /// a floor does not need the account of the line at all, and is served out of turn.
+    passing: BTreeSet<(usize, usize, Ticket)>,
+}
+
+impl Queue {
+    /// Adds a request, in the line of its own account until it has been judged.
+    pub(super) fn push(&mut self, account: &Node, wish: Wish) -> Ticket {
+        let (ticket, now) = (self.next_ticket, Instant::now());
+        self.next_ticket += 1;
+        let (account, state) = (account.shared(), State::Waiting);
+        let line = Some((account.clone(), wish.class()));
+        let request =
+            Request { account, wish, since: now, reminded: now, line: None, state, waker: None };
+        self.requests.insert(ticket, request);
+        self.move_to(ticket, line);
+        ticket
+    }
+
+    /// Takes the outcome of a request if it has one, and otherwise swaps its waker with `waker`.
+    pub(super) fn poll(&mut self, ticket: Ticket, waker: &mut Option<Waker>) -> Option<Outcome> {
+        let request = self.request(ticket);
+        if !matches!(request.state, State::Done(_)) {
+            std::mem::swap(&mut request.waker, waker);
+            return None;
+        }
+        match self.requests.remove(&ticket)?.state {
+            State::Done(outcome) => Some(outcome),
+            _ => None,
+        }
+    }
+
+    /// Ends a request, and returns its waker. Its outcome, if it had none, is a refusal for `reason`.
+    pub(super) fn withdraw(
+        &mut self,
+        ticket: Ticket,
+        reason: Option<Reason>,
+    ) -> (Option<Outcome>, Option<Waker>) {
+        let mut waker = None;
+        if let Some(outcome) = self.poll(ticket, &mut waker) {
+            return (Some(outcome), waker);
+        }
+        let request = self.request(ticket);
+        let outcome = reason.zip(request.line.as_ref()).map(|(reason, (line, _))| {
+            Err(line.deny(reason, line.used(), request.wish.bytes).record(request.wish.bytes))
+        });
+        if let State::Charging = request.state {
+            request.state = State::Abandoned;
+        } else {
+            self.remove(ticket);
+        }
+        (outcome, waker)
+    }
+
+    /// Records how a [`Task::Charge`] went. `None` means that a racer took the room. Returns false if
+    /// nobody wants the bytes any more.
+    pub(super) fn charged(
+        &mut self,
+        ticket: Ticket,
+        outcome: Option<Outcome>,
+        wakers: &mut Wakers,
+    ) -> bool {
+        let request = self.request(ticket);
+        match (&request.state, outcome) {
+            (State::Abandoned, _) => {
+                self.remove(ticket);
+                return false;
+            }
+            (_, Some(outcome)) => self.finish(ticket, outcome, wakers),
+            (_, None) => request.state = State::Waiting,
+        }
+        true
+    }
+
+    /// The next thing to do for those who wait at `account`, or within its floor.
+    pub(super) fn next_task(&mut self, account: &Node, wakers: &mut Wakers) -> Option<Task> {
+        let address = account.address();
+        let unspent = account.cover.load(SeqCst).saturating_sub(account.used());
+        let within_cover = (self.passing.range((address, 0, 0)..=(address, unspent, Ticket::MAX)))
+            .map(|&(.., ticket)| ticket)
+            .find(|ticket| matches!(self.requests[ticket].state, State::Waiting));
+        let mut firsts = CLASSES.map(|class| self.first(account, class));
+        firsts.sort_unstable();
+
+        let mut shortest = None;
+        for ticket in firsts.into_iter().chain([within_cover]).flatten() {
+            match self.advance(ticket, wakers) {
+                Ok(task) => return Some(task),
+                Err(excess) if firsts.contains(&Some(ticket)) => {
+                    shortest = shortest.max(Some((excess, ticket)));
+                }
+                Err(_) => {}
+            }
+        }
+        let (excess, ticket) = shortest.filter(|&(excess, _)| excess > 0)?;
+        let request = self.request(ticket);
+        let is_overdue = request.reminded.elapsed() >= PATIENCE;
+        if is_overdue {
+            request.reminded = Instant::now();
+        }
+        let (account, bytes) = (request.account.clone(), request.wish.bytes);
+        Some(Task::Ask { account, bytes, excess, is_overdue })
+    }
+
+    /// Judges a request, and acts on the verdict. If it stays where it is, the error says how many
+    /// bytes it lacks there.
+    pub(super) fn advance(&mut self, ticket: Ticket, wakers: &mut Wakers) -> Result<Task, usize> {
+        let waiting = |request: &&Request| matches!(request.state, State::Waiting);
+        let request = self.requests.get(&ticket).filter(waiting).ok_or(0usize)?;
+        let (account, bytes) = (request.account.clone(), request.wish.bytes);
+        let place = request.line.as_ref().map(|(line, class)| (line.address(), *class));
+        match self.judge(ticket, &account) {
+            Verdict::Fits => {
+                self.request(ticket).state = State::Charging;
+                return Ok(Task::Charge(ticket, account, bytes));
+            }
+            Verdict::Fails(refusal) => self.finish(ticket, Err(refusal), wakers),
+            Verdict::Waits(line, class, excess) if place == Some((line.address(), class)) => {
+                return Err(excess);
+            }
+            Verdict::Waits(line, class, _) => self.move_to(ticket, Some((line.shared(), class))),
+        }
+        Ok(Task::Revisit(account))
+    }
+
+    /// Plans the request's charge with loads alone.
+    fn judge<'a>(&self, ticket: Ticket, account: &'a Node) -> Verdict<'a> {
+        let wish = &self.requests[&ticket].wish;
+        let (mut amount, mut class) = (wish.bytes, wish.class());
+        for node in account.chain() {
+            let is_ahead = |&other: &Class| {
+                (class, other) != (Class::Running, Class::Admission)
+                    && self.first(node, other).is_some_and(|first| first < ticket)
+            };
+            let (total, is_behind) = (node.total(), CLASSES.iter().any(is_ahead));
+            if is_behind || node.admits(total, amount, Mode::Strict).is_none() {
+                let hard = node.hard.load(SeqCst);
+                let excess = total.used.saturating_add(amount).saturating_sub(hard);
+                return match account.could_ever_take(wish.bytes) {
+                    Err(denial) => Verdict::Fails(denial.record(wish.bytes)),
+                    Ok(()) if is_behind => Verdict::Waits(node, class, 0),
+                    Ok(()) if excess > 0 => Verdict::Waits(node, class, excess),
+                    // The limit has just been raised, or the total would overflow. Charging tells.
+                    Ok(()) => Verdict::Fits,
+                };
+            }
+            amount = node.beyond_cover(total, amount);
+            if amount == 0 {
+                break;
+            }
+            if node.floor.load(SeqCst) > 0 {
+                class = Class::Running;
+            }
+        }
+        Verdict::Fits
+    }
+
+    /// The requests whose charges would pass through `account`, oldest first.
+    pub(super) fn tickets_under(&self, account: &Node) -> Vec<Ticket> {
+        let is_under =
+            |request: &Request| request.account.chain().any(|n| std::ptr::eq(n, account));
+        self.requests.iter().filter(|(_, request)| is_under(request)).map(|(&t, _)| t).collect()
+    }
+
+    /// Each request that still waits, with the address of its account, oldest first.
+    pub(super) fn waiters(&self) -> impl Iterator<Item = (usize, Waiter)> {
+        let now = Instant::now();
+        self.requests.values().filter_map(move |request| {
+            let waiter = Waiter {
+                name: str::to_owned(&request.wish.name),
+                bytes: request.wish.bytes,
+                is_admission: request.wish.admission.is_some(),
+                waits_at: str::to_owned(&request.line.as_ref()?.0.name),
+                waited: now.saturating_duration_since(request.since),
+            };
+            Some((request.account.address(), waiter))
+        })
+    }
+
+    fn request(&mut self, ticket: Ticket) -> &mut Request {
+        self.requests.get_mut(&ticket).expect("a ticket is used until its request ends")
+    }
+
+    fn first(&self, account: &Node, class: Class) -> Option<Ticket> {
+        let address = account.address();
+        let mut line = self.lines.range((address, class, 0)..=(address, class, Ticket::MAX));
+        line.next().map(|&(.., ticket)| ticket)
+    }
+
+    fn finish(&mut self, ticket: Ticket, outcome: Outcome, wakers: &mut Wakers) {
+        self.move_to(ticket, None);
+        let request = self.request(ticket);
+        request.state = State::Done(outcome);
+        wakers.extend(request.waker.take());
+    }
+
+    fn remove(&mut self, ticket: Ticket) {
+        self.move_to(ticket, None);
+        self.requests.remove(&ticket);
+    }
+
+    /// Takes a request out of its line, and puts it in `line` if there is one (invariant 1).
+    fn move_to(&mut self, ticket: Ticket, line: Option<(Arc<Node>, Class)>) {
+        let request = self.requests.get_mut(&ticket).expect("it is in the queue");
+        let old = std::mem::replace(&mut request.line, line);
+        let bytes = request.wish.bytes;
+        let path = |line: &Node| request.account.chain().take(request.account.depth - line.depth);
+        // The new counts come first, so that no account that is on both paths looks idle in between.
+        if let Some((line, _)) = &request.line {
+            for node in path(line).chain([&**line]) {
+                node.waiting.fetch_add(1, SeqCst);
+            }
+        }
+        if let Some((line, class)) = &old {
+            self.lines.remove(&(line.address(), *class, ticket));
+            line.waiting.fetch_sub(1, SeqCst);
+            for node in path(line) {
+                self.passing.remove(&(node.address(), bytes, ticket));
+                node.waiting.fetch_sub(1, SeqCst);
+            }
+        }
+        if let Some((line, class)) = &request.line {
+            self.lines.insert((line.address(), *class, ticket));
+            self.passing.extend(path(line).map(|node| (node.address(), bytes, ticket)));
+        }
+        store_load_fence();
+    }
+}
+
+impl Wish {
+    fn class(&self) -> Class {
+        if self.admission.is_some() { Class::Admission } else { Class::Reservation }
+    }
+}

@@ -1,0 +1,158 @@
+//! Carrying out the queue's decisions. Charging and waking run user code, so no lock is held for them.
+
+use std::{collections::HashMap, sync::Arc, task::Waker};
+
+use smallvec::SmallVec;
+
+use super::{
+    Wish,
+    queue::{Outcome, Queue, Task, Ticket},
+};
+use crate::{
+    account::{Mode, Reason, node::Node, spill::Occasion},
+    report::Waiter,
+    sync::{Ordering::SeqCst, lock},
+    wake::{Wakers, wake},
+};
+
+impl Node {
+    /// Whether a release here could help a request that waits.
+    #[inline(always)]
+    pub(in crate::account) fn is_waited_on(&self) -> bool {
+        self.waiting.load(SeqCst) > 0
+    }
+
+    /// Serves whoever can be served at this account and above it, and asks holders to spill for the
+    /// rest. With nobody waiting, this is a load for each account.
+    pub(in crate::account) fn serve_waiters(&self) {
+        if self.chain().any(Self::is_waited_on) {
+            self.serve(None, Occasion::Change);
+        }
+    }
+
+    /// The same after a change of this account's limit or floor, which may matter to any request
+    /// below it, wherever that stands in its line.
+    pub(in crate::account) fn reconsider_waiters(&self) {
+        if self.is_waited_on() {
+            for ticket in self.with_queue(|queue, _| queue.tickets_under(self)) {
+                self.serve(Some(ticket), Occasion::Change);
+            }
+        }
+    }
+
+    /// The requests that wait in this tree, by the address of their accounts.
+    pub(in crate::account) fn waiters_by_account(&self) -> HashMap<usize, Vec<Waiter>> {
+        let mut by_account = HashMap::<_, Vec<_>>::new();
+        for (address, waiter) in lock(&self.top().queue).iter().flat_map(|queue| queue.waiters()) {
+            by_account.entry(address).or_default().push(waiter);
+        }
+        by_account
+    }
+
+    pub(super) fn enqueue(&self, wish: Wish) -> Ticket {
+        self.with_queue(|queue, _| queue.push(self, wish))
+    }
+
+    /// Takes the outcome of a request of this account, or else has `waker` woken when there is one.
+    pub(super) fn poll_request(
+        &self,
+        ticket: Ticket,
+        waker: &Waker,
+        occasion: Occasion,
+    ) -> Option<Outcome> {
+        // The task is running, so it need not be woken for what this call itself brings about.
+        let mut waker_in_hand = None;
+        if let Some(outcome) = self.with_queue(|queue, _| queue.poll(ticket, &mut waker_in_hand)) {
+            return Some(outcome);
+        }
+        if occasion == Occasion::NewWaiter {
+            self.rank_as_waiting();
+        }
+        self.serve(Some(ticket), occasion);
+        waker_in_hand = Some(waker.clone());
+        self.with_queue(|queue, _| queue.poll(ticket, &mut waker_in_hand))
+    }
+
+    /// Ends a request of this account. Its outcome, if it had none yet, is a refusal for `reason`.
+    pub(super) fn withdraw_request(
+        &self,
+        ticket: Ticket,
+        reason: Option<Reason>,
+    ) -> Option<Outcome> {
+        let (outcome, _waker) = self.with_queue(|queue, _| queue.withdraw(ticket, reason));
+        self.serve_waiters();
+        outcome
+    }
+
+    /// Runs `action` under the lock of the tree's queue, and then wakes the tasks that it collected.
+    fn with_queue<R>(&self, action: impl FnOnce(&mut Queue, &mut Wakers) -> R) -> R {
+        let mut wakers = Wakers::new();
+        let result = action(lock(&self.top().queue).get_or_insert_default(), &mut wakers);
+        wake(wakers);
+        result
+    }
+
+    /// Moves the request `first` as far as it can go, and then works through the lines on this chain
+    /// and on the chain of every request that leaves one of them.
+    #[cold]
+    fn serve(&self, first: Option<Ticket>, occasion: Occasion) {
+        let mut chains = SmallVec::<[Arc<Node>; 4]>::new();
+        while let Some(ticket) = first
+            && let Ok(task) = self.with_queue(|queue, wakers| queue.advance(ticket, wakers))
+        {
+            chains.extend(self.perform(task, occasion));
+        }
+        chains.push(self.shared());
+        chains.dedup_by_key(|account| account.address());
+
+        // Only the caller's own chain is asked on its occasion, and only once.
+        let mut occasion = Some(occasion);
+        while let Some(start) = chains.pop() {
+            let occasion = occasion.take().unwrap_or(Occasion::Change);
+            for node in start.chain() {
+                while node.is_waited_on()
+                    && let Some(task) =
+                        node.with_queue(|queue, wakers| queue.next_task(node, wakers))
+                    && let Some(account) = node.perform(task, occasion)
+                {
+                    if chains.last().is_none_or(|last| !Arc::ptr_eq(last, &account)) {
+                        chains.push(account);
+                    }
+                }
+            }
+        }
+    }
+
+    /// Does a task of this account's line. Returns the account whose chain must be looked at again,
+    /// or `None` if the line can only wait.
+    fn perform(&self, task: Task, occasion: Occasion) -> Option<Arc<Node>> {
+        match task {
+            Task::Revisit(account) => Some(account),
+            Task::Charge(ticket, account, bytes) => {
+                let outcome = match account.charge(bytes, Mode::Strict, || Ok(())) {
+                    Err(denial)
+                        if denial.reason == Reason::Limit
+                            && account.could_ever_take(bytes).is_ok() =>
+                    {
+                        None
+                    }
+                    outcome => Some(outcome.map_err(|denial| denial.announce(bytes))),
+                };
+                let is_charged = matches!(outcome, Some(Ok(())));
+                let is_wanted =
+                    self.with_queue(|queue, wakers| queue.charged(ticket, outcome, wakers));
+                if is_charged && !is_wanted {
+                    account.release(bytes);
+                }
+                Some(account)
+            }
+            Task::Ask { account, .. } if self.recall_leases() => Some(account),
+            Task::Ask { account, bytes, excess, is_overdue } => {
+                let is_reminder = is_overdue && occasion == Occasion::Change;
+                let occasion = if is_reminder { Occasion::Reminder } else { occasion };
+                self.ask_on_behalf_of(&account, bytes, excess, occasion);
+                None
+            }
+        }
+    }
+}

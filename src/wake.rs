@@ -1,0 +1,69 @@
+//! Waking tasks from inside a charge or a release.
+//!
+//! A waker is user code. It is called with none of our locks held, and its panic goes no further.
+#![forbid(unsafe_code)]
+
+use std::{
+    cell::{Cell, RefCell},
+    mem::{self, ManuallyDrop},
+    task::Waker,
+};
+
+use smallvec::SmallVec;
+
+use crate::sync::contain;
+
+/// Wakers that were collected under a lock. A few need no allocation.
+pub(crate) type Wakers = SmallVec<[Waker; 8]>;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Timing {
+    Immediate,
+    /// The thread is inside [`after`].
+    Postponed,
+    /// The same, and `POSTPONED` has wakers.
+    Pending,
+}
+
+// Neither has a destructor, so both work while a thread ends. The list is empty outside `after`.
+thread_local! {
+    static TIMING: Cell<Timing> = const { Cell::new(Timing::Immediate) };
+    static POSTPONED: RefCell<ManuallyDrop<Option<Wakers>>> =
+        const { RefCell::new(ManuallyDrop::new(None)) };
+}
+
+/// Wakes each of `wakers`, now or at the end of the enclosing [`after`].
+pub(crate) fn wake(wakers: impl IntoIterator<Item = Waker>) {
+    for waker in wakers {
+        if TIMING.get() == Timing::Immediate {
+            contain(|| waker.wake());
+        } else {
+            TIMING.set(Timing::Pending);
+            POSTPONED.with_borrow_mut(|postponed| postponed.get_or_insert_default().push(waker));
+        }
+    }
+}
+
+/// Runs `work`, which takes a lock and may charge or release under it. Tasks are woken afterwards.
+#[inline(always)]
+pub(crate) fn after<R>(work: impl FnOnce() -> R) -> R {
+    struct Outermost;
+    impl Drop for Outermost {
+        #[inline(always)]
+        fn drop(&mut self) {
+            if TIMING.replace(Timing::Immediate) == Timing::Pending {
+                wake_postponed();
+            }
+        }
+    }
+    let _outermost = (TIMING.get() == Timing::Immediate).then(|| {
+        TIMING.set(Timing::Postponed);
+        Outermost
+    });
+    work()
+}
+
+#[cold]
+fn wake_postponed() {
+    wake(POSTPONED.with_borrow_mut(|postponed| mem::take(&mut **postponed)).unwrap_or_default());
+}
