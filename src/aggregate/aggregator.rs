@@ -56,48 +56,56 @@ impl<K: Key + ?Sized, G: Aggregate> Aggregator<K, G> {
     ///
     /// # Errors
     ///
-    /// If the row is too large for the limit, or spilling fails. Any error ends the aggregation.
+    /// If the row is too large for the limit, or spilling fails, which ends the aggregation.
+    ///
+    /// A row that lacks memory only because neighbours hold it goes straight to disk. That takes an
+    /// aggregate with [`save_input`](Aggregate::save_input) and no distinct count. With another, the
+    /// error is [`Error::Shortage`], and the row can be pushed again.
     #[inline]
     pub fn push(&mut self, key: K::Ref<'_>, input: G::Input<'_>) -> Result<(), Error> {
-        self.0.run(|engines, flag, stats| {
+        self.0.take_rows(|engines, flag, stats| {
             engines.erased().poll(flag)?;
-            stats.rows += 1;
-            Self::feed_slice::<ROW_OF_PAIRS>(engines, &[(K::to_raw(key), input)])
+            Self::feed_slice::<ROW_OF_PAIRS>(engines, &[(K::to_raw(key), input)], stats)
         })
     }
 
-    /// Gives `rows` to the main engine, and their distinct pieces, `PAIRS` bytes at a time, to the other.
+    /// Gives the distinct pieces of `rows`, `PAIRS` bytes at a time, to the second engine, and then the
+    /// rows to the main one. A piece counts once, so it does no harm if a shortage has it pushed again.
     #[inline]
     fn feed_slice<const PAIRS: usize>(
         engines: &mut Engines<Tables<RowTable<K::Codec, G>>>,
         rows: &[(Raw<'_, K::Codec>, G::Input<'_>)],
+        stats: &mut Stats,
     ) -> Result<(), Error> {
-        engines.main.feed(&mut Rows::new(rows.iter().copied()))?;
-        let aggregate = engines.main.spec();
-        let Some(distinct) = &mut engines.distinct else { return Ok(()) };
-        let mut pairs = distinct.pairs::<PAIRS>();
-        for &(key, input) in rows {
-            aggregate.save_distinct(input, &mut pairs.of(K::Codec::framed(key)));
+        if let Some(distinct) = &mut engines.distinct {
+            let (aggregate, mut pairs) = (engines.main.spec(), distinct.pairs::<PAIRS>());
+            for &(key, input) in rows {
+                aggregate.save_distinct(input, &mut pairs.of(K::Codec::framed(key)));
+            }
+            pairs.finish()?;
         }
-        pairs.finish()
+        let mut source = Rows::new(rows.iter().copied());
+        engines.main.feed(&mut source).inspect_err(|_| stats.rows += source.taken() as u64)?;
+        stats.rows += rows.len() as u64;
+        Ok(())
     }
 
     /// Adds rows, faster than one [`push`](Self::push) each.
     ///
     /// # Errors
     ///
-    /// As for `push`.
+    /// As for `push`. After a [`Shortage`](super::Shortage), push again from the first row that was
+    /// not taken. The iterator may have been advanced past it.
     pub fn push_batch<'k, 'r>(
         &mut self,
         rows: impl IntoIterator<Item = (K::Ref<'k>, G::Input<'r>)>,
     ) -> Result<(), Error> {
         let mut rows = rows.into_iter().map(|(key, input)| (K::to_raw(key), input));
-        self.0.run(|engines, flag, stats| {
+        self.0.take_rows(|engines, flag, stats| {
             while engines.main.spec().has_save_distinct() {
                 engines.erased().poll(flag)?;
                 let batch = SmallVec::<[_; PREFETCH]>::from_iter(rows.by_ref().take(PREFETCH));
-                Self::feed_slice::<GATHERED>(engines, &batch)?;
-                stats.rows += batch.len() as u64;
+                Self::feed_slice::<GATHERED>(engines, &batch, stats)?;
                 if batch.len() < PREFETCH {
                     return Ok(());
                 }
@@ -105,7 +113,7 @@ impl<K: Key + ?Sized, G: Aggregate> Aggregator<K, G> {
             let mut rows = Rows::new(rows);
             loop {
                 engines.erased().poll(flag)?;
-                engines.main.feed(&mut rows)?;
+                engines.main.feed(&mut rows).inspect_err(|_| stats.rows += rows.taken() as u64)?;
                 let taken = rows.next_batch();
                 stats.rows += taken as u64;
                 if taken < BATCH {
@@ -158,8 +166,8 @@ impl<K: Key + ?Sized, G: Aggregate> Aggregator<K, G> {
     /// Writes all that the operator holds to its file, and releases its memory down to the floor.
     ///
     /// While rows are being pushed, the operator spills by itself when an account above it is short
-    /// of memory. Call this for one that is idle, if
-    /// [`is_spill_requested`](Self::is_spill_requested).
+    /// of memory. Call this for one that is idle, when a
+    /// [spill is requested](Self::spill_requested).
     ///
     /// # Errors
     ///
@@ -171,13 +179,29 @@ impl<K: Key + ?Sized, G: Aggregate> Aggregator<K, G> {
     /// Whether an account above has asked the operator to spill, and it has not yet done so.
     #[must_use]
     pub fn is_spill_requested(&self) -> bool {
-        self.0.flag.is_requested()
+        self.0.tenancy.flag.is_requested()
+    }
+
+    /// Waits until an account above asks the operator to spill. A task that is idle awaits this beside
+    /// its other work, and then calls [`spill`](Self::spill).
+    pub fn spill_requested(&self) -> impl Future<Output = ()> + Send + Unpin + '_ {
+        self.0.tenancy.flag.requested()
+    }
+
+    /// Waits for the memory that the last call lacked, and keeps it for the next. It is ready at once
+    /// unless that call was stopped by a [`Shortage`](crate::aggregate::Shortage).
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Shortage`] if a host's [`Budget`](crate::Budget) refuses, which cannot be waited for.
+    pub async fn wait_for_memory(&mut self) -> Result<(), Error> {
+        self.0.tenancy.wait().await
     }
 
     /// Ends the input. The remaining work is done as the groups are pulled.
     #[must_use]
     pub fn finish(self) -> Groups<K, G> {
-        Groups(self.0)
+        Groups(self.0.end_input())
     }
 
     /// What the operator has done so far.
@@ -189,7 +213,7 @@ impl<K: Key + ?Sized, G: Aggregate> Aggregator<K, G> {
     /// The account to which all the operator's memory is charged.
     #[must_use]
     pub fn account(&self) -> &Account {
-        &self.0.account
+        &self.0.tenancy.account
     }
 }
 

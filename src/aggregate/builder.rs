@@ -47,7 +47,8 @@ pub struct Builder<K: ?Sized, G> {
     name: Cow<'static, str>,
     parent: Option<Account>,
     limit: Option<usize>,
-    floor: usize,
+    /// `None` for the least that works.
+    floor: Option<usize>,
     seed: Option<u64>,
     pool: Option<Pool>,
     space: Space,
@@ -61,7 +62,7 @@ impl<K: ?Sized, G> Builder<K, G> {
             name: "aggregate".into(),
             parent: None,
             limit: None,
-            floor: MIN_LIMIT,
+            floor: Some(MIN_LIMIT),
             seed: None,
             pool: None,
             space: Space {
@@ -94,9 +95,31 @@ impl<K: ?Sized, G> Builder<K, G> {
     /// Sets how much is charged to the parent from the start, and so cannot be taken by a sibling.
     ///
     /// It is raised to [`MIN_LIMIT`], the default, and lowered to the limit. An operator that is
-    /// left with only its floor is faster with a larger one, and can hold larger groups.
+    /// left with only its floor is faster with a larger one, and can hold larger groups. To wait for
+    /// the floor, [`admit`](Account::admit) an account with it and make that the [`parent`](Self::parent).
     pub fn floor(mut self, bytes: usize) -> Self {
-        self.floor = bytes;
+        self.floor = Some(bytes);
+        self
+    }
+
+    /// Starts with a floor of only 8 KiB, or twice that with a distinct count, and none at all for a
+    /// partial operator. This suits a plan with many operators, most of which stay small.
+    ///
+    /// The operator takes 96 KiB as its floor once it reads partitions back. Until then it is slow if
+    /// its neighbours leave it nothing, and more likely to report a [`Shortage`](super::Shortage).
+    ///
+    /// ```
+    /// use memctx::aggregate::{Aggregator, Count};
+    /// use memctx::{Account, Limit};
+    ///
+    /// let query = Account::new("query", Limit::hard(1 << 20));
+    /// let build = |_| Aggregator::<u64, _>::builder(Count).parent(&query).minimal_floor().build();
+    /// let operators = (0..100).map(build).collect::<Result<Vec<_>, _>>()?;
+    /// assert_eq!(query.used(), 800 << 10);
+    /// # Ok::<(), memctx::aggregate::Error>(())
+    /// ```
+    pub fn minimal_floor(mut self) -> Self {
+        self.floor = None;
         self
     }
 
@@ -152,7 +175,7 @@ impl<K: ?Sized, G> Builder<K, G> {
         if limit < MIN_LIMIT {
             return Err(Error::LimitTooSmall { limit, minimum: MIN_LIMIT });
         }
-        let floor = self.floor.clamp(MIN_LIMIT, limit);
+        let floor = self.floor.map_or(0, |floor| floor.clamp(MIN_LIMIT, limit));
         let hard = self.limit.map_or(Limit::NONE, Limit::hard);
         let account = match &self.parent {
             Some(parent) => parent.guaranteed_child(self.name, hard, floor)?,

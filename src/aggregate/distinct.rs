@@ -54,19 +54,29 @@ impl Distinct {
             return Ok(false);
         }
         let Some((_, table, groups)) = self.engine.take(BATCH) else { return Ok(true) };
-        let (mut gathered, mut len) = ([0; GATHERED], 0);
-        for pair in groups.map(|group| table.key(group)) {
-            if len + pair.len() > GATHERED {
-                main.feed_records(&mut Records::new(&gathered[..std::mem::take(&mut len)]))?;
+        let (mut gathered, mut next) = ([0; GATHERED], groups.start);
+        while next < groups.end {
+            let (first, mut len) = (table.key(next), 0);
+            while let Some(pair) = (next < groups.end).then(|| table.key(next))
+                && let Some(room) = gathered.get_mut(len..len + pair.len())
+            {
+                room.copy_from_slice(pair);
+                (len, next) = (len + pair.len(), next + 1);
             }
-            if pair.len() > GATHERED {
-                main.feed_records(&mut Records::new(pair))?;
-            } else {
-                gathered[len..][..pair.len()].copy_from_slice(pair);
-                len += pair.len();
+            // A pair that is too long to be gathered is fed from where it lies.
+            next += usize::from(len == 0);
+            let mut records = Records::new(if len == 0 { first } else { &gathered[..len] });
+            if let Err(error) = main.feed_records(&mut records) {
+                // After a shortage, the next step starts with the first pair that was not merged.
+                let mut left = records.rest().0.len();
+                while left > 0 {
+                    next -= 1;
+                    left -= table.key(next).len();
+                }
+                self.engine.put_back(groups.end - next);
+                return Err(error);
             }
         }
-        main.feed_records(&mut Records::new(&gathered[..len]))?;
         Ok(true)
     }
 }
@@ -120,9 +130,9 @@ impl<const N: usize> Pairs<'_, N> {
         let mut bytes: Vec<u8, Shared> = (self.engine.erased())
             .allocate(|memory| filled(0, pair.size(), memory.root("buffer")?.into_shared()))?;
         pair.copy_to(&mut bytes);
-        self.engine.feed(&mut Rows::new(once((&*bytes, ()))))?;
+        let outcome = self.engine.feed(&mut Rows::new(once((&*bytes, ()))));
         self.engine.erased().free(bytes);
-        Ok(())
+        outcome
     }
 
     #[inline]

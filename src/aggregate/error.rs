@@ -7,7 +7,7 @@ use crate::OutOfMemory;
 
 /// Why an aggregation stopped.
 ///
-/// Every error but [`Error::Invalid`] is final: later calls on the same operator return
+/// Every error but [`Error::Invalid`] and [`Error::Shortage`] is final: later calls on the same operator return
 /// [`Error::Failed`], so a partial result is never taken for a whole one.
 #[derive(Debug)]
 #[non_exhaustive]
@@ -62,6 +62,51 @@ pub enum Error {
     Failed,
     /// A query or a batch of columns was refused, and nothing was changed.
     Invalid(Invalid),
+    /// Others under the same parent hold memory that the operator cannot do without. They have been
+    /// asked to spill. Nothing is lost, and the operator can go on once they have.
+    Shortage(Shortage),
+}
+
+/// What an operator lacks, in an [`Error::Shortage`].
+///
+/// ```
+/// use memctx::aggregate::{Error, columns::{Aggregator, Column}};
+///
+/// async fn push(operator: &mut Aggregator, keys: Column<'_>) -> Result<(), Error> {
+///     let mut from = 0;
+///     loop {
+///         match operator.push(&[keys.slice(from..keys.len())]) {
+///             Err(Error::Shortage(shortage)) => from += shortage.rows_taken(),
+///             outcome => return outcome,
+///         }
+///         operator.wait_for_memory().await?;
+///     }
+/// }
+/// ```
+#[derive(Clone, Copy, Debug)]
+pub struct Shortage {
+    pub(super) bytes: usize,
+    pub(super) rows_taken: usize,
+    /// What the operator held at the time, and how much more it could have had.
+    pub(super) used: usize,
+    pub(super) available: usize,
+    /// Whether a host's [`Budget`](crate::Budget) refused, and not a limit.
+    pub(super) is_hosts: bool,
+}
+
+impl Shortage {
+    /// About how many more bytes the operator needs.
+    #[must_use]
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// How many of the first rows of the call were added. Push the others again: the first of them may
+    /// be half taken, so an operator that is finished without them gives [`Error::Failed`].
+    #[must_use]
+    pub fn rows_taken(&self) -> usize {
+        self.rows_taken
+    }
 }
 
 impl fmt::Display for Error {
@@ -93,6 +138,10 @@ impl fmt::Display for Error {
             Self::Custom(error) => error.fmt(f),
             Self::Failed => f.write_str("the aggregation already failed"),
             Self::Invalid(invalid) => invalid.fmt(f),
+            Self::Shortage(Shortage { bytes, .. }) => write!(
+                f,
+                "the aggregation needs about {bytes} more bytes, which others under its budget hold"
+            ),
         }
     }
 }

@@ -2,9 +2,7 @@
 
 use std::fmt;
 
-use super::{
-    Aggregate, Error, Key, Stats, Value, engine::Progress, operator::Operator, rows::RowTable,
-};
+use super::{Aggregate, Error, Key, Stats, Value, operator::Operator, rows::RowTable};
 use crate::Account;
 
 /// A key and its result, both borrowed from the operator.
@@ -19,21 +17,18 @@ pub struct Groups<K: Key + ?Sized, G: Aggregate>(pub(super) Operator<RowTable<K:
 impl<K: Key + ?Sized, G: Aggregate> Groups<K, G> {
     /// Gives the next group, or `None` after the last.
     ///
-    /// One call may have to aggregate a whole partition. Where that is too long to block, use
-    /// [`next_batch`](Self::next_batch).
+    /// One call may have to aggregate a whole partition, and to wait up to five seconds at a time for
+    /// neighbours to spill. Where that is too long to block, use [`next_batch`](Self::next_batch).
     ///
     /// # Errors
     ///
-    /// If a group is too large for the limit, its result overflows, or the spill file fails. Any
-    /// error ends the aggregation.
+    /// If a group is too large for the limit, its result overflows, or the spill file fails, which
+    /// ends the aggregation. [`Error::Shortage`] does not: it means that neighbours hold the memory for
+    /// the next group, and have freed none for five seconds.
     #[inline]
     pub fn next_group(&mut self) -> Result<Option<Group<'_, K, G>>, Error> {
-        loop {
-            match self.0.advance()? {
-                Progress::Ready => break,
-                Progress::Working => {}
-                Progress::Done => return Ok(None),
-            }
+        if !self.0.advance_until_ready()? {
+            return Ok(None);
         }
         let Operator { engines, stats, failed, .. } = &mut self.0;
         let ready = engines.as_mut().and_then(|engines| engines.main.take(1));
@@ -49,7 +44,8 @@ impl<K: Key + ?Sized, G: Aggregate> Groups<K, G> {
     ///
     /// The work is bounded however large the input was: a call reads at most 1 MiB of partitions,
     /// and writes a few MiB at most. So it may return `true` having visited
-    /// no group, which is the moment for an async task to yield.
+    /// no group, which is the moment for an async task to yield. It also does so while neighbours are
+    /// being asked for memory, which [`wait_for_memory`](Self::wait_for_memory) can wait for.
     ///
     /// ```
     /// use memctx::aggregate::{Aggregator, Count};
@@ -114,8 +110,8 @@ impl<K: Key + ?Sized, G: Aggregate> Groups<K, G> {
     /// Writes the partitions that are still in memory to the file, and releases their memory.
     ///
     /// The groups of the partition that is being given out stay in memory. While groups are being
-    /// pulled, the operator spills by itself. Call this for one whose consumer has paused, if
-    /// [`is_spill_requested`](Self::is_spill_requested).
+    /// pulled, the operator spills by itself. Call this for one whose consumer has paused, when a
+    /// [spill is requested](Self::spill_requested).
     ///
     /// # Errors
     ///
@@ -127,7 +123,23 @@ impl<K: Key + ?Sized, G: Aggregate> Groups<K, G> {
     /// Whether an account above has asked the operator to spill, and it has not yet done so.
     #[must_use]
     pub fn is_spill_requested(&self) -> bool {
-        self.0.flag.is_requested()
+        self.0.tenancy.flag.is_requested()
+    }
+
+    /// Waits until an account above asks the operator to spill. A task that is idle awaits this beside
+    /// its other work, and then calls [`spill`](Self::spill).
+    pub fn spill_requested(&self) -> impl Future<Output = ()> + Send + Unpin + '_ {
+        self.0.tenancy.flag.requested()
+    }
+
+    /// Waits for the memory that the last call lacked, and keeps it for the next. It is ready at once
+    /// unless that call was stopped by a [`Shortage`](crate::aggregate::Shortage).
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Shortage`] if a host's [`Budget`](crate::Budget) refuses, which cannot be waited for.
+    pub async fn wait_for_memory(&mut self) -> Result<(), Error> {
+        self.0.tenancy.wait().await
     }
 
     /// What the operator has done so far.
@@ -139,7 +151,7 @@ impl<K: Key + ?Sized, G: Aggregate> Groups<K, G> {
     /// The account to which all the operator's memory is charged.
     #[must_use]
     pub fn account(&self) -> &Account {
-        &self.0.account
+        &self.0.tenancy.account
     }
 }
 

@@ -45,6 +45,7 @@ mod engine;
 mod error;
 mod function;
 mod groups;
+mod neighbours;
 mod operator;
 mod partitions;
 mod policy;
@@ -62,7 +63,7 @@ pub use builtin::{
     Average, Concat, Count, CountDistinct, First, Items, Last, List, Max, Min, Number, Optional,
     Outputs, Sum,
 };
-pub use error::Error;
+pub use error::{Error, Shortage};
 pub use function::{Aggregate, Sink};
 pub use groups::Groups;
 pub use quota::DiskQuota;

@@ -1,12 +1,13 @@
 //! What an aggregator and its groups both are, for rows or for columns: the engines, their account,
-//! and the rule that a failure is final.
+//! and the rule that a failure is final, unless it is a shortage that neighbours can cure.
 
 use std::fmt;
 
 use super::{
-    Error, Stats,
+    Error, MIN_LIMIT, Shortage, Stats,
     distinct::Distinct,
     engine::{Engine, Progress, Setup, Share},
+    neighbours::Tenancy,
     policy::{LONG_STEP, STEPS_PER_CALL},
     table::{AnyTables, Table, Tables},
 };
@@ -38,9 +39,15 @@ impl Engines<dyn AnyTables + '_> {
             more |= distinct.engine.erased().give_way()?;
         }
         if !more {
+            self.declare_unspillable(flag);
             flag.clear();
         }
         Ok(())
+    }
+
+    fn declare_unspillable(&mut self, flag: &SpillFlag) {
+        let distinct = self.distinct.as_mut().map_or(0, |its| its.engine.erased().unspillable());
+        flag.set_unspillable(self.main.unspillable() + distinct);
     }
 
     fn spill(&mut self) -> Result<(), Error> {
@@ -85,12 +92,13 @@ impl<T: ?Sized> Engines<T> {
 pub(super) struct Operator<T: Table> {
     /// `None` after the last group or an error.
     pub(super) engines: Option<Box<Engines<Tables<T>>>>,
-    pub(super) account: Account,
-    pub(super) flag: SpillFlag,
+    pub(super) tenancy: Tenancy,
     /// Leaves out what the live engines count themselves.
     pub(super) stats: Stats,
     /// Set during each call, and so left set by an error or a panic.
     pub(super) failed: bool,
+    /// Whether the latest call left rows that are to be pushed again.
+    lacks_rows: bool,
 }
 
 impl<T: Table> Operator<T> {
@@ -110,11 +118,11 @@ impl<T: Table> Operator<T> {
     }
 
     fn from_engines(account: Account, engines: Engines<Tables<T>>) -> Self {
-        let (engines, flag) = (Some(Box::new(engines)), account.spill_flag());
-        Self { engines, account, flag, stats: Stats::default(), failed: false }
+        let (engines, tenancy) = (Some(Box::new(engines)), Tenancy::new(account));
+        Self { engines, tenancy, stats: Stats::default(), failed: false, lacks_rows: false }
     }
 
-    /// Runs `work`, unless an earlier call failed. If this one does, releases everything.
+    /// Runs `work`, unless an earlier call failed. If this one does for good, releases everything.
     #[inline]
     pub(super) fn run<R>(
         &mut self,
@@ -123,15 +131,54 @@ impl<T: Table> Operator<T> {
         let result = match &mut self.engines {
             Some(engines) if !self.failed => {
                 self.failed = true;
-                work(engines, &self.flag, &mut self.stats)
+                work(engines, &self.tenancy.flag, &mut self.stats)
             }
             _ => Err(Error::Failed),
         };
-        self.failed = result.is_err();
+        self.failed = !matches!(result, Ok(_) | Err(Error::Shortage(_)));
         if self.failed {
             self.close();
         }
         result
+    }
+
+    /// Runs `work`, which adds rows and counts them in the statistics, even if it then fails.
+    #[inline]
+    pub(super) fn take_rows(
+        &mut self,
+        work: impl FnOnce(&mut Engines<Tables<T>>, &SpillFlag, &mut Stats) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let before = self.stats.rows;
+        let outcome = self.run(work);
+        self.lacks_rows = outcome.is_err();
+        match outcome {
+            Err(Error::Shortage(shortage)) => {
+                let rows_taken = (self.stats.rows - before) as usize;
+                self.ask_neighbours(shortage)?;
+                Err(self.tenancy.report(Shortage { rows_taken, ..shortage }))
+            }
+            outcome => {
+                self.tenancy.end_wait_for_rows();
+                outcome
+            }
+        }
+    }
+
+    /// Ends the input. If a shortage has left rows to be pushed again, the result cannot be whole.
+    pub(super) fn end_input(mut self) -> Self {
+        if self.lacks_rows {
+            self.failed = true;
+            self.close();
+        }
+        self
+    }
+
+    /// Spills what the operator itself can, and asks its neighbours for the rest of a shortage.
+    #[cold]
+    fn ask_neighbours(&mut self, shortage: Shortage) -> Result<(), Error> {
+        self.run(|engines, _, _| engines.erased().spill())?;
+        self.tenancy.ask(shortage);
+        Ok(())
     }
 
     #[cold]
@@ -139,6 +186,7 @@ impl<T: Table> Operator<T> {
         if let Some(engines) = self.engines.take() {
             engines.add_to(&mut self.stats);
         }
+        self.tenancy.end_wait();
     }
 
     /// Whether every group was given out.
@@ -149,22 +197,57 @@ impl<T: Table> Operator<T> {
 
     /// Does one step towards the next groups.
     #[inline]
-    pub(super) fn advance(&mut self) -> Result<Progress, Error> {
+    fn advance(&mut self) -> Result<Progress, Error> {
         if self.is_done() {
             return Ok(Progress::Done);
+        }
+        if self.tenancy.is_waiting()
+            && let Some(shortage) = self.tenancy.standing_shortage()
+        {
+            return Err(Error::Shortage(shortage));
         }
         let progress = self.run(|engines, flag, stats| {
             let engines = engines.erased();
             engines.poll(flag)?;
-            if engines.distinct.is_some() && engines.hand_over(stats)? {
-                return Ok(Progress::Working);
+            let progress = match engines.distinct.is_some() && engines.hand_over(stats)? {
+                true => Progress::Working,
+                false => engines.main.advance()?,
+            };
+            if let Progress::Working = progress {
+                engines.declare_unspillable(flag);
             }
-            engines.main.advance()
+            Ok(progress)
         })?;
-        if let Progress::Done = progress {
-            self.close();
+        match progress {
+            Progress::Ready => self.tenancy.end_wait(),
+            Progress::Working => self.tenancy.note_progress(),
+            Progress::Done => self.close(),
         }
         Ok(progress)
+    }
+
+    /// Works, and waits for neighbours if need be, until groups are ready. False if all were given out.
+    #[inline]
+    pub(super) fn advance_until_ready(&mut self) -> Result<bool, Error> {
+        loop {
+            match self.advance() {
+                Ok(Progress::Ready) => return Ok(true),
+                Ok(Progress::Working) => {}
+                Ok(Progress::Done) => return Ok(false),
+                Err(error) => self.outlast(error).and_then(|()| self.tenancy.block())?,
+            }
+        }
+    }
+
+    /// Returns `error`, unless it is a shortage that the neighbours may yet cure.
+    #[cold]
+    fn outlast(&mut self, error: Error) -> Result<(), Error> {
+        let Error::Shortage(shortage) = error else { return Err(error) };
+        match self.tenancy.standing_shortage() {
+            Some(_) => self.tenancy.remind(shortage),
+            None => self.ask_neighbours(shortage)?,
+        }
+        if self.tenancy.is_patient(shortage) { Ok(()) } else { Err(self.tenancy.report(shortage)) }
     }
 
     /// Does one call's worth of steps. Whenever groups are ready, `take` takes some and says whether
@@ -177,10 +260,13 @@ impl<T: Table> Operator<T> {
         let work = |operator: &Self| operator.engines.as_ref().map_or(0, |engines| engines.work());
         let before = work(self);
         for _ in 0..STEPS_PER_CALL {
-            let goes_on = match self.advance()? {
-                Progress::Ready => self.run(|engines, _, stats| take(&mut engines.main, stats))?,
-                Progress::Working => true,
-                Progress::Done => return Ok(false),
+            let goes_on = match self.advance() {
+                Ok(Progress::Ready) => {
+                    self.run(|engines, _, stats| take(&mut engines.main, stats))?
+                }
+                Ok(Progress::Working) => true,
+                Ok(Progress::Done) => return Ok(false),
+                Err(error) => self.outlast(error).map(|()| false)?,
             };
             if !goes_on || work(self).abs_diff(before) >= LONG_STEP {
                 break;
@@ -189,10 +275,16 @@ impl<T: Table> Operator<T> {
         Ok(true)
     }
 
-    pub(super) fn combine(&mut self, mut other: Self) -> Result<(), Error> {
+    pub(super) fn combine(&mut self, other: Self) -> Result<(), Error> {
+        let mut other = other.end_input();
         self.run(|engines, flag, stats| {
             engines.erased().poll(flag)?;
-            other.run(|theirs, _, _| engines.erased().combine(theirs.erased()))?;
+            let joined = other.run(|theirs, _, _| engines.erased().combine(theirs.erased()));
+            // Only a table that is too wide for its floor can be short here, with `other` half read.
+            if let Err(Error::Shortage(Shortage { bytes, .. })) = joined {
+                return Err(Error::RowTooLarge { size: bytes, limit: MIN_LIMIT });
+            }
+            joined?;
             let theirs = other.stats();
             stats.rows += theirs.rows;
             stats.spills += theirs.spills;
@@ -213,8 +305,10 @@ impl<T: Table> Operator<T> {
         let forks = self.run(|engines, _, stats| {
             while engines.erased().hand_over(stats)? {}
             engines.main.fork(parts - 1)
-        })?;
-        let account = self.account.clone();
+        });
+        let forks = if let Err(Error::Shortage(_)) = forks { Vec::new() } else { forks? };
+        self.tenancy.end_wait();
+        let account = self.tenancy.account.clone();
         let forks = forks
             .into_iter()
             .map(|main| Self::from_engines(account.clone(), Engines { main, distinct: None }));
@@ -222,15 +316,19 @@ impl<T: Table> Operator<T> {
     }
 
     pub(super) fn spill(&mut self) -> Result<(), Error> {
-        if self.is_done() {
-            self.flag.clear();
-            return Ok(());
+        self.tenancy.end_wait();
+        if !self.is_done() {
+            self.run(|engines, flag, _| {
+                let engines = engines.erased();
+                engines.spill().map(|()| engines.declare_unspillable(flag))
+            })?;
         }
-        self.run(|engines, flag, _| engines.erased().spill().map(|()| flag.clear()))
+        self.tenancy.flag.clear();
+        Ok(())
     }
 
     pub(super) fn stats(&self) -> Stats {
-        let mut stats = Stats { peak: self.account.peak(), ..self.stats };
+        let mut stats = Stats { peak: self.tenancy.account.peak(), ..self.stats };
         if let Some(engines) = &self.engines {
             engines.add_to(&mut stats);
         }
@@ -239,7 +337,7 @@ impl<T: Table> Operator<T> {
 
     pub(super) fn debug(&self, name: &str, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct(name)
-            .field("account", &self.account.name())
+            .field("account", &self.tenancy.account.name())
             .field("stats", &self.stats())
             .field("failed", &self.failed)
             .finish_non_exhaustive()

@@ -73,55 +73,47 @@ impl Account {
         if bytes > 0 {
             node.recall_leases();
         }
-        node.ask(bytes, 0, Occasion::Refusal, Ranking::promised)
+        node.ask(bytes, 0, Occasion::Refusal)
     }
 
     /// For an operator that keeps within what is available, and so is never refused by an ancestor.
     /// Asks for what each ancestor lacks of `bytes`, from holders that could free more than
     /// `spared_up_to`. `is_new` is false when the same need is stated again.
-    ///
-    /// Returns whether that freed any memory, or any holder has yet to answer.
     #[cfg(feature = "aggregate")]
-    pub(crate) fn ask_for_room(&self, bytes: usize, spared_up_to: usize, is_new: bool) -> bool {
+    pub(crate) fn ask_for_room(&self, bytes: usize, spared_up_to: usize, is_new: bool) {
         let occasion = if is_new { Occasion::Refusal } else { Occasion::Reminder };
-        let (mut amount, mut is_hopeful) = (bytes, false);
+        let mut amount = bytes;
         for node in self.node().chain() {
             let excess =
                 || node.used().saturating_add(amount).saturating_sub(node.hard.load(SeqCst));
             if node.depth < self.node().depth && excess() > 0 {
-                is_hopeful |= node.recall_leases();
-                is_hopeful |= node.ask(excess(), spared_up_to, occasion, Ranking::awaits_answer);
+                node.recall_leases();
+                node.ask(excess(), spared_up_to, occasion);
             }
             amount = node.beyond_cover(node.total(), amount);
             if amount == 0 {
                 break;
             }
         }
-        is_hopeful
     }
 }
 
 impl Node {
-    /// Asks the holders at or below this account for `bytes`, and returns what `read` makes of the
-    /// ranking afterwards.
+    /// Asks the holders at or below this account for `bytes`, and returns how much those who have been
+    /// asked could free.
     #[cold]
-    fn ask<R: Default>(
-        &self,
-        bytes: usize,
-        spared_up_to: usize,
-        occasion: Occasion,
-        read: impl FnOnce(&Ranking) -> R,
-    ) -> R {
+    fn ask(&self, bytes: usize, spared_up_to: usize, occasion: Occasion) -> usize {
+        if bytes == 0 {
+            return 0;
+        }
         let mut wakers = Wakers::new();
-        let result = lock(&self.ranking).as_mut().map(|ranking| {
-            if bytes > 0 {
-                let wakers = &mut wakers;
-                ranking.ask(&mut Request { account: self, bytes, spared_up_to, occasion, wakers });
-            }
-            read(ranking)
+        let promised = lock(&self.ranking).as_mut().map_or(0, |ranking| {
+            let wakers = &mut wakers;
+            ranking.ask(&mut Request { account: self, bytes, spared_up_to, occasion, wakers });
+            ranking.promised()
         });
         wake(wakers);
-        result.unwrap_or_default()
+        promised
     }
 
     /// Asks for the `excess` by which a charge of `bytes` to `origin` would pass this account's limit.
@@ -132,13 +124,13 @@ impl Node {
         excess: usize,
         occasion: Occasion,
     ) {
-        if self.ask(excess, 0, occasion, Ranking::promised) >= excess {
+        if self.ask(excess, 0, occasion) >= excess {
             return;
         }
         // What is freed within a floor never reaches this account, but the charge may then fit there.
         if let Some(node) = origin.chain_below(self).find(|node| node.floor.load(SeqCst) >= bytes) {
             let excess = node.used().saturating_add(bytes).saturating_sub(node.floor.load(SeqCst));
-            node.ask(excess, 0, occasion, |_| ());
+            node.ask(excess, 0, occasion);
         }
     }
 
@@ -147,7 +139,7 @@ impl Node {
         let excess = || self.used().saturating_sub(self.lower_limit());
         if excess() > 0 {
             self.recall_leases();
-            self.ask(excess(), 0, occasion, |_| ());
+            self.ask(excess(), 0, occasion);
         }
     }
 

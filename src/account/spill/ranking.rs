@@ -52,8 +52,6 @@ pub(in crate::account) struct Ranking {
     heaps: [Heap; 4],
     /// How many flags are declared on this account itself.
     pub(super) own_flags: usize,
-    /// How many holders have been asked and have not answered.
-    unanswered: usize,
     /// The relief of those who were asked in this round, and of the listening ones among them.
     promised: u128,
     promised_by_listeners: u128,
@@ -88,12 +86,6 @@ impl Ranking {
 
     pub(super) fn is_empty(&self) -> bool {
         self.entries.len() == 0
-    }
-
-    /// Whether any holder has been asked, and has yet to answer.
-    #[cfg(feature = "aggregate")]
-    pub(super) fn awaits_answer(&self) -> bool {
-        self.unanswered > 0
     }
 
     /// The relief of the holders who have been asked and are expected to answer.
@@ -184,7 +176,6 @@ impl Ranking {
             let relief = if holder.is_waiting() { 0 } else { relief };
             let listens = tier == Tier::Listening;
             *place = Place::Asked { relief, listens, round: self.round };
-            self.unanswered += 1;
             self.promised += relief as u128;
             self.promised_by_listeners += if listens { relief as u128 } else { 0 };
         }
@@ -214,7 +205,6 @@ impl Ranking {
                 self.heaps[tier as usize].remove(index, placed);
             }
             Place::Asked { relief, listens, round } => {
-                self.unanswered -= 1;
                 if round == self.round {
                     self.promised -= relief as u128;
                     self.promised_by_listeners -= if listens { relief as u128 } else { 0 };

@@ -40,7 +40,8 @@ impl Builder<(), GroupBy> {
         }
         let counts_distinct = !plan.distincts.is_empty();
         let plan = Arc::new(plan);
-        Ok(Aggregator { operator: Operator::new(plan.clone(), setup, counts_distinct)?, plan })
+        let operator = Operator::new(plan.clone(), setup, counts_distinct)?;
+        Ok(Aggregator { operator, plan, batches: 0 })
     }
 }
 
@@ -51,6 +52,8 @@ impl Builder<(), GroupBy> {
 pub struct Aggregator {
     operator: Operator<ColumnTable>,
     plan: Arc<Plan>,
+    /// How many batches were pushed. The table tells them apart by this number.
+    batches: u64,
 }
 
 impl Aggregator {
@@ -63,21 +66,24 @@ impl Aggregator {
     /// # Errors
     ///
     /// [`Error::Invalid`] if the batch is not well formed; none of it is then added, and the
-    /// operator can go on. Any other error ends the aggregation: a row is too large for the limit,
+    /// operator can go on. It also can after an [`Error::Shortage`], which says how many rows were
+    /// added before one that needs memory that neighbours hold. Any other error ends the aggregation: a row is too large for the limit,
     /// spilling fails, or a custom function does.
     pub fn push(&mut self, columns: &[Column<'_>]) -> Result<(), Error> {
         let rows = check_shape(columns, &self.plan.types)?;
         columns.iter().enumerate().try_for_each(|(at, column)| check_rows(column, at))?;
-        self.operator.run(|engines, flag, stats| {
-            let id = stats.rows;
+        self.batches += 1;
+        self.operator.take_rows(|engines, flag, stats| {
             for start in (0..rows).step_by(BATCH) {
                 let batch = Slice { columns, rows: start..rows.min(start + BATCH) };
                 engines.erased().poll(flag)?;
                 if let Some(distinct) = &mut engines.distinct {
                     add_pairs(&self.plan, &batch, distinct)?;
                 }
-                stats.rows += batch.rows.len() as u64;
-                engines.main.feed(&mut Input::new(batch, id))?;
+                let mut input = Input::new(batch, self.batches);
+                let outcome = engines.main.feed(&mut input);
+                stats.rows += (input.left.rows.start - start) as u64;
+                outcome?;
             }
             Ok(())
         })
@@ -134,8 +140,8 @@ impl Aggregator {
     /// Writes all that the operator holds to its file, and releases its memory down to the floor.
     ///
     /// While batches are being pushed, the operator spills by itself when an account above it is
-    /// short of memory. Call this for one that is idle, if
-    /// [`is_spill_requested`](Self::is_spill_requested).
+    /// short of memory. Call this for one that is idle, when a
+    /// [spill is requested](Self::spill_requested).
     ///
     /// # Errors
     ///
@@ -147,7 +153,23 @@ impl Aggregator {
     /// Whether an account above has asked the operator to spill, and it has not yet done so.
     #[must_use]
     pub fn is_spill_requested(&self) -> bool {
-        self.operator.flag.is_requested()
+        self.operator.tenancy.flag.is_requested()
+    }
+
+    /// Waits until an account above asks the operator to spill. A task that is idle awaits this beside
+    /// its other work, and then calls [`spill`](Self::spill).
+    pub fn spill_requested(&self) -> impl Future<Output = ()> + Send + Unpin + '_ {
+        self.operator.tenancy.flag.requested()
+    }
+
+    /// Waits for the memory that the last call lacked, and keeps it for the next. It is ready at once
+    /// unless that call was stopped by a [`Shortage`](crate::aggregate::Shortage).
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Shortage`] if a host's [`Budget`](crate::Budget) refuses, which cannot be waited for.
+    pub async fn wait_for_memory(&mut self) -> Result<(), Error> {
+        self.operator.tenancy.wait().await
     }
 
     /// Ends the input. The remaining work is done as the groups are pulled.
@@ -155,7 +177,7 @@ impl Aggregator {
     pub fn finish(self) -> Groups {
         Groups {
             lacks_group: self.plan.keys.is_empty() && self.operator.stats.rows == 0,
-            operator: self.operator,
+            operator: self.operator.end_input(),
         }
     }
 
@@ -168,7 +190,7 @@ impl Aggregator {
     /// The account to which all the operator's memory is charged.
     #[must_use]
     pub fn account(&self) -> &Account {
-        &self.operator.account
+        &self.operator.tenancy.account
     }
 }
 
@@ -212,12 +234,15 @@ impl Groups {
     ///
     /// The work is bounded however large the input was: a call reads at most 1 MiB of partitions,
     /// and writes a few MiB at most. So a batch may be empty, which is the moment for an async task
-    /// to yield. A batch of several groups has at most about 1 MiB, or an eighth of the limit.
+    /// to yield. It is also empty while neighbours are being asked for memory, which
+    /// [`wait_for_memory`](Self::wait_for_memory) can wait for. A batch of several groups has at most
+    /// about 1 MiB, or an eighth of the limit.
     ///
     /// # Errors
     ///
     /// If a group is too large for the limit, its result overflows, or the spill file or a custom
-    /// function fails. Any error ends the aggregation.
+    /// function fails, which ends the aggregation. [`Error::Shortage`] does not: it means that neighbours
+    /// hold the memory for the next group, and have freed none for five seconds.
     ///
     /// # Panics
     ///
@@ -225,7 +250,7 @@ impl Groups {
     pub fn next_batch(&mut self, most: usize) -> Result<Option<Batch>, Error> {
         assert!(most > 0, "a batch needs room for a group");
         self.make_only_group()?;
-        let limit = self.operator.account.limit().hard_bytes().unwrap_or(usize::MAX);
+        let limit = self.operator.tenancy.account.limit().hard_bytes().unwrap_or(usize::MAX);
         let mut batch = None;
         let more = self.operator.next_batch(|engine, stats| {
             let (plan, table, groups) = engine.take(most).expect("groups are ready");
@@ -243,13 +268,16 @@ impl Groups {
     }
 
     fn make_only_group(&mut self) -> Result<(), Error> {
-        if !std::mem::take(&mut self.lacks_group) {
+        if !self.lacks_group {
             return Ok(());
         }
         let (record, mut bytes) = (key_only(<Bytes>::framed(&[])), Vec::new());
         record.encode(&mut |part| bytes.extend_from_slice(part));
-        self.operator
-            .run(|engines, _, _| engines.main.erased().feed_records(&mut Records::new(&bytes)))
+        self.operator.take_rows(|engines, _, _| {
+            engines.main.erased().feed_records(&mut Records::new(&bytes))
+        })?;
+        self.lacks_group = false;
+        Ok(())
     }
 
     /// Divides the groups among up to `parts` results, for as many threads to finish.
@@ -267,8 +295,11 @@ impl Groups {
     /// # Panics
     ///
     /// If `parts` is zero.
-    pub fn split(mut self, parts: usize) -> Result<Vec<Self>, Error> {
-        self.make_only_group()?;
+    pub fn split(self, parts: usize) -> Result<Vec<Self>, Error> {
+        if self.lacks_group {
+            assert!(parts > 0, "the groups need at least one part");
+            return Ok(vec![self]);
+        }
         let parts = self.operator.split(parts)?.into_iter();
         Ok(parts.map(|operator| Self { operator, lacks_group: false }).collect())
     }
@@ -276,8 +307,8 @@ impl Groups {
     /// Writes the partitions that are still in memory to the file, and releases their memory.
     ///
     /// The groups of the partition that is being given out stay in memory. While groups are being
-    /// pulled, the operator spills by itself. Call this for one whose consumer has paused, if
-    /// [`is_spill_requested`](Self::is_spill_requested).
+    /// pulled, the operator spills by itself. Call this for one whose consumer has paused, when a
+    /// [spill is requested](Self::spill_requested).
     ///
     /// # Errors
     ///
@@ -289,7 +320,23 @@ impl Groups {
     /// Whether an account above has asked the operator to spill, and it has not yet done so.
     #[must_use]
     pub fn is_spill_requested(&self) -> bool {
-        self.operator.flag.is_requested()
+        self.operator.tenancy.flag.is_requested()
+    }
+
+    /// Waits until an account above asks the operator to spill. A task that is idle awaits this beside
+    /// its other work, and then calls [`spill`](Self::spill).
+    pub fn spill_requested(&self) -> impl Future<Output = ()> + Send + Unpin + '_ {
+        self.operator.tenancy.flag.requested()
+    }
+
+    /// Waits for the memory that the last call lacked, and keeps it for the next. It is ready at once
+    /// unless that call was stopped by a [`Shortage`](crate::aggregate::Shortage).
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Shortage`] if a host's [`Budget`](crate::Budget) refuses, which cannot be waited for.
+    pub async fn wait_for_memory(&mut self) -> Result<(), Error> {
+        self.operator.tenancy.wait().await
     }
 
     /// What the operator has done so far.
@@ -301,7 +348,7 @@ impl Groups {
     /// The account to which all the operator's memory is charged.
     #[must_use]
     pub fn account(&self) -> &Account {
-        &self.operator.account
+        &self.operator.tenancy.account
     }
 }
 

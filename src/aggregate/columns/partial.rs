@@ -10,9 +10,10 @@ use super::{
     words::Slice,
 };
 use crate::{
-    Account, Limit, OutOfMemory, Reason, SpillFlag,
+    Account, Limit, OutOfMemory, Reason,
     aggregate::{
         Builder, Error, Stats,
+        neighbours::{self, Tenancy},
         policy::{self, BATCH, FullTable, Growth},
         table::{Full, KeyHasher, Memory, Room, Table},
     },
@@ -40,8 +41,8 @@ impl Builder<(), GroupBy> {
             was_full: false,
             ready: 0..0,
         };
-        let (flag, stats) = (account.spill_flag(), Stats::default());
-        Ok(PartialAggregator { stage: Some(stage), plan, account, flag, stats })
+        let (tenancy, stats) = (Tenancy::new(account), Stats::default());
+        Ok(PartialAggregator { stage: Some(stage), plan, tenancy, batches: 0, stats })
     }
 }
 
@@ -77,8 +78,9 @@ pub struct PartialAggregator {
     /// `None` after an error or a panic.
     stage: Option<Stage>,
     plan: Arc<Plan>,
-    account: Account,
-    flag: SpillFlag,
+    tenancy: Tenancy,
+    /// How many batches were pushed. The table tells them apart by this number.
+    batches: u64,
     stats: Stats,
 }
 
@@ -90,8 +92,9 @@ impl PartialAggregator {
     ///
     /// # Errors
     ///
-    /// [`Error::Invalid`] if the batch is not well formed; this call has then taken nothing, and the
-    /// operator can go on. Any other error ends the aggregation.
+    /// [`Error::Invalid`] if the batch is not well formed, and [`Error::Shortage`] if the next row needs
+    /// memory that neighbours hold. This call has then taken nothing, and the operator can go on. Any
+    /// other error ends the aggregation.
     ///
     /// # Panics
     ///
@@ -105,15 +108,24 @@ impl PartialAggregator {
 
         let mut stage = self.stage.take().ok_or(Error::Failed)?;
         let mut next = from;
+        self.batches += 1;
         while next < rows.end && stage.ready.is_empty() {
             let batch = Slice { columns, rows: next..rows.end.min(next + BATCH) };
-            let mut input = Input::new(batch, self.stats.rows);
-            stage.add(&self.plan, &mut input)?;
+            let mut input = Input::new(batch, self.batches);
+            let outcome = stage.add(&self.plan, &mut input);
             next = input.left.rows.start;
-            if self.flag.is_requested() {
+            if let Err(Error::Shortage(shortage)) = outcome {
+                // Only a table with no rows is ever short, so this call has taken none.
+                self.stage = Some(Stage { table: None, ..stage });
+                self.tenancy.ask(shortage);
+                return Err(self.tenancy.report(shortage));
+            }
+            outcome?;
+            if self.tenancy.flag.is_requested() {
                 break;
             }
         }
+        self.tenancy.end_wait_for_rows();
         if stage.passing > 0 {
             stage.make_ready();
         }
@@ -144,15 +156,15 @@ impl PartialAggregator {
     pub fn next_batch(&mut self, most: usize) -> Result<Option<Batch>, Error> {
         assert!(most > 0, "a batch needs room for a group");
         let mut stage = self.stage.take().ok_or(Error::Failed)?;
-        let asked = self.flag.is_requested();
+        let asked = self.tenancy.flag.is_requested();
         if asked {
             stage.make_ready();
         }
-        let limit = self.account.limit().hard_bytes().unwrap_or(usize::MAX);
+        let limit = self.tenancy.account.limit().hard_bytes().unwrap_or(usize::MAX);
         let batch = stage.output(&self.plan, most, policy::output_bytes(limit))?;
         if asked && stage.ready.is_empty() {
             stage.table = None;
-            self.flag.clear();
+            self.tenancy.flag.clear();
         }
         self.stats.groups += batch.as_ref().map_or(0, Batch::len) as u64;
         self.stage = Some(stage);
@@ -162,26 +174,41 @@ impl PartialAggregator {
     /// Whether an account above has asked for memory, which pulling the batches will release.
     #[must_use]
     pub fn is_spill_requested(&self) -> bool {
-        self.flag.is_requested()
+        self.tenancy.flag.is_requested()
+    }
+
+    /// Waits until an account above asks for memory. A task that is idle awaits this beside its other
+    /// work, and then pulls the batches.
+    pub fn spill_requested(&self) -> impl Future<Output = ()> + Send + Unpin + '_ {
+        self.tenancy.flag.requested()
+    }
+
+    /// As [`Aggregator::wait_for_memory`](super::Aggregator::wait_for_memory).
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Shortage`] if a host's [`Budget`](crate::Budget) refuses, which cannot be waited for.
+    pub async fn wait_for_memory(&mut self) -> Result<(), Error> {
+        self.tenancy.wait().await
     }
 
     /// What the operator has done so far. Its groups are the rows that it has given out.
     #[must_use]
     pub fn stats(&self) -> Stats {
-        Stats { peak: self.account.peak(), ..self.stats }
+        Stats { peak: self.tenancy.account.peak(), ..self.stats }
     }
 
     /// The account to which all the operator's memory is charged.
     #[must_use]
     pub fn account(&self) -> &Account {
-        &self.account
+        &self.tenancy.account
     }
 }
 
 impl fmt::Debug for PartialAggregator {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("PartialAggregator")
-            .field("account", &self.account.name())
+            .field("account", &self.tenancy.account.name())
             .field("stats", &self.stats())
             .field("failed", &self.stage.is_none())
             .finish_non_exhaustive()
@@ -190,7 +217,7 @@ impl fmt::Debug for PartialAggregator {
 
 struct Stage {
     table: Option<ColumnTable>,
-    /// The table's account refuses first, so that the ancestors ask nobody to spill for it.
+    /// The table's account refuses first, so that only the operator decides when to ask its neighbours.
     memory: Memory,
     hasher: KeyHasher,
     growth: Growth,
@@ -203,10 +230,13 @@ struct Stage {
 }
 
 impl Stage {
+    fn operator(&self) -> &Account {
+        self.memory.account.parent().expect("the table's account has a parent")
+    }
+
     /// All that the table could hold now.
     fn total(&self) -> usize {
-        let operator = self.memory.account.parent().expect("the table's account has a parent");
-        self.memory.account.used().saturating_add(operator.available())
+        self.memory.account.used().saturating_add(self.operator().available())
     }
 
     fn first_allowance(&self) -> usize {
@@ -233,7 +263,12 @@ impl Stage {
             let Some(table) = &mut self.table else {
                 let allowance = if stuck { self.total() } else { self.first_allowance() };
                 self.allow(Growth { allowance, expected: 0 });
-                self.table = Some(ColumnTable::new(plan, &self.memory, self.hasher.clone())?);
+                let table = ColumnTable::new(plan, &self.memory, self.hasher.clone());
+                match table {
+                    Ok(table) => self.table = Some(table),
+                    Err(refusal) if !stuck && refusal.reason() == Reason::Limit => stuck = true,
+                    Err(refusal) => return Err(self.row_too_large(Some(refusal))),
+                }
                 continue;
             };
             let (refusal, state_grew) = match input.add_some(plan, table, BATCH, self.passing > 0) {
@@ -262,6 +297,11 @@ impl Stage {
     }
 
     fn row_too_large(&self, refusal: Option<OutOfMemory>) -> Error {
+        let was_cramped = self.growth.allowance < neighbours::lowest_limit(self.operator());
+        let shortage = |refusal| neighbours::shortage(self.operator(), refusal, was_cramped);
+        if let Some(shortage) = refusal.as_ref().and_then(shortage) {
+            return Error::Shortage(shortage);
+        }
         match refusal {
             Some(refusal) if !matches!(refusal.reason(), Reason::Limit) => refusal.into(),
             _ => {
@@ -286,7 +326,10 @@ impl Stage {
         };
         match policy::grow(full, total).filter(|_| self.passing == 0) {
             Some(growth) => self.allow(growth),
-            None => self.make_ready(),
+            None => {
+                neighbours::ask_the_larger(self.operator(), allowance);
+                self.make_ready();
+            }
         }
         self.was_full = !self.ready.is_empty();
     }

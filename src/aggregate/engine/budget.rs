@@ -2,21 +2,28 @@
 //!
 //! Each has an account with a guaranteed floor, so a full table can always be written out and
 //! pages can always be read back, whatever the other or a sibling holds. The limits add up to no
-//! more than the engine can have, so it is these accounts that refuse, and the ancestors ask nobody
-//! to spill on our behalf.
+//! more than the engine can have, so it is these accounts that refuse. Only the engine decides when
+//! its neighbours are asked to spill for it.
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use crate::{
     Account, Limit, OutOfMemory, Reason,
-    aggregate::{Error, MIN_LIMIT, table::Memory},
+    aggregate::{Error, MIN_LIMIT, neighbours, table::Memory},
 };
 
 /// The floors of the two accounts. Those of two engines must fit the smallest limit.
 const TABLE_FLOOR: usize = MIN_LIMIT / 4;
 const PAGES_FLOOR: usize = MIN_LIMIT / 8;
+/// Their floors in an operator that has none, until it needs more. These hold an empty table for rows,
+/// and a small page for each of the fewest partitions.
+const LEAST_TABLE_FLOOR: usize = 1 << 10;
+const LEAST_PAGES_FLOOR: usize = 7 << 10;
 
 /// What one engine may have of its operator's memory.
 #[derive(Clone, Copy)]
 pub struct Share {
+    /// With 0, the engine starts with the least floors.
     pub floor: usize,
     pub limit: usize,
     /// How many engines draw on what is free at the same time.
@@ -34,10 +41,16 @@ pub struct Budget {
     /// Halved at each request to spill, and raised slowly in between. Without it, the engine would
     /// take back at once what it had released, and be asked again.
     ceiling: usize,
+    /// What [`limit`](Self::limit) was when the memory was last divided.
+    divided: AtomicUsize,
 }
 
 fn hard_limit(account: &Account) -> usize {
     account.limit().hard_bytes().unwrap_or(usize::MAX)
+}
+
+fn charge_for(memory: &Memory) -> usize {
+    memory.account.used().max(memory.account.floor())
 }
 
 impl Budget {
@@ -46,22 +59,43 @@ impl Budget {
             let account = operator.account.guaranteed_child(name, Limit::NONE, floor)?;
             Ok::<_, OutOfMemory>(operator.with_account(account))
         };
+        let (table, pages) = match share.floor {
+            0 => (LEAST_TABLE_FLOOR, LEAST_PAGES_FLOOR),
+            _ => (TABLE_FLOOR, PAGES_FLOOR),
+        };
         Ok(Self {
             operator: operator.clone(),
-            table: child("table", TABLE_FLOOR)?,
-            pages: child("partitions", PAGES_FLOOR)?,
+            table: child("table", table)?,
+            pages: child("partitions", pages)?,
             merging: operator.with_account(operator.account.child("merging", Limit::hard(0))),
             share,
             ceiling: usize::MAX,
+            divided: AtomicUsize::new(usize::MAX),
         })
     }
 
+    /// Gives the pages their full floor, which any number of partitions can do with.
+    pub fn secure_pages(&self) -> Result<(), OutOfMemory> {
+        self.pages.account.set_floor(PAGES_FLOOR)
+    }
+
+    /// Gives both accounts their full floors, which is enough to read records back and merge them.
+    pub fn secure(&self) -> Result<(), OutOfMemory> {
+        self.secure_pages()?;
+        self.table.account.set_floor(TABLE_FLOOR)
+    }
+
     pub fn charged(&self) -> usize {
-        self.table.account.used().max(TABLE_FLOOR) + self.beside_table()
+        charge_for(&self.table) + self.beside_table()
+    }
+
+    /// What stays charged when all but the table's account has been spilled.
+    pub fn charged_without_pages(&self) -> usize {
+        charge_for(&self.table) + self.pages.account.floor()
     }
 
     fn beside_table(&self) -> usize {
-        self.pages.account.used().max(PAGES_FLOOR) + self.merging.account.used()
+        charge_for(&self.pages) + self.merging.account.used()
     }
 
     /// The operator's own hard limit.
@@ -71,7 +105,12 @@ impl Budget {
 
     /// What the engine could hold now, were it not for the ceiling.
     pub fn limit(&self) -> usize {
-        let free = self.operator.account.available() / self.share.threads;
+        self.limit_with(self.operator.account.available())
+    }
+
+    /// What the engine could hold if its operator had `room` for more.
+    fn limit_with(&self, room: usize) -> usize {
+        let free = room / self.share.threads;
         self.charged().saturating_add(free).min(self.share.limit).max(TABLE_FLOOR + PAGES_FLOOR)
     }
 
@@ -84,8 +123,10 @@ impl Budget {
     ///
     /// The table does not get what the pages still hold, until this is called again.
     pub fn divide(&self, table: usize, merging: usize) {
-        let table = table.clamp(TABLE_FLOOR, self.limit() - PAGES_FLOOR);
-        let total = self.total().max(table + PAGES_FLOOR);
+        let limit = self.limit();
+        self.divided.store(limit, Relaxed);
+        let table = table.clamp(TABLE_FLOOR, limit - PAGES_FLOOR);
+        let total = limit.min(self.ceiling).max(table + PAGES_FLOOR);
         let merging = merging.min(total - table - PAGES_FLOOR);
         let free = total.saturating_sub(self.beside_table()).max(TABLE_FLOOR);
         self.table.account.set_limit(Limit::hard(table.min(free)));
@@ -109,19 +150,44 @@ impl Budget {
             || refusal.account().is_some_and(|account| account == self.table.account)
     }
 
-    /// The error for a refusal that no spilling can answer.
+    /// The error for a refusal that no spilling of the engine's own can answer.
     pub fn too_large(&self, refusal: OutOfMemory, error: fn(usize, usize) -> Error) -> Error {
-        if !matches!(refusal.reason(), Reason::Limit) {
-            return refusal.into();
+        let size = self.charged().saturating_add(refusal.requested());
+        match self.shortage(&refusal).filter(|_| size <= self.share.limit) {
+            Some(shortage) => shortage,
+            None if refusal.reason() == Reason::Limit => error(size, self.limit()),
+            None => refusal.into(),
         }
-        error(self.charged().saturating_add(refusal.requested()), self.limit())
+    }
+
+    /// The error for such a refusal, if the operator's neighbours could cure it.
+    pub fn shortage(&self, refusal: &OutOfMemory) -> Option<Error> {
+        let operator = &self.operator.account;
+        let alone = self.limit_with(neighbours::room_if_alone(operator));
+        let was_cramped = self.divided.load(Relaxed) < alone;
+        neighbours::shortage(operator, refusal, was_cramped).map(Error::Shortage)
+    }
+
+    /// The longest record that the engine is sure to be able to read back and merge, once it is alone.
+    pub fn longest_record(&self) -> usize {
+        neighbours::lowest_limit(&self.operator.account).min(self.share.limit) / 4
+    }
+
+    /// Asks larger neighbours to make room, when the engine is about to write to disk for lack of it.
+    pub fn ask_neighbours(&self) {
+        // An engine that is backing off has been asked itself, and would not use the room.
+        if self.limit() <= self.ceiling {
+            let most = self.share.limit.saturating_sub(self.charged());
+            neighbours::ask_the_larger(&self.operator.account, most);
+        }
     }
 
     /// Lowers the ceiling, unless the engine holds only its floor, which spilling would not release.
     pub fn back_off(&mut self) -> bool {
-        let above_floor = self.charged() > self.share.floor;
+        let floor = self.share.floor.max(TABLE_FLOOR + PAGES_FLOOR);
+        let above_floor = self.charged() > floor;
         if above_floor {
-            self.ceiling = self.share.floor.max(self.charged() / 2);
+            self.ceiling = floor.max(self.charged() / 2);
         }
         above_floor
     }

@@ -28,13 +28,19 @@ impl Engine<dyn AnyTables + '_> {
             other.ingest.start_partitions(&mut other.store, 1)?;
         }
         other.seal()?;
-        let (mut bytes, mut on_disk) = (0, 0);
+        let (mut bytes, mut on_disk, mut longest) = (0, 0, 0);
         for set in &other.store.sealed {
             let partitions = set.lock()?;
             (bytes, on_disk) = (bytes + partitions.bytes, on_disk + partitions.runs.bytes);
+            longest = partitions.longest_record.max(longest);
         }
         if is_small || policy::pours(bytes, on_disk, self.store.sealed.len()) {
-            return self.pour(other);
+            // Keeping the partitions takes no memory, so that is the way when memory is short.
+            match other.prepare_buffer(longest + READ_SIZE) {
+                Ok(()) if self.store.budget.secure().is_ok() => return self.pour(other),
+                Ok(()) | Err(Error::Shortage(_)) => {}
+                Err(error) => return Err(error),
+            }
         }
 
         self.seal()?;
@@ -47,12 +53,11 @@ impl Engine<dyn AnyTables + '_> {
         self.store.settle(false)
     }
 
-    /// Feeds all the records of `other` to this engine.
+    /// Feeds all the records of `other`, which has a buffer for them, to this engine.
     fn pour(&mut self, other: &mut Engine<dyn AnyTables + '_>) -> Result<(), Error> {
         let level = Level::new(std::mem::take(&mut other.store.sealed))?;
         other.store.levels.push(level.clone());
-        other.prepare_buffer(level.longest_record + READ_SIZE)?;
-        let buffer = other.buffer.as_mut().expect("it was just prepared");
+        let buffer = other.buffer.as_mut().expect("it was prepared");
         while let Some(mut partition) = level.take(false) {
             while partition.read(buffer)? {
                 if buffer.has_records() {

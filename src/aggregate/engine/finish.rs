@@ -119,8 +119,9 @@ impl Engine<dyn AnyTables + '_> {
 
     /// Starts on the next partition of the innermost level, or drops that level.
     fn next_partition(&mut self) -> Result<(), Error> {
-        let level = self.store.levels.last().expect("there is a level");
-        let size = level.longest_record + READ_SIZE;
+        // The memory comes first, so that a shortage loses no partition.
+        let level = self.store.levels.last().expect("there is a level").clone();
+        self.prepare_buffer(level.longest_record + READ_SIZE)?;
         let Some(partition) = level.take(self.store.levels.len() == 1) else {
             self.store.levels.pop();
             self.overflows.pop();
@@ -128,7 +129,6 @@ impl Engine<dyn AnyTables + '_> {
             return Ok(());
         };
         self.phase = Phase::Read(partition, 0);
-        self.prepare_buffer(size)?;
         match self.overflows.last() {
             Some(&(OVERFLOWS_TO_GIVE_UP.., fanout)) if !self.has_few_groups() => {
                 self.ingest.partition_all(&mut self.store, fanout)
@@ -151,6 +151,11 @@ impl Engine<dyn AnyTables + '_> {
     pub(super) fn prepare_buffer(&mut self, size: usize) -> Result<(), Error> {
         if self.buffer.as_ref().is_none_or(|buffer| buffer.size() < size) {
             self.buffer = None;
+            while let Err(refusal) = self.store.budget.secure() {
+                if !self.store.evict()? {
+                    return Err(self.store.budget.shortage(&refusal).unwrap_or(refusal.into()));
+                }
+            }
             self.ingest.tables.discard(Main);
             self.buffer = Some(self.allocate(|memory| RecordBuffer::new(memory, size))?);
         }
@@ -180,15 +185,32 @@ impl Engine<dyn AnyTables + '_> {
         buffer.consume(|records| self.ingest.feed_records(&mut self.store, records))
     }
 
-    /// Turns a large result that never left its table into partitions, so that it can be spilled.
-    pub(super) fn give_up_output(&mut self) -> Result<(), Error> {
-        if let Phase::Output(left) = &self.phase
+    /// What stays charged if the engine spills now, or 0 if that is only its floors.
+    pub(in crate::aggregate) fn unspillable(&self) -> usize {
+        if !self.flushes_on_request() && !self.can_give_up_output() {
+            self.store.budget.charged_without_pages()
+        } else {
+            0
+        }
+    }
+
+    /// A table that holds a whole partition is about to be output and emptied anyway.
+    pub(super) fn flushes_on_request(&self) -> bool {
+        matches!(self.phase, Phase::Input) || self.ingest.has_partitions()
+    }
+
+    fn can_give_up_output(&self) -> bool {
+        matches!(self.phase, Phase::Output(_))
             && self.store.levels.is_empty()
             && self.ingest.groups() > policy::SMALL_RESULT
             && self.ingest.tables.traits().can_pass
+    }
+
+    /// Turns a large result that never left its table into partitions, so that it can be spilled.
+    pub(super) fn give_up_output(&mut self) -> Result<(), Error> {
+        if self.can_give_up_output()
+            && let Phase::Output(left) = std::mem::replace(&mut self.phase, Phase::Ended)
         {
-            let left = left.clone();
-            self.phase = Phase::Ended;
             self.ingest.start_last_flush(&mut self.store, left)?;
         }
         Ok(())

@@ -145,8 +145,7 @@ impl Engine<dyn AnyTables + '_> {
             self.ingest.flush_step(&mut self.store)?;
             return Ok(true);
         }
-        // A table that holds a whole partition is about to be output and emptied anyway.
-        let flushes = matches!(self.phase, Phase::Input) || self.ingest.has_partitions();
+        let flushes = self.flushes_on_request();
         if flushes {
             self.ingest.flush(&mut self.store)?;
         }

@@ -195,6 +195,7 @@ impl<'a> Writer<'a> {
             let Err(refusal) = added else { return Ok(()) };
             // What is held at a refusal is what can be had, whoever refused.
             let held = memory.account.used();
+            store.budget.ask_neighbours();
             if partitions.resident() < policy::STEP_BYTES && store.evict()? {
                 continue;
             }

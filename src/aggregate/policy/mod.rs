@@ -351,6 +351,23 @@ pub fn direct_range(groups: usize) -> usize {
     groups.saturating_mul(8).max(2048)
 }
 
+/// For an operator that holds `used` bytes and must write to disk: how many more to ask its neighbours
+/// for, and the size up to which they are left alone.
+///
+/// It asks to double, or for a step's worth. Only a neighbour twice its size is asked, which then backs
+/// off to half. So two busy operators do not take memory from each other in turn.
+pub fn plea(used: usize) -> (usize, usize) {
+    (used.max(STEP_BYTES), used.saturating_mul(2))
+}
+
+/// How many bytes to wait for, if `requested` were refused while so many were `available`.
+///
+/// A block is up to a quarter and a page larger than the chunk that needs it.
+pub fn shortage(requested: usize, available: usize) -> usize {
+    let bytes = requested.max(available);
+    bytes.saturating_add(bytes / 4 + 4 * KIB)
+}
+
 /// The bytes of text and lists after which a batch of output is ended.
 pub fn output_bytes(limit: usize) -> usize {
     (limit / 8).min(MIB)

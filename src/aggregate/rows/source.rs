@@ -51,6 +51,11 @@ impl<I: Iterator> Rows<I> {
         Self { held: SmallVec::new(), next: 0, rest: Batch { items, left: BATCH, missing: 0 } }
     }
 
+    /// How many rows of the present batch have been added.
+    pub fn taken(&self) -> usize {
+        BATCH - self.rest.left - self.rest.missing - (self.held.len() - self.next)
+    }
+
     /// Goes on from a batch that has been fed, and returns how many rows it had. If that is less than
     /// a [`BATCH`], there are no more.
     #[inline]

@@ -3,7 +3,7 @@
 //! Only the calls that touch the rows are compiled for their type. What comes before and after them
 //! is the same for all.
 
-use super::{Bypass, Ingest};
+use super::{Attempt, Bypass, Ingest};
 use crate::aggregate::{
     Error,
     engine::Store,
@@ -97,7 +97,8 @@ impl Ingest<dyn AnyTables + '_> {
         if self.tables.get(Main).is_none() {
             self.open_table(store)?;
         }
-        if self.bypass.left == 0 || !(for_records || self.tables.traits().can_pass) {
+        let rows_pass = self.tables.traits().can_pass && !self.bypass.only_records;
+        if self.bypass.left == 0 || !(for_records || rows_pass) {
             self.bypass = Bypass::default();
             return Ok(Way::Table(self.tables.rows(Main)));
         }
@@ -144,6 +145,7 @@ impl Ingest<dyn AnyTables + '_> {
                 return Ok(());
             }
         };
+        self.attempt = Attempt::Nothing;
         self.bypass.passed.rows += rows as u64;
         self.bypass.passed.bytes += bytes;
         self.bypass.left -= rows;

@@ -26,8 +26,7 @@ pub struct Ingest<T: ?Sized> {
     overflowed: bool,
     /// How often the largest table was tried with no sign that the keys would fit.
     tries: u32,
-    /// Set while a new table has all the memory there is, for one row that no table has taken.
-    stuck: bool,
+    attempt: Attempt,
     /// How many tables the input would fill, if that is known.
     pub tables_needed: Option<u64>,
 
@@ -37,6 +36,16 @@ pub struct Ingest<T: ?Sized> {
     bypass: Bypass,
     merger: Merger,
     pub tables: T,
+}
+
+/// What has been tried for a row that an empty table does not take.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Attempt {
+    Nothing,
+    /// A new table, with all the memory that there is.
+    NewTable,
+    /// Sending it straight to the partitions, since neighbours hold the memory that it needs.
+    Bypass,
 }
 
 /// A table on its way to the partitions.
@@ -55,6 +64,8 @@ struct Bypass {
     passed: Yield,
     /// How many rows the table had taken at the start, if it is closed.
     closed_at: Option<u64>,
+    /// Whether the next row seems too large to be read back, so that only a record may skip the table.
+    only_records: bool,
 }
 
 impl<T> Ingest<T> {
@@ -67,7 +78,7 @@ impl<T> Ingest<T> {
             group_size: 0,
             overflowed: false,
             tries: 0,
-            stuck: false,
+            attempt: Attempt::Nothing,
             tables_needed: None,
             out: None,
             flush: None,
@@ -89,7 +100,7 @@ impl Ingest<dyn AnyTables + '_> {
         let allowance = policy::first_allowance(store.budget.total());
         self.growth = Growth { allowance, expected: 0 };
         (self.group_size, self.tries, self.tables_needed) = (0, 0, None);
-        (self.overflowed, self.stuck, self.bypass) = (false, false, Bypass::default());
+        (self.overflowed, self.attempt, self.bypass) = (false, Attempt::Nothing, Bypass::default());
         self.apply(store);
     }
 
@@ -137,7 +148,8 @@ impl Ingest<dyn AnyTables + '_> {
             self.merger.stop(&mut self.tables);
         }
         store.deepest = store.deepest.max(self.depth + 1);
-        self.out = Some(Partitions::new(fanout, store.seed));
+        let most = if store.budget.secure_pages().is_ok() { fanout } else { policy::MIN_FANOUT };
+        self.out = Some(Partitions::new(fanout.min(most), store.seed));
         Ok(())
     }
 
@@ -238,7 +250,7 @@ impl Ingest<dyn AnyTables + '_> {
         self.measure();
         self.growth.expected = self.groups();
         self.tables.clear(Main);
-        self.stuck = false;
+        self.attempt = Attempt::Nothing;
     }
 
     /// Moves a step's worth of pages to disk, the oldest first. False if there are none.

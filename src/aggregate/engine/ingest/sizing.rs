@@ -1,6 +1,6 @@
 //! How much memory the table gets, and what happens when it takes no more.
 
-use super::{Bypass, Ingest};
+use super::{Attempt, Bypass, Ingest};
 use crate::{
     OutOfMemory,
     aggregate::{
@@ -188,10 +188,11 @@ impl Ingest<dyn AnyTables + '_> {
             Some(refusal) if last_group && minimal => {
                 return Err(store.budget.too_large(refusal, group_too_large));
             }
-            Some(refusal) if tally.rows == 0 && self.stuck => {
-                return Err(store.budget.too_large(refusal, row_too_large));
+            Some(refusal) if tally.rows == 0 && self.attempt != Attempt::Nothing => {
+                return self.bypass_or_refuse(store, refusal);
             }
-            _ => self.stuck = tally.rows == 0,
+            _ if tally.rows == 0 => self.attempt = Attempt::NewTable,
+            _ => self.attempt = Attempt::Nothing,
         }
         let has_many = keys.is_some_and(|keys| policy::closes(self.groups() as u64, keys as u64));
         if self.may_close() && finds_keys && has_many {
@@ -199,6 +200,28 @@ impl Ingest<dyn AnyTables + '_> {
             return Ok(());
         }
         self.start_whole_flush(store)
+    }
+
+    /// Deals with a row that a new table has refused. If neighbours hold the memory that it needs, they
+    /// are asked for it, and meanwhile the row goes to disk, which takes none.
+    fn bypass_or_refuse(&mut self, store: &mut Store, refusal: OutOfMemory) -> Result<(), Error> {
+        let only_records = refusal.requested() > store.budget.longest_record();
+        let error = store.budget.too_large(refusal, row_too_large);
+        let is_curable = matches!(error, Error::Shortage(_));
+        if !is_curable || self.depth > 0 || self.attempt == Attempt::Bypass {
+            self.attempt = Attempt::NewTable;
+            return Err(error);
+        }
+        // The table may have the row's key, or the first pieces of a record.
+        self.flush(store)?;
+        store.budget.ask_neighbours();
+        if self.out.is_none() {
+            self.start_partitions(store, policy::fanout(store.budget.total(), None))?;
+        }
+        self.plan_front(store);
+        self.attempt = Attempt::Bypass;
+        self.bypass = Bypass { left: 1, only_records, ..Bypass::default() };
+        Ok(())
     }
 
     /// Until the first spill, a table must leave room for its own flush and is not worth keeping.
@@ -253,6 +276,9 @@ impl Ingest<dyn AnyTables + '_> {
             return Ok(true);
         }
         let evicted = (urgent || limit < self.growth.allowance) && self.evict(store)?;
+        if evicted {
+            store.budget.ask_neighbours();
+        }
         self.apply(store);
         Ok(evicted)
     }

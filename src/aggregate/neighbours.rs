@@ -1,0 +1,186 @@
+//! An operator's dealings with the others under its parent: asking them to spill, and waiting for them.
+//!
+//! An operator keeps within what is available, so it is its own accounts that refuse. The ancestors
+//! learn that it is short only from here.
+
+use std::{
+    iter,
+    time::{Duration, Instant},
+};
+
+use super::{Error, Shortage, policy};
+use crate::{Account, OutOfMemory, Reason, Reservation, SpillFlag};
+
+/// How long a result waits for its neighbours to free anything, before it tells its caller. They may
+/// be waiting for that very thread to call them.
+const LONGEST_WAIT: Duration = Duration::from_secs(5);
+
+/// The lowest hard limit of `account` and its ancestors: what it could hold if it were alone.
+pub(super) fn lowest_limit(account: &Account) -> usize {
+    let chain = iter::successors(Some(account), |account| account.parent());
+    chain.filter_map(|account| account.limit().hard_bytes()).min().unwrap_or(usize::MAX)
+}
+
+/// How much more `account` could take if it were alone.
+pub(super) fn room_if_alone(account: &Account) -> usize {
+    lowest_limit(account).saturating_sub(account.used())
+}
+
+/// Asks the neighbours that hold far more than `operator` to make room, if it lacks any of `most`.
+pub(super) fn ask_the_larger(operator: &Account, most: usize) {
+    let (bytes, spared_up_to) = policy::plea(operator.used());
+    operator.ask_for_room(bytes.min(most), spared_up_to, true);
+}
+
+/// The shortage behind a `refusal` that no spilling of the operator's own can answer, if its
+/// neighbours could. It `was_cramped` if it had planned for less than it could have alone.
+pub(super) fn shortage(
+    operator: &Account,
+    refusal: &OutOfMemory,
+    was_cramped: bool,
+) -> Option<Shortage> {
+    let mut ancestors = iter::successors(operator.parent(), |account| account.parent());
+    let by_ancestor = refusal.account().is_some_and(|by| ancestors.any(|account| *account == by));
+    let others_held = by_ancestor && refusal.used() > Some(operator.used().max(operator.floor()));
+    let is_hosts = match refusal.reason() {
+        Reason::Limit if was_cramped || others_held => false,
+        Reason::Budget if others_held => true,
+        _ => return None,
+    };
+    let (used, room) = (operator.used(), room_if_alone(operator));
+    let available = if is_hosts { 0 } else { operator.available() };
+    let bytes = policy::shortage(refusal.requested(), available).min(room);
+    let shortage = Shortage { bytes, rows_taken: 0, used, available, is_hosts };
+    (refusal.requested() <= room).then_some(shortage)
+}
+
+/// An operator's account and spill flag, and the memory that it waits for.
+pub(super) struct Tenancy {
+    pub(super) account: Account,
+    pub(super) flag: SpillFlag,
+    /// The account's floor, but for the time after a wait.
+    floor: usize,
+    /// Set from a shortage until the work that it stopped is done.
+    wait: Option<Box<Wait>>,
+}
+
+struct Wait {
+    /// `None` once the work has gone on.
+    shortage: Option<Shortage>,
+    /// Whether the work has been tried again. The operator's own spilling may have made the room.
+    has_retried: bool,
+    /// When the neighbours were asked, or the caller was last told.
+    since: Instant,
+}
+
+impl Tenancy {
+    pub(super) fn new(account: Account) -> Self {
+        Self { flag: account.spill_flag(), floor: account.floor(), account, wait: None }
+    }
+
+    /// Whether a shortage has stopped work that is not yet done.
+    #[inline]
+    pub(super) fn is_waiting(&self) -> bool {
+        self.wait.is_some()
+    }
+
+    /// Asks the neighbours for what is lacking.
+    #[cold]
+    pub(super) fn ask(&mut self, shortage: Shortage) {
+        let (has_retried, since) = (self.is_waiting(), Instant::now());
+        self.wait = Some(Box::new(Wait { shortage: Some(shortage), has_retried, since }));
+        // It has spilled what it can, and must not be taken for a neighbour that will answer.
+        self.flag.set_unspillable(self.account.used());
+        self.flag.clear();
+        self.account.ask_for_room(self.lacking(shortage), 0, true);
+    }
+
+    /// Asks again for a [standing shortage](Self::standing_shortage).
+    pub(super) fn remind(&self, shortage: Shortage) {
+        self.account.ask_for_room(self.lacking(shortage), 0, false);
+    }
+
+    /// Whether a result should go on waiting. Nothing shows when a host has room again.
+    pub(super) fn is_patient(&self, shortage: Shortage) -> bool {
+        !shortage.is_hosts
+            && self.wait.as_ref().is_some_and(|wait| wait.since.elapsed() < LONGEST_WAIT)
+    }
+
+    /// The last shortage, if nothing has changed that would let the work get further.
+    pub(super) fn standing_shortage(&self) -> Option<Shortage> {
+        let shortage = self.wait.as_ref().filter(|wait| wait.has_retried)?.shortage?;
+        let within_reach = self.account.used().saturating_add(self.account.available());
+        let was_within_reach = shortage.used.saturating_add(shortage.available);
+        (!shortage.is_hosts && within_reach <= was_within_reach).then_some(shortage)
+    }
+
+    /// The error for the caller, whose next try may then wait as long again.
+    pub(super) fn report(&mut self, shortage: Shortage) -> Error {
+        if let Some(wait) = &mut self.wait {
+            wait.since = Instant::now();
+        }
+        Error::Shortage(shortage)
+    }
+
+    /// Waits until the account has what was lacking.
+    pub(super) async fn wait(&mut self) -> Result<(), Error> {
+        let Some(shortage) = self.wait.as_ref().and_then(|wait| wait.shortage) else {
+            return Ok(());
+        };
+        let room = self.account.reserve_async(self.lacking(shortage)).await;
+        self.keep(shortage, room)
+    }
+
+    /// Blocks the thread for a limited time, unless the work is worth trying again at once.
+    pub(super) fn block(&mut self) -> Result<(), Error> {
+        let Some(shortage) = self.standing_shortage() else { return Ok(()) };
+        self.keep(shortage, self.account.reserve_timeout(self.lacking(shortage), LONGEST_WAIT))
+    }
+
+    /// What is lacking includes what the operator has released since, and will need again.
+    fn lacking(&self, shortage: Shortage) -> usize {
+        shortage.used.saturating_add(shortage.bytes).saturating_sub(self.account.used())
+    }
+
+    /// Turns the room that a wait has won into floor, where contexts can use it and nobody else can.
+    fn keep(
+        &mut self,
+        shortage: Shortage,
+        room: Result<Reservation, OutOfMemory>,
+    ) -> Result<(), Error> {
+        match room {
+            // The bytes are charged already, so this can fail only for a racing part of a split result.
+            Ok(_room) => drop(self.account.set_floor(self.account.used().max(self.floor))),
+            // A limit has been lowered. The next try finds out whether the work still fits.
+            Err(refusal) if refusal.reason() == Reason::Limit => {}
+            Err(_) => return Err(self.report(shortage)),
+        }
+        self.note_progress();
+        Ok(())
+    }
+
+    /// Notes that the work has gone on.
+    pub(super) fn note_progress(&mut self) {
+        if let Some(wait) = &mut self.wait {
+            wait.shortage = None;
+        }
+    }
+
+    /// Notes that the work which a shortage stopped, if any, is done, and gives up the floor for it.
+    #[inline]
+    pub(super) fn end_wait(&mut self) {
+        if self.wait.take().is_some() {
+            // Lowering a floor cannot fail.
+            let _ = self.account.set_floor(self.floor);
+        }
+    }
+
+    /// The same when rows have been taken, after which the operator can spill all that it holds.
+    #[inline]
+    pub(super) fn end_wait_for_rows(&mut self) {
+        if self.is_waiting() {
+            self.flag.set_unspillable(0);
+            self.end_wait();
+        }
+    }
+}
