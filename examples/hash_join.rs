@@ -1,8 +1,11 @@
-//! The build side of a hash join with string keys, as an operator in an async engine.
+//! Two operators of an async engine that share one budget: a hash join, and an aggregation.
 //!
-//! It joins orders to customers by e-mail address, ignoring case. Orders are hashed into partitions,
-//! each a table in a context of its own. When the account refuses, or asks the operator to spill,
-//! the largest partition moves to a file. The probe then takes one partition at a time.
+//! The aggregation runs first, takes most of the budget, and then idles until its result is wanted. The
+//! join waits to be admitted, which wakes the aggregation to spill.
+//!
+//! The join matches orders to customers by e-mail address, ignoring case. Orders are hashed into
+//! partitions, each a table in a context of its own. When the account refuses, or asks the operator to
+//! spill, the largest partition moves to a file. The probe then takes one partition at a time.
 //!
 //! Run it with `cargo run --release --example hash_join`.
 
@@ -13,12 +16,13 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io::{BufRead, BufReader, BufWriter, Seek, Write};
 
 use hashbrown::{DefaultHashBuilder, HashMap};
+use memctx::aggregate::{Aggregator, Count};
 use memctx::allocator_api2::{alloc::Allocator, vec::Vec as VecIn};
 use memctx::{
     Account, AllocSet, Bump, Context, Family, Kind, Limit, OutOfMemory, Owned, Root, SpillFlag,
     VecExt,
 };
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, oneshot};
 
 type Error = Box<dyn std::error::Error + Send + Sync>;
 
@@ -29,6 +33,8 @@ const PARTITIONS: usize = 16;
 const CUSTOMERS: u64 = 50_000;
 const ORDERS: u64 = 200_000;
 const BATCH_ROWS: u64 = 1000;
+/// Enough for the keys of one batch and the table of one partition, so the join can always finish.
+const JOIN_FLOOR: usize = 1 << 20;
 
 /// Names the type of a table for any lifetime and allocator, so that an `Owned` can hold one beside
 /// the context that its keys borrow from and still be `Send + 'static`.
@@ -156,25 +162,36 @@ struct Outcome {
 }
 
 async fn join(query: Account, mut orders: mpsc::Receiver<Batch>) -> Result<Outcome, Error> {
-    // The floor keeps the tables from taking the room that the next batch's keys need.
-    let floor = query.guaranteed_child("scratch", Limit::NONE, 128 << 10)?;
+    // The join waits here, while it holds nothing, and never again. So it cannot deadlock.
+    let join = query.admit("join", Limit::NONE, JOIN_FLOOR).await?;
+    // This floor keeps the tables from taking the room that the next batch's keys need.
+    let floor = join.guaranteed_child("scratch", Limit::NONE, 128 << 10)?;
     let mut scratch = Root::builder("keys", Bump::new()).account(&floor).build()?;
-    let mut build = Build::new(&query.child("build", Limit::NONE))?;
+    let mut build = Build::new(&join.child("build", Limit::NONE))?;
 
-    while let Some(batch) = orders.recv().await {
+    loop {
+        // The join hears a request to spill even while its input is slow to come.
+        let batch = tokio::select! {
+            biased;
+            () = build.flag.requested() => {
+                build.spill_largest()?;
+                continue;
+            }
+            batch = orders.recv() => batch,
+        };
+        let Some(batch) = batch else { break };
         // A scope is reset when it ends, and leaves nothing behind to make this future `!Send`.
         scratch.scope(|cx| {
             batch
                 .iter()
                 .try_for_each(|(address, amount)| build.insert(key_in(cx, address)?, *amount))
         })?;
-        if build.flag.is_requested() {
-            build.spill_largest()?;
-        }
     }
 
-    // The tables in memory go first, which frees the room to load the others.
-    let Build { origin, tables, files, .. } = build;
+    // The probe cannot spill, so the flag is dropped and others are asked instead. The tables in memory
+    // go first, which frees the room to load the rest.
+    let Build { origin, tables, files, flag } = build;
+    drop(flag);
     let mut outcome = Outcome { totals: vec![0; CUSTOMERS as usize], spilled: files.len() };
     for (partition, table) in tables {
         probe(partition, &table, &mut outcome.totals);
@@ -183,6 +200,29 @@ async fn join(query: Account, mut orders: mpsc::Receiver<Batch>) -> Result<Outco
         probe(partition, &file.load(&origin)?, &mut outcome.totals);
     }
     Ok(outcome)
+}
+
+/// Idles until the number of groups is `wanted`, and spills whenever it is asked to. Returns that
+/// number, and how often it was asked.
+async fn idle(
+    mut counts: Aggregator<u64, Count>,
+    mut wanted: oneshot::Receiver<()>,
+) -> Result<(u64, usize), Error> {
+    let mut requests = 0;
+    loop {
+        tokio::select! {
+            () = counts.spill_requested() => {
+                counts.spill()?;
+                requests += 1;
+            }
+            _ = &mut wanted => break,
+        }
+    }
+    let mut groups = counts.finish();
+    while groups.next_batch(8192, |_order, _count| {})? {
+        groups.wait_for_memory().await?;
+    }
+    Ok((groups.stats().groups(), requests))
 }
 
 /// Scans the customers again for each partition. An engine would partition them once.
@@ -220,19 +260,26 @@ async fn main() -> Result<(), Error> {
 
     for (name, limit) in [
         ("no limit", Limit::NONE),
-        ("hard limit", Limit::hard(2 << 20)),
-        ("soft limit", Limit::soft(2 << 20)),
+        ("hard limit", Limit::hard(3 << 20)),
+        ("soft limit", Limit::soft(3 << 20)),
     ] {
         let query = Account::new(name, limit);
+        let mut counts = Aggregator::builder(Count).parent(&query).build()?;
+        counts.push_batch((0..ORDERS).map(|number| (number, ())))?;
+        let held = counts.account().used() >> 10;
+        let (want, wanted) = oneshot::channel();
+        let aggregation = tokio::spawn(idle(counts, wanted));
+
         let (batches, orders) = mpsc::channel(2);
         tokio::spawn(scan(batches));
         let Outcome { totals, spilled } = tokio::spawn(join(query.clone(), orders)).await??;
+        drop(want);
+        let (groups, requests) = aggregation.await??;
 
-        let (peak, refusals) = (query.peak() >> 10, query.refusals());
-        println!(
-            "{name}: peak {peak} KiB, {refusals} refusals, {spilled} of {PARTITIONS} partitions spilled"
-        );
-        assert!(totals == expected, "wrong answer");
+        println!("{name}: peak {} KiB", query.peak() >> 10);
+        println!("  the aggregation idled with {held} KiB; requests to spill: {requests}");
+        println!("  the join spilled {spilled} of {PARTITIONS} partitions");
+        assert!(totals == expected && groups == ORDERS, "wrong answer");
         assert_eq!(spilled > 0, limit != Limit::NONE);
         assert_eq!(query.used(), 0);
     }

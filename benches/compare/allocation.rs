@@ -115,6 +115,13 @@ pub fn floored(root: &Account) -> Account {
     root.guaranteed_child("query", Limit::hard(1 << 30), 1 << 20).unwrap()
 }
 
+/// An account with a lease, which it has to take before it is of any use.
+pub fn leased(root: &Account) -> Account {
+    let account = root.child("query", Limit::hard(1 << 30));
+    account.set_lease(1 << 20);
+    account
+}
+
 pub fn child(args: &[String]) -> Vec<f64> {
     let workload = &*args[0];
     let timer = match &*args[1] {
@@ -125,6 +132,9 @@ pub fn child(args: &[String]) -> Vec<f64> {
         }
         "AllocSet, within a floor" => {
             run(workload, Ours::under(Some(&floored(&nested_account())), AllocSet::new()))
+        }
+        "AllocSet, leased" => {
+            run(workload, Ours::under(Some(&leased(&nested_account())), AllocSet::new()))
         }
         "AllocSet, no account" => run(workload, Ours::under(None, AllocSet::new())),
         "Bump" => run(workload, Ours::new(Bump::new())),

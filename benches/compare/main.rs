@@ -1,9 +1,11 @@
 //! Measures memctx beside its peers, each in a fresh process, and prints Markdown tables.
 //!
 //! `cargo bench --bench compare [-- SECTION [WORKLOAD...]]`, where a section is `allocation` (which
-//! also draws `docs/allocation.svg`), `threads`, `slab`, `space` or `instructions`. It needs Linux.
+//! also draws `docs/allocation.svg`), `threads`, `budgets`, `slab`, `space` or `instructions`. It needs
+//! Linux.
 
 mod allocation;
+mod budgets;
 mod chart;
 #[path = "../common/mod.rs"]
 mod common;
@@ -16,9 +18,10 @@ mod threads;
 /// A section's name, what prints it, and what its child processes run.
 type Section = (&'static str, fn(&[String]), fn(&[String]) -> Vec<f64>);
 
-const SECTIONS: [Section; 5] = [
+const SECTIONS: [Section; 6] = [
     ("allocation", allocation::report, allocation::child),
     ("threads", threads::report, threads::child),
+    ("budgets", budgets::report, budgets::child),
     ("slab", slab_suite::report, slab_suite::child),
     ("space", space::report, space::child),
     ("instructions", instructions::report, instructions::child),

@@ -81,6 +81,7 @@ pub fn child(args: &[String]) -> Vec<f64> {
         let account = match &*args[1] {
             "separate accounts" => nested_account(),
             "floors under one shared root" => allocation::floored(&root),
+            "leases under one shared root" => allocation::leased(&root),
             _ => root.child("query", Limit::hard(1 << 30)),
         };
         workload

@@ -14,6 +14,8 @@ mod reservation;
 mod slots;
 mod snapshot;
 mod spill;
+#[cfg(feature = "system-memory")]
+mod system;
 mod total;
 mod transfer;
 mod wait;
