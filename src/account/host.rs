@@ -10,7 +10,8 @@ use crate::sync::contain;
 /// Its methods are called inside allocations, once a block or reservation, from any thread that
 /// uses the account. They must not spill, wait for other holders, or use a
 /// [`Shared`](crate::Shared) that is charged to the account, which would deadlock. A panic goes no
-/// further than the call, and in `try_grow` counts as a refusal.
+/// further than the call, and in `try_grow` counts as a refusal. A budget does not say when it has room
+/// again, so its refusal also ends a request that would [wait](crate::Account::reserve_async).
 ///
 /// ```
 /// use std::sync::atomic::{AtomicIsize, Ordering::Relaxed};
