@@ -225,11 +225,7 @@ impl Queue {
         let wish = &self.requests[&ticket].wish;
         let (mut amount, mut class) = (wish.bytes, wish.class());
         for node in account.chain() {
-            let is_ahead = |&other: &Class| {
-                (class, other) != (Class::Running, Class::Admission)
-                    && self.first(node, other).is_some_and(|first| first < ticket)
-            };
-            let (total, is_behind) = (node.total(), CLASSES.iter().any(is_ahead));
+            let (total, is_behind) = (node.total(), self.is_behind(ticket, class, node));
             if is_behind || node.admits(total, amount, Mode::Strict).is_none() {
                 let hard = node.hard.load(SeqCst);
                 let excess = total.used.saturating_add(amount).saturating_sub(hard);
@@ -250,6 +246,17 @@ impl Queue {
             }
         }
         Verdict::Fits
+    }
+
+    /// Whether an earlier request in the line of `account` must be served before this one.
+    fn is_behind(&self, ticket: Ticket, class: Class, account: &Node) -> bool {
+        let [admission, reservation, running] =
+            CLASSES.map(|class| self.first(account, class).unwrap_or(Ticket::MAX));
+        match class {
+            // To wait for a reservation that stands behind an admission is to wait for the admission.
+            Class::Running => running < ticket || reservation < ticket.min(admission),
+            _ => admission.min(reservation).min(running) < ticket,
+        }
     }
 
     /// The requests whose charges would pass through `account`, oldest first.
