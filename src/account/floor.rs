@@ -91,7 +91,9 @@ impl Account {
         let outcome = node.change_floor(bytes);
         node.update_pinned();
         node.pass_on_surplus();
-        node.reconsider_waiters();
+        if node.is_waited_on() {
+            node.reconsider_waiters(0);
+        }
         outcome.map_err(|denial| OutOfMemory::new(node.name.clone(), denial.announce(bytes)))
     }
 }

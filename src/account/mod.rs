@@ -131,11 +131,14 @@ impl Account {
     /// spill. Requests that wait are served if they fit now, and fail if they no longer ever could.
     pub fn set_limit(&self, limit: Limit) {
         let node = self.node();
-        node.hard.store(limit.hard, SeqCst);
+        let old_hard = node.hard.swap(limit.hard, SeqCst);
         node.soft.store(limit.soft, SeqCst);
         node.reset_alarm();
         node.ask_if_past_limit(Occasion::NewLimit);
-        node.reconsider_waiters();
+        if limit.hard < old_hard {
+            node.reconsider_waiters(limit.hard);
+        }
+        node.serve_waiters();
     }
 
     /// Whether it is past its own soft limit.

@@ -98,6 +98,8 @@ pub(in crate::account) struct Queue {
     /// For each account below a request's line, by its address, the request's size. Whoever fits within
     /// a floor does not need the account of the line at all, and is served out of turn.
     passing: BTreeSet<(usize, usize, Ticket)>,
+    /// The same for every account on the chain of a request that is in a line.
+    under: BTreeSet<(usize, usize, Ticket)>,
 }
 
 impl Queue {
@@ -259,11 +261,13 @@ impl Queue {
         }
     }
 
-    /// The requests whose charges would pass through `account`, oldest first.
-    pub(super) fn tickets_under(&self, account: &Node) -> Vec<Ticket> {
-        let is_under =
-            |request: &Request| request.account.chain().any(|n| std::ptr::eq(n, account));
-        self.requests.iter().filter(|(_, request)| is_under(request)).map(|(&t, _)| t).collect()
+    /// The requests for more than `bytes` at or below `account`, oldest first.
+    pub(super) fn tickets_under(&self, account: &Node, bytes: usize) -> Vec<Ticket> {
+        let address = account.address();
+        let larger = (address, bytes, Ticket::MAX)..=(address, usize::MAX, Ticket::MAX);
+        let mut tickets: Vec<_> = self.under.range(larger).map(|&(.., ticket)| ticket).collect();
+        tickets.sort_unstable();
+        tickets
     }
 
     /// Each request that still waits, with the address of its account, oldest first.
@@ -326,6 +330,12 @@ impl Queue {
         if let Some((line, class)) = &request.line {
             self.lines.insert((line.address(), *class, ticket));
             self.passing.extend(path(line).map(|node| (node.address(), bytes, ticket)));
+        }
+        let keys = request.account.chain().map(|node| (node.address(), bytes, ticket));
+        match (&old, &request.line) {
+            (None, Some(_)) => self.under.extend(keys),
+            (Some(_), None) => keys.for_each(|key| _ = self.under.remove(&key)),
+            _ => {}
         }
         store_load_fence();
     }

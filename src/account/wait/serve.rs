@@ -30,13 +30,13 @@ impl Node {
         }
     }
 
-    /// The same after a change of this account's limit or floor, which may matter to any request
-    /// below it, wherever that stands in its line.
-    pub(in crate::account) fn reconsider_waiters(&self) {
-        if self.is_waited_on() {
-            for ticket in self.with_queue(|queue, _| queue.tickets_under(self)) {
-                self.serve(Some(ticket), Occasion::Change);
-            }
+    /// Judges each request for more than `bytes` at or below this account again, wherever it stands
+    /// in whichever line. A change of a limit or a floor can matter to more than the first in a line.
+    pub(in crate::account) fn reconsider_waiters(&self, bytes: usize) {
+        let tickets =
+            lock(&self.top().queue).as_ref().map(|queue| queue.tickets_under(self, bytes));
+        for ticket in tickets.into_iter().flatten() {
+            self.serve(Some(ticket), Occasion::Change);
         }
     }
 
