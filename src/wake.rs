@@ -5,7 +5,7 @@
 
 use std::{
     cell::{Cell, RefCell},
-    mem::{self, ManuallyDrop},
+    mem::ManuallyDrop,
     task::Waker,
 };
 
@@ -33,10 +33,13 @@ thread_local! {
 }
 
 /// Wakes each of `wakers`, now or at the end of the enclosing [`after`].
+///
+/// A waker may release memory, as when it drops its task, and so cause another to be woken. That one
+/// is called after the first has returned, so a long line of them needs no deep stack.
 pub(crate) fn wake(wakers: impl IntoIterator<Item = Waker>) {
     for waker in wakers {
         if TIMING.get() == Timing::Immediate {
-            contain(|| waker.wake());
+            after(|| contain(|| waker.wake()));
         } else {
             TIMING.set(Timing::Pending);
             POSTPONED.with_borrow_mut(|postponed| postponed.get_or_insert_default().push(waker));
@@ -65,5 +68,11 @@ pub(crate) fn after<R>(work: impl FnOnce() -> R) -> R {
 
 #[cold]
 fn wake_postponed() {
-    wake(POSTPONED.with_borrow_mut(|postponed| mem::take(&mut **postponed)).unwrap_or_default());
+    TIMING.set(Timing::Postponed);
+    while let Some(wakers) = POSTPONED.with_borrow_mut(|postponed| postponed.take()) {
+        for waker in wakers {
+            contain(|| waker.wake());
+        }
+    }
+    TIMING.set(Timing::Immediate);
 }

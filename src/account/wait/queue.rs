@@ -175,9 +175,11 @@ impl Queue {
     pub(super) fn next_task(&mut self, account: &Node, wakers: &mut Wakers) -> Option<Task> {
         let address = account.address();
         let unspent = account.cover.load(SeqCst).saturating_sub(account.used());
+        // If the smallest is being charged, the others are left to that thread (invariant 2). A charge
+        // can serve waiters itself, so taking the next one here would nest a call for each.
         let within_cover = (self.passing.range((address, 0, 0)..=(address, unspent, Ticket::MAX)))
             .map(|&(.., ticket)| ticket)
-            .find(|ticket| matches!(self.requests[ticket].state, State::Waiting));
+            .next();
         let mut firsts = CLASSES.map(|class| self.first(account, class));
         firsts.sort_unstable();
 
