@@ -227,7 +227,10 @@ impl Node {
         for account in self.chain().take_while(|&account| !is(account, stop)) {
             let total = account.total();
             if account.admits(total, amount, mode).is_none() {
-                let limited = mode != Mode::Overdraft && account.hard.load(SeqCst) < usize::MAX;
+                // An account with a cover can overflow below its limit, and waiting cannot cure that.
+                let hard = account.hard.load(SeqCst);
+                let limited = mode != Mode::Overdraft
+                    && (total.plus(amount).is_some() || total.used.saturating_add(amount) > hard);
                 let reason = if limited { Reason::Limit } else { Reason::Overflow };
                 return Err(account.deny(reason, total.used, amount));
             }
