@@ -200,7 +200,7 @@ impl Node {
                     Some(short)
                         if mode == Mode::Strict
                             && short.depth < recalled
-                            && short.recall_leases() =>
+                            && (short.recall_leases() || denial.is_out_of_date()) =>
                     {
                         recalled = short.depth;
                     }
@@ -341,7 +341,7 @@ impl Node {
     }
 
     #[inline(never)]
-    fn undo_draw(&self, bytes: usize) {
+    pub(super) fn undo_draw(&self, bytes: usize) {
         if let Some(host) = self.host.as_ref().filter(|_| bytes > 0) {
             host.repay(bytes);
         }
@@ -356,16 +356,29 @@ impl Node {
     /// Releases `bytes` above this account and below `stop`, and then serves those who wait. Returns
     /// how much reached `stop`.
     #[inline(never)]
-    pub(super) fn refund(&self, mut bytes: usize, stop: Option<&Node>) -> usize {
+    pub(super) fn refund(&self, bytes: usize, stop: Option<&Node>) -> usize {
+        let (last, mut bytes, is_waited_on) = self.lower_ancestors(bytes, stop);
+        if last.above().is_none() {
+            last.undo_draw(std::mem::take(&mut bytes));
+        }
+        if is_waited_on {
+            self.serve_waiters();
+        }
+        bytes
+    }
+
+    /// The part of a refund that runs no user code. Returns the last account that it reached, how much
+    /// goes past that account, and whether a request waits at any on the way.
+    #[inline(always)]
+    pub(super) fn lower_ancestors(
+        &self,
+        mut bytes: usize,
+        stop: Option<&Node>,
+    ) -> (&Node, usize, bool) {
         let (mut account, mut is_waited_on) = (self, self.is_waited_on());
-        while bytes > 0 {
-            let Some(parent) = account.above() else {
-                account.undo_draw(std::mem::take(&mut bytes));
-                break;
-            };
-            if is(parent, stop) {
-                break;
-            }
+        while bytes > 0
+            && let Some(parent) = account.above().filter(|&parent| !is(parent, stop))
+        {
             if parent.lower(bytes).is_covered {
                 bytes = parent.take_surplus();
             }
@@ -373,10 +386,7 @@ impl Node {
             is_waited_on |= parent.is_waited_on();
             account = parent;
         }
-        if is_waited_on {
-            self.serve_waiters();
-        }
-        bytes
+        (account, bytes, is_waited_on)
     }
 }
 

@@ -32,6 +32,11 @@ impl<'a> Denial<'a> {
         matches!(self.reason, Reason::Injected | Reason::Overflow)
     }
 
+    /// Whether the total that was in the way has fallen since, as when another thread recalls leases.
+    pub(super) fn is_out_of_date(&self) -> bool {
+        self.account.is_some_and(|account| account.used() < self.used)
+    }
+
     /// Makes it the answer to a request for `requested` bytes: counts it and asks holders to spill.
     #[cold]
     pub(crate) fn announce(self, requested: usize) -> Refusal {

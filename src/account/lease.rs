@@ -8,8 +8,10 @@
 //! 1. A lease is listed in the account and in each ancestor before it takes a step, and afterwards
 //!    looks at the limits and the waiters again. Whoever lowers a limit or starts to wait does that
 //!    before reading the list. So at least one of the two ends the lease.
+//! 2. A recall lowers the totals for every lease before it unlocks the list, and serves waiters only
+//!    afterwards. So whoever finds the list empty does not take half-recalled leases for a shortage.
 
-use std::mem;
+use std::{mem, sync::Weak};
 
 use super::{Account, Mode, node::Node};
 use crate::sync::{Ordering::SeqCst, lock, store_load_fence};
@@ -25,7 +27,8 @@ impl Account {
     /// With a lease for each query, threads seldom meet at the server's account. Its own total stays
     /// exact, but those of its ancestors count up to two steps that it does not use. That never causes
     /// a refusal: the unused part is taken back before any ancestor refuses a request, lets one wait,
-    /// or asks a holder to spill. Near a limit, charges are exact.
+    /// or asks a holder to spill. Near a limit, charges are exact. Only a step that another thread is
+    /// taking or giving back at that very moment can be in the way, as any charge in flight can.
     ///
     /// ```
     /// use memctx::{Account, Limit};
@@ -82,19 +85,31 @@ impl Node {
         self.above().is_none_or(|parent| parent.has_room_for(room))
     }
 
-    fn end_lease(&self) {
+    /// Stops the lease from running, and takes what it had to spare out of the cover.
+    fn stop_lease(&self) -> usize {
         self.running_lease.swap(0, SeqCst);
         store_load_fence();
-        if self.total().is_covered {
-            self.pass_on_surplus();
-        }
+        if self.total().is_covered { self.take_surplus() } else { 0 }
+    }
+
+    fn end_lease(&self) {
+        self.refund(self.stop_lease(), None);
     }
 
     /// Ends the leases at and below this account, and tells whether there were any.
     pub(super) fn recall_leases(&self) -> bool {
-        let leases = mem::take(&mut *lock(&self.leases));
-        leases.values().filter_map(|lease| lease.upgrade()).for_each(|node| node.end_lease());
-        !leases.is_empty()
+        let mut listed = lock(&self.leases);
+        let leases = mem::take(&mut *listed);
+        if leases.is_empty() {
+            return false;
+        }
+        // Invariant 2.
+        let accounts = || leases.values().filter_map(Weak::upgrade);
+        let for_host = accounts().map(|node| node.lower_ancestors(node.stop_lease(), None).1).sum();
+        drop(listed);
+        self.top().undo_draw(for_host);
+        accounts().for_each(|node| node.serve_waiters());
+        true
     }
 
     /// Takes an account that is ending off the lists.
