@@ -114,8 +114,13 @@ impl SpillFlag {
     /// Says that spilling would leave the account with `bytes`, as when a join probes a table that it
     /// must keep. The operator is then asked only for what it holds beyond that. The default is 0.
     pub fn set_unspillable(&self, bytes: usize) {
-        if self.holder.unspillable.load(Relaxed) != bytes {
+        let old = self.holder.unspillable.load(Relaxed);
+        if bytes != old {
             self.holder.unspillable.store(bytes, SeqCst);
+            if bytes < old {
+                // That it freed nothing last time no longer says what it can do.
+                self.holder.refused_at.store(0, SeqCst);
+            }
             self.rank_again(false);
         }
     }

@@ -16,6 +16,7 @@ use crate::{
     sync::{Ordering::SeqCst, lock, store_load_fence},
     wake::{Wakers, wake},
 };
+use holder::Holder;
 use ranking::Request;
 
 /// Why holders are asked, which decides whom to ask.
@@ -163,19 +164,44 @@ impl Node {
         self.watch.swap(usize::MAX, SeqCst);
         store_load_fence();
         self.reset_alarm();
-        self.rank_again(|_| true);
+        self.rank_again(|_| true, |_| {});
         // One of them may now have what a waiter needs.
         self.serve_waiters();
     }
 
     /// Has the flags of the accounts on this chain measured again, since they have started to wait.
     pub(super) fn rank_as_waiting(&self) {
-        self.chain().for_each(|node| node.rank_again(|ranking| ranking.own_flags > 0));
+        self.chain().for_each(|node| _ = node.rank_again(|ranking| ranking.own_flags > 0, |_| {}));
     }
 
-    fn rank_again(&self, condition: impl FnOnce(&Ranking) -> bool) {
-        if let Some(ranking) = lock(&self.ranking).as_mut().filter(|ranking| condition(ranking)) {
-            ranking.invalidate_all(|holder| holder.invalidate_from(self.above(), false));
-        }
+    /// The same when a task learns that its request was served. Until then it could not spill those
+    /// bytes, so an answer that freed nothing no longer counts. Returns whether there are any flags.
+    pub(super) fn rank_as_served(&self) -> bool {
+        self.chain().fold(false, |has_flags, node| {
+            let forgive = |holder: &Holder| {
+                if holder.account.depth == node.depth {
+                    holder.refused_at.store(0, SeqCst);
+                }
+            };
+            has_flags | node.rank_again(|ranking| ranking.own_flags > 0, forgive)
+        })
+    }
+
+    /// If this account's ranking meets `condition`, passes each holder in it to `prepare`, has it
+    /// measured again and returns true.
+    fn rank_again(
+        &self,
+        condition: impl FnOnce(&Ranking) -> bool,
+        prepare: impl Fn(&Holder),
+    ) -> bool {
+        let mut ranking = lock(&self.ranking);
+        let Some(ranking) = ranking.as_mut().filter(|ranking| condition(ranking)) else {
+            return false;
+        };
+        ranking.invalidate_all(|holder| {
+            prepare(holder);
+            holder.invalidate_from(self.above(), false);
+        });
+        true
     }
 }

@@ -62,7 +62,7 @@ impl Node {
     ) -> Option<Outcome> {
         // The task is running, so it need not be woken for what this call itself brings about.
         let mut waker_in_hand = None;
-        if let Some(outcome) = self.with_queue(|queue, _| queue.poll(ticket, &mut waker_in_hand)) {
+        if let Some(outcome) = self.take_outcome(ticket, &mut waker_in_hand) {
             return Some(outcome);
         }
         if occasion == Occasion::NewWaiter {
@@ -70,7 +70,16 @@ impl Node {
         }
         self.serve(Some(ticket), occasion);
         waker_in_hand = Some(waker.clone());
-        self.with_queue(|queue, _| queue.poll(ticket, &mut waker_in_hand))
+        self.take_outcome(ticket, &mut waker_in_hand)
+    }
+
+    /// Takes the outcome of a request if it has one, and otherwise swaps its waker with `waker`.
+    fn take_outcome(&self, ticket: Ticket, waker: &mut Option<Waker>) -> Option<Outcome> {
+        let outcome = self.with_queue(|queue, _| queue.poll(ticket, waker))?;
+        if outcome.is_ok() && self.rank_as_served() {
+            self.serve_waiters();
+        }
+        Some(outcome)
     }
 
     /// Ends a request of this account. Its outcome, if it had none yet, is a refusal for `reason`.
