@@ -26,9 +26,9 @@ impl Account {
     /// As [`reserve`](Self::reserve), but waits for room, and meanwhile asks holders to spill.
     ///
     /// Requests that wait at the same limit are served in the order in which they were first polled,
-    /// so small ones cannot starve a large one. One that fits within a floor does not wait. Dropping
-    /// the future gives up its place, and releases the bytes if it had been served. It needs no
-    /// particular runtime.
+    /// so small ones cannot starve a large one. One that fits within a floor does not wait for any
+    /// account above that floor. Dropping the future gives up its place, and releases the bytes if it
+    /// had been served. It needs no particular runtime.
     ///
     /// **Waiting while holding memory can deadlock.** The manual's page on budgets says how to avoid it.
     ///
