@@ -73,7 +73,7 @@ impl Node {
             self.deposit(step);
         }
         // Invariant 1.
-        if self.may_lease(0) && self.lease_step.load(SeqCst) == step {
+        if !self.is_in_the_way() && self.lease_step.load(SeqCst) == step {
             self.pass_on_surplus();
         } else {
             self.end_lease();
@@ -83,6 +83,21 @@ impl Node {
     /// Whether the ancestors have `room`, and nobody waits for theirs.
     fn may_lease(&self, room: usize) -> bool {
         self.above().is_none_or(|parent| parent.has_room_for(room))
+    }
+
+    /// Whether an ancestor that is charged for the lease is past a limit, or has a waiter. Only a floor
+    /// keeps the lease from the accounts above it.
+    fn is_in_the_way(&self) -> bool {
+        for node in self.chain().skip(1) {
+            let total = node.total();
+            if total.used > node.lower_limit() || node.is_waited_on() {
+                return true;
+            }
+            if total.is_covered && total.used <= node.floor.load(SeqCst) {
+                break;
+            }
+        }
+        false
     }
 
     /// Stops the lease from running, and takes what it had to spare out of the cover.
