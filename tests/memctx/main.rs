@@ -3,11 +3,15 @@
 
 mod accounts;
 mod allocators;
+mod asking;
 mod asynchronous;
 mod chunks;
 mod cleanups;
 mod cooperation;
+mod crowd;
+mod floors;
 mod kinds;
+mod leases;
 mod limits;
 mod misuse;
 mod model;
@@ -15,6 +19,9 @@ mod pool;
 mod properties;
 mod reports;
 mod support;
+mod task;
 mod threads;
 mod tree;
 mod types;
+mod waiting;
+mod wakers;

@@ -87,9 +87,15 @@ mod sanitizer {
 
 #[cfg(feature = "checks")]
 mod checks {
-    use std::panic::{AssertUnwindSafe, catch_unwind};
+    use std::{
+        cell::OnceCell,
+        panic::{AssertUnwindSafe, catch_unwind},
+    };
+
+    use memctx::{Account, Limit};
 
     use super::*;
+    use crate::support::{Host, MIB, alone};
 
     for_each_kind!(
         double_free,
@@ -132,6 +138,34 @@ mod checks {
             free(&cx, chunk, 64);
             assert_eq!(chunk.add(16).cast::<[u8; 48]>().read(), [0xDD; 48]);
         }
+    }
+
+    /// The budget is called during the shrink, and may be given the addresses that the chunk has left.
+    #[test]
+    fn a_budget_that_allocates_while_a_large_chunk_is_remapped_is_no_misuse() {
+        thread_local! {
+            static CONTEXT: OnceCell<Root> = const { OnceCell::new() };
+        }
+        alone(|| {
+            let host = Host::with_limit(usize::MAX);
+            let account = Account::drawing_on("host", Limit::NONE, host.clone());
+            let root = Root::builder("work", memctx::AllocSet::new()).account(&account).build();
+            CONTEXT.with(|cx| {
+                let cx = &**cx.get_or_init(|| root.unwrap());
+                let (old, new) = (layout(64 * MIB, 8), layout(8 * MIB, 8));
+                let chunk = cx.alloc_layout(old);
+                host.on_next_call(|| {
+                    CONTEXT.with(|cx| {
+                        cx.get().unwrap().alloc_layout(layout(40 * MIB, 8));
+                        cx.get().unwrap().verify();
+                    });
+                });
+                let chunk = unsafe { cx.shrink(chunk, old, new) }.unwrap();
+                assert!(account.used() >= 48 * MIB);
+                cx.verify();
+                unsafe { cx.deallocate(chunk.cast(), new) };
+            });
+        });
     }
 
     #[test]

@@ -2,7 +2,10 @@
 
 use memctx::{Account, AllocSet, Bump, Limit, Root};
 
-use crate::support::{KIB, MIB, scaled};
+use crate::{
+    support::{KIB, MIB, scaled},
+    task::Task,
+};
 
 #[test]
 fn accounts_print_as_a_tree_largest_first() {
@@ -84,4 +87,35 @@ fn an_unspent_floor_is_named_among_the_holders() {
         "parent/idle: 99 B"
     );
     assert_eq!(parent.report().folded(), "parent;idle 99\n");
+}
+
+#[test]
+fn waiters_are_shown_under_the_account_that_they_would_charge() {
+    let server = Account::new("server", Limit::hard(100));
+    let (query, _held) = (server.child("query", Limit::NONE), server.reserve(100).unwrap());
+    let _admission = Task::waiting(server.admit("next", Limit::NONE, 70));
+    let _requests: Vec<_> = (1..=10).map(|n| Task::waiting(query.reserve_async(n))).collect();
+
+    let report = server.report();
+    let [admissions, requests] = [0, 1].map(|index| &report.entries()[index].waiters);
+    let [next] = &admissions[..] else { panic!("{admissions:?}") };
+    assert_eq!((&*next.name, next.bytes, &*next.waits_at), ("next", 70, "server"));
+    assert!(next.is_admission && !requests[0].is_admission);
+    assert!(requests.iter().map(|waiter| waiter.bytes).eq(1..=10));
+    assert_eq!(&query.report().entries()[0].waiters.len(), &10);
+
+    let text = report.to_string();
+    let lines: Vec<_> = text.lines().collect();
+    let waited = next.waited;
+    assert_eq!(lines[1], format!("  (next has waited {waited:.1?} at server for a floor of 70 B)"));
+    let waited = requests[0].waited;
+    assert_eq!(lines[3], format!("    (query has waited {waited:.1?} at server for 1 B)"));
+    assert_eq!(lines[11..], ["    (2 more wait for 19 B)"]);
+    #[cfg(feature = "serde")]
+    {
+        let json = serde_json::to_value(&report).unwrap();
+        let next = &json["entries"][0]["waiters"][0];
+        assert_eq!((&next["bytes"], &next["waits_at"]), (&70.into(), &"server".into()));
+        assert!(next["waited"]["nanos"].is_u64());
+    }
 }

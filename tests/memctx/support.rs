@@ -5,11 +5,14 @@ use std::{
     cell::Cell,
     env,
     process::{Command, Output},
-    sync::{Arc, Mutex},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicUsize, Ordering::SeqCst},
+    },
     thread,
 };
 
-use memctx::{Account, Kind, Limit, Root};
+use memctx::{Account, Budget, Kind, Limit, Root};
 
 pub const KIB: usize = 1 << 10;
 pub const MIB: usize = 1 << 20;
@@ -31,6 +34,62 @@ pub fn limited<K: Kind>(kind: K, limit: Limit) -> (Account, Root<K>) {
     let account = Account::new("budget", limit);
     let root = Root::builder("work", kind).account(&account).build().unwrap();
     (account, root)
+}
+
+/// How many requests wait at or below `account`.
+pub fn waiters(account: &Account) -> usize {
+    account.report().entries().iter().map(|entry| entry.waiters.len()).sum()
+}
+
+/// A budget that counts its calls, and can run a test's code inside one.
+#[derive(Default)]
+pub struct Host {
+    limit: usize,
+    drawn: AtomicUsize,
+    calls: AtomicUsize,
+    on_next_call: Mutex<Option<Box<dyn FnOnce() + Send>>>,
+}
+
+impl Host {
+    pub fn with_limit(limit: usize) -> Arc<Self> {
+        Arc::new(Self { limit, ..Self::default() })
+    }
+
+    pub fn drawn(&self) -> usize {
+        self.drawn.load(SeqCst)
+    }
+
+    pub fn calls(&self) -> usize {
+        self.calls.load(SeqCst)
+    }
+
+    pub fn on_next_call(&self, action: impl FnOnce() + Send + 'static) {
+        *self.on_next_call.lock().unwrap() = Some(Box::new(action));
+    }
+
+    fn called(&self) {
+        self.calls.fetch_add(1, SeqCst);
+        let action = self.on_next_call.lock().unwrap().take();
+        action.into_iter().for_each(|action| action());
+    }
+}
+
+impl Budget for Host {
+    fn try_grow(&self, bytes: usize) -> bool {
+        self.called();
+        let grow = |drawn: usize| drawn.checked_add(bytes).filter(|&drawn| drawn <= self.limit);
+        self.drawn.fetch_update(SeqCst, SeqCst, grow).is_ok()
+    }
+
+    fn force_grow(&self, bytes: usize) {
+        self.called();
+        self.drawn.fetch_add(bytes, SeqCst);
+    }
+
+    fn shrink(&self, bytes: usize) {
+        self.called();
+        self.drawn.fetch_sub(bytes, SeqCst);
+    }
 }
 
 /// Turns functions that take any kind into a test for each kind.

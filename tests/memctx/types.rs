@@ -24,6 +24,16 @@ assert_impl_all!(Reservation: Send, Sync);
 assert_impl_all!(SpillFlag: Send, Sync);
 assert_impl_all!(Report: Clone, Send, Sync);
 
+#[test]
+fn futures_can_be_sent_and_those_of_requests_borrow_nothing() {
+    fn spawnable(_: impl Future + Send + Unpin + 'static) {}
+    fn sendable(_: impl Future + Send + Unpin) {}
+    let account = Account::new("server", Limit::NONE);
+    spawnable(account.reserve_async(1));
+    spawnable(account.admit(String::from("query"), Limit::NONE, 1));
+    sendable(account.spill_flag().requested());
+}
+
 /// The expected messages are those of the compiler named in `rust-version`.
 #[test]
 #[ignore = "compiles a crate of its own; run with --ignored"]

@@ -56,6 +56,19 @@ impl Model {
         }
     }
 
+    fn set_floor(&mut self, choices: &mut Choices<'_>, index: usize) {
+        let floor = if choices.one_in(3) { 0 } else { choices.below(256) };
+        let old = std::mem::replace(&mut self.accounts[index].floor, floor);
+        let expected = self.refuser((0, 0), (0, 0)).map(str::to_owned);
+        let entry = &mut self.accounts[index];
+        let error = entry.account.set_floor(floor).err();
+        assert_eq!(error.as_ref().and_then(|error| error.refused_by()), expected.as_deref());
+        if error.is_some() {
+            entry.floor = old;
+        }
+        assert_eq!(entry.account.floor(), entry.floor);
+    }
+
     fn change_reservation(&mut self, choices: &mut Choices<'_>, target: usize) {
         let Some(last) = self.reservations.len().checked_sub(1) else { return };
         let which = choices.below(last + 1);
@@ -79,17 +92,11 @@ impl Model {
             }
             6 => {
                 let fits = self.refuser((target, size), (owner, size)).is_none();
-                let has_floors = self.accounts.iter().any(|entry| entry.floor > 0);
-                let fits_twice = self.refuser((target, size), (0, 0)).is_none();
                 let moved =
                     self.reservations[which].1.move_to(&self.accounts[target].account).is_ok();
-                assert!(moved == fits || (has_floors && moved == fits_twice));
+                assert_eq!(moved, fits);
                 if moved {
                     self.reservations[which].0 = target;
-                    // Across a floor, both charges stand for a moment.
-                    for entry in self.accounts.iter_mut().filter(|_| has_floors) {
-                        entry.peak = entry.account.peak();
-                    }
                 }
             }
             _ => drop(self.reservations.swap_remove(which)),
@@ -129,6 +136,7 @@ pub fn run(bytes: &[u8]) {
             4 | 5 if model.reservations.len() < 32 => {
                 model.reservations.push((index, account.reservation()));
             }
+            6 => model.set_floor(choices, index),
             _ => model.change_reservation(choices, index),
         }
         model.audit();
