@@ -5,10 +5,15 @@
 #![cfg(memctx_loom)]
 
 mod charges;
+mod floors;
+mod leases;
 mod pool;
 mod reports;
 mod shared;
 mod spill;
+#[path = "../memctx/task.rs"]
+mod task;
+mod waiting;
 
 use std::{
     cell::Cell,

@@ -68,3 +68,17 @@ fn a_holder_leaves_while_it_is_being_asked() {
         assert!(staying.0.is_requested());
     });
 }
+
+#[test]
+fn a_lowered_soft_limit_races_a_charge() {
+    for peak in [0, 200] {
+        explore(move || {
+            let query = Account::new("query", Limit::NONE);
+            let sort = query.child("sort", Limit::NONE);
+            drop(sort.reserve(peak).unwrap());
+            let flag = sort.spill_flag();
+            let _held = race(&sort, |sort| sort.reserve(60), |_| query.set_limit(Limit::soft(50)));
+            assert!(flag.is_requested());
+        });
+    }
+}
