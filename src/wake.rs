@@ -36,8 +36,8 @@ thread_local! {
 ///
 /// A waker may release memory, as when it drops its task, and so cause another to be woken. That one
 /// is called after the first has returned, so a long line of them needs no deep stack.
-pub(crate) fn wake(wakers: impl IntoIterator<Item = Waker>) {
-    for waker in wakers {
+pub(crate) fn wake(wakers: &mut Wakers) {
+    for waker in wakers.drain(..) {
         if TIMING.get() == Timing::Immediate {
             after(|| contain(|| waker.wake()));
         } else {

@@ -31,9 +31,6 @@ pub enum Mode {
     Overdraft,
 }
 
-/// The most accounts that the fast path charges. A longer chain is planned.
-const ROUTINE_DEPTH: usize = 8;
-
 /// One account's part in a charge.
 pub(super) struct Step<'a> {
     account: &'a Node,
@@ -47,90 +44,7 @@ pub(super) struct Step<'a> {
 /// From the charged account upwards. Only a chain longer than this allocates.
 pub(super) type Plan<'a> = SmallVec<[Step<'a>; 16]>;
 
-/// The fast path, for a charge that sets no peak, sounds no alarm and stays within any cover.
-impl Node {
-    #[inline(always)]
-    fn is_routine(&self, total: Total, bytes: usize) -> bool {
-        total.used.checked_add(bytes).is_some_and(|after| {
-            after <= self.peak.load(Relaxed)
-                && after <= self.alarm.load(SeqCst)
-                && (!total.is_covered || after <= self.cover.load(SeqCst))
-        })
-    }
-
-    /// `false` means that nothing stays charged.
-    #[inline(always)]
-    fn charge_routinely(&self, bytes: usize) -> bool {
-        let total = self.total();
-        if !self.is_routine(total, bytes) || fault::any_armed() {
-            return false;
-        }
-        let Some(parent) = self.above().filter(|_| !total.is_covered) else {
-            return (total.is_covered || !self.has_host) && self.raise_routinely(total, bytes);
-        };
-        let above = parent.total();
-        let is_charged = if above.is_covered || (parent.above().is_none() && !parent.has_host) {
-            parent.is_routine(above, bytes) && parent.raise_routinely(above, bytes)
-        } else {
-            parent.charge_chain_routinely(bytes, ROUTINE_DEPTH - 1)
-        };
-        is_charged && self.follow_parent(total, bytes)
-    }
-
-    /// The same for the rest of a chain of more than two accounts, of which `depth` may be left.
-    #[inline(never)]
-    fn charge_chain_routinely(&self, bytes: usize, depth: usize) -> bool {
-        let total = self.total();
-        if depth == 0 || !self.is_routine(total, bytes) {
-            return false;
-        }
-        match self.above().filter(|_| !total.is_covered) {
-            Some(parent) => {
-                parent.charge_chain_routinely(bytes, depth - 1) && self.follow_parent(total, bytes)
-            }
-            None => (total.is_covered || !self.has_host) && self.raise_routinely(total, bytes),
-        }
-    }
-
-    /// Charges the account at which a routine charge ends.
-    #[inline(always)]
-    fn raise_routinely(&self, mut total: Total, bytes: usize) -> bool {
-        let is_covered = total.is_covered;
-        while !self.try_raise(total, bytes) {
-            total = self.total();
-            if total.is_covered != is_covered || !self.is_routine(total, bytes) {
-                return false;
-            }
-        }
-        // Invariant 4, and invariant 2 of `floor`.
-        let after = total.used + bytes;
-        if after <= self.alarm.load(SeqCst) && (!is_covered || after <= self.cover.load(SeqCst)) {
-            return true;
-        }
-        self.undo(bytes);
-        false
-    }
-
-    /// Charges an account with no cover, whose parent has been charged.
-    #[inline(always)]
-    fn follow_parent(&self, mut total: Total, bytes: usize) -> bool {
-        while !self.try_raise(total, bytes) {
-            total = self.total();
-            if total.is_covered || !self.is_routine(total, bytes) {
-                self.refund(bytes, None);
-                return false;
-            }
-        }
-        // Invariant 4.
-        if total.used + bytes <= self.alarm.load(SeqCst) {
-            return true;
-        }
-        self.undo(bytes);
-        false
-    }
-}
-
-/// The planned path, which serves any charge.
+/// The planned path, which serves any charge. `routine` has the fast one.
 impl Node {
     /// The total with `amount` more, if that may be stored.
     #[inline]
@@ -321,7 +235,7 @@ impl Node {
         }
         let mut account = self;
         loop {
-            let Total { used, is_covered } = account.lower(bytes);
+            let Total { used, is_covered, .. } = account.lower(bytes);
             if account.is_waited_on() || (is_covered && account.has_surplus(used)) {
                 account.pass_on(bytes, is_covered, None);
                 return;
@@ -336,7 +250,7 @@ impl Node {
     }
 
     #[cold]
-    fn undo(&self, bytes: usize) {
+    pub(super) fn undo(&self, bytes: usize) {
         self.release(bytes);
     }
 

@@ -44,12 +44,10 @@ impl Account {
     /// Creates a child for whose floor this account has just been charged.
     pub(super) fn child_with_paid_floor(&self, name: Name, limit: Limit, floor: usize) -> Self {
         let node = Node::new(name, limit);
-        if floor > 0 {
-            node.start_cover();
-            node.deposit(floor);
-            node.floor.store(floor, SeqCst);
+        if floor == 0 {
+            return node.attach(Some(self));
         }
-        let child = node.attach(Some(self));
+        let child = node.with_floor(floor).attach(Some(self));
         child.node().update_pinned();
         child
     }
@@ -123,6 +121,7 @@ impl Node {
     }
 
     /// Adds to the cover bytes that the parent has been charged.
+    #[inline]
     pub(super) fn deposit(&self, bytes: usize) {
         self.cover.fetch_add(bytes, SeqCst);
         store_load_fence();
@@ -139,10 +138,12 @@ impl Node {
     /// to one, so that a total which hovers does not reach the parent.
     #[inline(always)]
     pub(super) fn has_surplus(&self, used: usize) -> bool {
-        self.cover.load(SeqCst) > self.cover_for(used, 2)
+        let cover = self.cover.load(SeqCst);
+        cover > self.floor.load(SeqCst) && cover > self.cover_for(used, 2)
     }
 
     /// Takes the surplus out of the cover, and returns it for the caller to release above.
+    #[inline(always)]
     pub(super) fn take_surplus(&self) -> usize {
         let mut surplus = 0;
         loop {
@@ -157,6 +158,7 @@ impl Node {
 
     /// Lowers the cover from `seen` to `target`, unless it has changed, and then puts back what is
     /// `needed` (invariant 2). Returns how much was taken out.
+    #[inline(always)]
     pub(super) fn withdraw(&self, seen: usize, target: usize, needed: impl Fn() -> usize) -> usize {
         if self.cover.compare_exchange(seen, target, SeqCst, SeqCst).is_err() {
             return 0;

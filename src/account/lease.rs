@@ -64,10 +64,11 @@ impl Node {
     #[cold]
     fn take_step(&self, step: usize) {
         if self.running_lease.swap(step, SeqCst) == 0 {
-            self.has_leased.store(true, SeqCst);
             for node in self.chain() {
+                node.has_leased.store(true, SeqCst);
                 lock(&node.leases).insert(self.address(), self.this.clone());
             }
+            store_load_fence();
         }
         if self.charge_above(step, Mode::Optional).is_ok() {
             self.deposit(step);
@@ -113,6 +114,9 @@ impl Node {
 
     /// Ends the leases at and below this account, and tells whether there were any.
     pub(super) fn recall_leases(&self) -> bool {
+        if !self.has_leased.load(SeqCst) {
+            return false;
+        }
         let mut listed = lock(&self.leases);
         let leases = mem::take(&mut *listed);
         if leases.is_empty() {
@@ -129,11 +133,11 @@ impl Node {
 
     /// Takes an account that is ending off the lists.
     pub(super) fn forget_lease(&self) {
-        self.lease_step.swap(0, SeqCst);
-        self.running_lease.swap(0, SeqCst);
-        if !self.has_leased.load(SeqCst) {
+        if self.lease_step.load(SeqCst) == 0 && !self.has_leased.load(SeqCst) {
             return;
         }
+        self.lease_step.swap(0, SeqCst);
+        self.running_lease.swap(0, SeqCst);
         for node in self.chain() {
             lock(&node.leases).remove(&self.address());
         }

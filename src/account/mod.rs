@@ -11,6 +11,7 @@ mod lease;
 mod limit;
 mod node;
 mod reservation;
+mod routine;
 mod slots;
 mod snapshot;
 mod spill;

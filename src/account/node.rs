@@ -55,7 +55,7 @@ pub(crate) struct Node {
     pub(super) pinned_in_parent: Mutex<usize>,
     /// The step that `set_lease` chose.
     pub(super) lease_step: AtomicUsize,
-    /// Whether it may be in anyone's `leases`.
+    /// Whether a lease has ever run at or below this account.
     pub(super) has_leased: AtomicBool,
     /// The accounts at or below this one whose leases may be running, by address.
     pub(super) leases: Mutex<BTreeMap<usize, Weak<Node>>>,

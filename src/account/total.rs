@@ -6,7 +6,7 @@
 //! is why `has_cover` must agree. Only totals of 8 EiB and more can tell the difference.
 
 use super::node::Node;
-use crate::sync::{Ordering::SeqCst, store_load_fence};
+use crate::sync::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst, store_load_fence};
 
 const COVERED: u64 = 1 << 63;
 
@@ -15,6 +15,7 @@ const COVERED: u64 = 1 << 63;
 pub(super) struct Total {
     pub(super) used: usize,
     pub(super) is_covered: bool,
+    word: u64,
 }
 
 impl Total {
@@ -23,20 +24,15 @@ impl Total {
     pub(super) fn plus(self, bytes: usize) -> Option<usize> {
         self.used.checked_add(bytes).filter(|&after| !self.is_covered || (after as u64) < COVERED)
     }
-
-    #[inline(always)]
-    fn word(self) -> u64 {
-        self.used as u64 | if self.is_covered { COVERED } else { 0 }
-    }
 }
 
 impl Node {
     #[inline(always)]
     fn decode(&self, word: u64) -> Total {
         if word & COVERED != 0 && self.has_cover.load(SeqCst) {
-            Total { used: (word ^ COVERED) as usize, is_covered: true }
+            Total { used: (word ^ COVERED) as usize, is_covered: true, word }
         } else {
-            Total { used: word as usize, is_covered: false }
+            Total { used: word as usize, is_covered: false, word }
         }
     }
 
@@ -53,7 +49,7 @@ impl Node {
     /// Adds `bytes`, for which [`Total::plus`] has room, unless the total is no longer `seen`.
     #[inline(always)]
     pub(super) fn try_raise(&self, seen: Total, bytes: usize) -> bool {
-        let word = seen.word();
+        let word = seen.word;
         let raised = self.total.compare_exchange(word, word + bytes as u64, SeqCst, SeqCst).is_ok();
         store_load_fence();
         raised
@@ -68,16 +64,23 @@ impl Node {
         self.decode(before.wrapping_sub(bytes as u64))
     }
 
+    /// Gives a new account a floor that its parent has been charged for.
+    pub(super) fn with_floor(mut self, floor: usize) -> Self {
+        (self.total, self.has_cover) = (AtomicU64::new(COVERED), AtomicBool::new(true));
+        (self.cover, self.floor) = (AtomicUsize::new(floor), AtomicUsize::new(floor));
+        self
+    }
+
     /// Gives the account a cover, which starts as what its parent has been charged so far. False if
     /// the total is too large for that.
     pub(super) fn start_cover(&self) -> bool {
         loop {
             let total = self.total();
-            if total.is_covered || total.word() >= COVERED {
+            if total.is_covered || total.word >= COVERED {
                 return total.is_covered;
             }
             self.has_cover.store(true, SeqCst);
-            let word = total.word();
+            let word = total.word;
             if self.total.compare_exchange(word, word | COVERED, SeqCst, SeqCst).is_ok() {
                 self.deposit(total.used);
                 return true;

@@ -7,7 +7,7 @@ use std::{
     task::{Context, Poll},
 };
 
-use super::holder::Holder;
+use super::spiller::Spiller;
 use crate::{
     Account,
     sync::{
@@ -44,7 +44,7 @@ use crate::{
 /// ```
 #[must_use = "dropping a `SpillFlag` withdraws it"]
 pub struct SpillFlag {
-    holder: Arc<Holder>,
+    holder: Arc<Spiller>,
     account: Account,
 }
 
@@ -54,7 +54,7 @@ impl Account {
     /// Declare it on an operator's own account and not also on one above or below that, or the same
     /// bytes count twice towards what has been asked for.
     pub fn spill_flag(&self) -> SpillFlag {
-        let flag = SpillFlag { holder: Holder::join(self.node()), account: self.clone() };
+        let flag = SpillFlag { holder: Spiller::join(self.node()), account: self.clone() };
         self.node().serve_waiters();
         flag
     }
@@ -94,7 +94,8 @@ impl SpillFlag {
     }
 
     /// Lowers the flag. Call it after every spill, whatever prompted it, and also when asked with
-    /// nothing to spill, so that others are asked instead.
+    /// nothing to spill, so that others are asked instead. A holder that has freed nothing is asked last
+    /// from then on, until it grows or clears a flag that is not raised.
     #[inline]
     pub fn clear(&self) {
         if self.is_requested() || self.holder.refused_at.load(Relaxed) > 0 {

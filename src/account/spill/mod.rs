@@ -1,12 +1,12 @@
 //! Asking holders to spill. Asking only raises flags and wakes tasks: nobody spills in here.
 //!
-//! `flag` is what an operator holds, `holder` is what the accounts know of it, and `ranking` chooses
+//! `flag` is what an operator holds, `spiller` is what the accounts know of it, and `ranking` chooses
 //! whom to ask.
 
 mod flag;
 mod heap;
-mod holder;
 mod ranking;
+mod spiller;
 
 pub use flag::SpillFlag;
 pub(super) use ranking::Ranking;
@@ -16,8 +16,8 @@ use crate::{
     sync::{Ordering::SeqCst, lock, store_load_fence},
     wake::{Wakers, wake},
 };
-use holder::Holder;
-use ranking::Request;
+use ranking::Demand;
+use spiller::Spiller;
 
 /// Why holders are asked, which decides whom to ask.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -110,10 +110,10 @@ impl Node {
         let mut wakers = Wakers::new();
         let promised = lock(&self.ranking).as_mut().map_or(0, |ranking| {
             let wakers = &mut wakers;
-            ranking.ask(&mut Request { account: self, bytes, spared_up_to, occasion, wakers });
+            ranking.ask(&mut Demand { account: self, bytes, spared_up_to, occasion, wakers });
             ranking.promised()
         });
-        wake(wakers);
+        wake(&mut wakers);
         promised
     }
 
@@ -178,7 +178,7 @@ impl Node {
     /// bytes, so an answer that freed nothing no longer counts. Returns whether there are any flags.
     pub(super) fn rank_as_served(&self) -> bool {
         self.chain().fold(false, |has_flags, node| {
-            let forgive = |holder: &Holder| {
+            let forgive = |holder: &Spiller| {
                 if holder.account.depth == node.depth {
                     holder.refused_at.store(0, SeqCst);
                 }
@@ -192,7 +192,7 @@ impl Node {
     fn rank_again(
         &self,
         condition: impl FnOnce(&Ranking) -> bool,
-        prepare: impl Fn(&Holder),
+        prepare: impl Fn(&Spiller),
     ) -> bool {
         let mut ranking = lock(&self.ranking);
         let Some(ranking) = ranking.as_mut().filter(|ranking| condition(ranking)) else {

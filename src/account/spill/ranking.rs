@@ -12,7 +12,7 @@
 
 use std::sync::Arc;
 
-use super::{Occasion, heap::Heap, holder::Holder};
+use super::{Occasion, heap::Heap, spiller::Spiller};
 use crate::{
     account::{node::Node, slots::Slots},
     wake::Wakers,
@@ -42,7 +42,7 @@ enum Place {
 }
 
 struct Entry {
-    holder: Arc<Holder>,
+    holder: Arc<Spiller>,
     place: Place,
 }
 
@@ -61,7 +61,7 @@ pub(in crate::account) struct Ranking {
 }
 
 /// One request for memory to an account's holders.
-pub(super) struct Request<'a> {
+pub(super) struct Demand<'a> {
     pub(super) account: &'a Node,
     pub(super) bytes: usize,
     /// Holders with no more relief than this are left alone.
@@ -71,7 +71,7 @@ pub(super) struct Request<'a> {
 }
 
 impl Ranking {
-    pub(super) fn insert(&mut self, holder: Arc<Holder>) -> usize {
+    pub(super) fn insert(&mut self, holder: Arc<Spiller>) -> usize {
         let slot = self.entries.insert(Entry { holder, place: Place::Ranked(Tier::Unmeasured, 0) });
         // Invariant 2.
         self.heaps.iter_mut().for_each(|heap| heap.make_room_for(self.entries.len()));
@@ -107,7 +107,7 @@ impl Ranking {
     }
 
     /// Invalidates every holder, and passes each to `also`.
-    pub(super) fn invalidate_all(&mut self, also: impl Fn(&Holder)) {
+    pub(super) fn invalidate_all(&mut self, also: impl Fn(&Spiller)) {
         let mut next = 0;
         while let Some(slot) = self.entries.first_in_use(next) {
             self.invalidate(slot, false);
@@ -116,20 +116,20 @@ impl Ranking {
         }
     }
 
-    /// Raises flags, largest relief first, until those raised could free the bytes of `request`.
-    pub(super) fn ask(&mut self, request: &mut Request<'_>) {
+    /// Raises flags, largest relief first, until those raised could free the bytes of `demand`.
+    pub(super) fn ask(&mut self, demand: &mut Demand<'_>) {
         use Tier::{Listening, Polling, Unyielding};
         while let Some((_, slot)) = self.heaps[Tier::Unmeasured as usize].pop_any() {
-            let (tier, relief) = self.measure(slot, request.account);
+            let (tier, relief) = self.measure(slot, demand.account);
             self.rank(slot, tier, relief);
         }
 
-        let occasion = request.occasion;
+        let occasion = demand.occasion;
         let first: &[Tier] = match occasion {
             Occasion::NewLimit => &[Polling, Listening, Unyielding],
             _ => &[Polling, Listening],
         };
-        if self.ask_among(first, request, Self::promised) || self.promised == 0 {
+        if self.ask_among(first, demand, Self::promised) || self.promised == 0 {
             self.repeats = 0;
         } else if occasion.is_repeat() {
             self.repeats += 1;
@@ -137,16 +137,16 @@ impl Ranking {
         if self.repeats == REPEATS_TO_MOVE_ON {
             (self.promised, self.promised_by_listeners) = (0, 0);
             (self.round, self.repeats) = (self.round + 1, 0);
-            self.ask_among(first, request, Self::promised);
+            self.ask_among(first, demand, Self::promised);
         }
         if occasion.is_for_waiter() {
             // A waiter may never ask again, so it cannot rely on a holder that may never look.
             let promised =
                 |ranking: &Self| ranking.promised_by_listeners.try_into().unwrap_or(usize::MAX);
-            self.ask_among(&[Listening], request, promised);
+            self.ask_among(&[Listening], demand, promised);
         }
         if occasion.tries_the_unyielding() {
-            self.ask_among(&[Unyielding], request, Self::promised);
+            self.ask_among(&[Unyielding], demand, Self::promised);
         }
     }
 
@@ -154,24 +154,23 @@ impl Ranking {
     fn ask_among(
         &mut self,
         tiers: &[Tier],
-        request: &mut Request<'_>,
+        demand: &mut Demand<'_>,
         promised: impl Fn(&Self) -> usize,
     ) -> bool {
         let mut has_raised = false;
-        while promised(self) < request.bytes {
+        while promised(self) < demand.bytes {
             let tops = tiers.iter().filter_map(|&tier| self.heaps[tier as usize].top());
-            let Some((key, slot)) = tops.max().filter(|&(key, _)| key > request.spared_up_to)
-            else {
+            let Some((key, slot)) = tops.max().filter(|&(key, _)| key > demand.spared_up_to) else {
                 break;
             };
             self.unrank(slot);
-            let (tier, relief) = self.measure(slot, request.account);
+            let (tier, relief) = self.measure(slot, demand.account);
             if relief < key {
                 self.rank(slot, tier, relief);
                 continue;
             }
             let Entry { holder, place } = &mut self.entries[slot];
-            has_raised |= holder.raise(request.wakers);
+            has_raised |= holder.raise(demand.wakers);
             // A holder that waits for memory itself may not look at its flag until it has got that.
             let relief = if holder.is_waiting() { 0 } else { relief };
             let listens = tier == Tier::Listening;

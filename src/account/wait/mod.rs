@@ -30,6 +30,8 @@ impl Account {
     /// account above that floor. Dropping the future gives up its place, and releases the bytes if it
     /// had been served. It needs no particular runtime.
     ///
+    /// Requests that do not wait, such as `reserve` and a context's, still take what room there is.
+    ///
     /// **Waiting while holding memory can deadlock.** The manual's page on budgets says how to avoid it.
     ///
     /// ```

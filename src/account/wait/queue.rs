@@ -183,17 +183,17 @@ impl Queue {
         let mut firsts = CLASSES.map(|class| self.first(account, class));
         firsts.sort_unstable();
 
-        let mut shortest = None;
+        let mut neediest = None;
         for ticket in firsts.into_iter().chain([within_cover]).flatten() {
             match self.advance(ticket, wakers) {
                 Ok(task) => return Some(task),
                 Err(excess) if firsts.contains(&Some(ticket)) => {
-                    shortest = shortest.max(Some((excess, ticket)));
+                    neediest = neediest.max(Some((excess, ticket)));
                 }
                 Err(_) => {}
             }
         }
-        let (excess, ticket) = shortest.filter(|&(excess, _)| excess > 0)?;
+        let (excess, ticket) = neediest.filter(|&(excess, _)| excess > 0)?;
         let request = self.request(ticket);
         let is_overdue = request.reminded.elapsed() >= PATIENCE;
         if is_overdue {

@@ -97,7 +97,7 @@ impl Node {
     fn with_queue<R>(&self, action: impl FnOnce(&mut Queue, &mut Wakers) -> R) -> R {
         let mut wakers = Wakers::new();
         let result = action(lock(&self.top().queue).get_or_insert_default(), &mut wakers);
-        wake(wakers);
+        wake(&mut wakers);
         result
     }
 

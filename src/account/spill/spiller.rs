@@ -15,7 +15,7 @@ use crate::{
     wake::Wakers,
 };
 
-pub(super) struct Holder {
+pub(super) struct Spiller {
     pub(super) account: Arc<Node>,
     pub(super) requested: AtomicBool,
     /// Whether the flag has ever been awaited.
@@ -32,7 +32,7 @@ pub(super) struct Holder {
     slots: Box<[AtomicUsize]>,
 }
 
-impl Holder {
+impl Spiller {
     pub(super) fn join(account: &Node) -> Arc<Self> {
         let holder = Arc::new(Self {
             account: account.shared(),
