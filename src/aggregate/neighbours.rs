@@ -89,6 +89,8 @@ impl Tenancy {
     pub(super) fn ask(&mut self, shortage: Shortage) {
         let (has_retried, since) = (self.is_waiting(), Instant::now());
         self.wait = Some(Box::new(Wait { shortage: Some(shortage), has_retried, since }));
+        // What an earlier wait has won was not enough, and to keep it could block a neighbour.
+        self.restore_floor();
         // It has spilled what it can, and must not be taken for a neighbour that will answer.
         self.flag.set_unspillable(self.account.used());
         self.flag.clear();
@@ -170,9 +172,14 @@ impl Tenancy {
     #[inline]
     pub(super) fn end_wait(&mut self) {
         if self.wait.take().is_some() {
-            // Lowering a floor cannot fail.
-            let _ = self.account.set_floor(self.floor);
+            self.restore_floor();
         }
+    }
+
+    #[cold]
+    fn restore_floor(&self) {
+        // Lowering a floor cannot fail.
+        let _ = self.account.set_floor(self.floor);
     }
 
     /// The same when rows have been taken, after which the operator can spill all that it holds.

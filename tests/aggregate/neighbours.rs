@@ -8,7 +8,7 @@ use std::{
 
 use memctx::{
     Account, Limit, Reservation,
-    aggregate::{Aggregator, Count, CountDistinct, Error, List, MIN_LIMIT},
+    aggregate::{Aggregator, Count, CountDistinct, Error, List, MIN_LIMIT, Sum},
 };
 
 use crate::{
@@ -49,14 +49,16 @@ fn an_operator_that_idle_neighbours_crowd_out_asks_them_and_writes_little() -> R
     const KEYS: usize = 50_000;
     let (parent, mut idle, _rest) = crowded()?;
 
-    let (mut counts, mut answers, rows) = (counts_under(&parent)?, 0, reduced(10_000_000, 4));
+    let mut sums =
+        Aggregator::<u64, _>::builder(Sum::<i64>::new()).parent(&parent).seed(1).build()?;
+    let (mut answers, rows) = (0, reduced(10_000_000, 4));
     for start in (0..rows).step_by(10_000) {
-        counts.push_batch((start..start + 10_000).map(|row| (random_key(row, KEYS), ())))?;
+        sums.push_batch((start..start + 10_000).map(|row| (random_key(row, KEYS), 1)))?;
         answers += answer(&mut idle)?;
     }
-    let (mut groups, mut total) = (counts.finish(), 0);
+    let (mut groups, mut total) = (sums.finish(), 0);
     expect_each_key(&mut groups, KEYS as u64, |_, count| total += count)?;
-    assert_eq!((total, answers), (rows as u64, 1));
+    assert_eq!((total, answers), (rows as i64, 1));
     assert!(groups.stats().spilled_bytes() < 2 * MIB as u64, "{:?}", groups.stats());
     Ok(())
 }

@@ -10,7 +10,7 @@ use std::{
 use memctx::{
     Account, Limit, Reservation,
     aggregate::{
-        Aggregator, Count, CountDistinct, Error, List, Max,
+        Aggregator, Count, CountDistinct, Error, Items, List, Max,
         columns::{Function, GroupBy, Scalar, Type},
     },
 };
@@ -276,5 +276,34 @@ fn a_partial_operator_goes_on_after_a_shortage() -> Result<(), Error> {
         })?;
     }
     assert!(rows == ROWS && miser.shortages > 0);
+    Ok(())
+}
+
+#[test]
+fn operators_that_each_need_much_of_the_limit_do_not_wait_for_each_other() -> Result<(), Error> {
+    const KEYS: u64 = 3000;
+    let (parent, large) = (Account::new("query", Limit::hard(8 * MIB)), vec![b'x'; MIB]);
+    let build = || {
+        let aggregate = (List::<u64>::new(), Max::<[u8]>::new());
+        let mut operator = Aggregator::<u64, _>::builder(aggregate).parent(&parent).build()?;
+        let value = |row| &large[..if row == 7 { MIB } else { 1 }];
+        operator.push_batch((0..KEYS).map(|row| (row, (row, value(row)))))?;
+        operator.push_batch((0..60_000).map(|row| (0, (row, value(0)))))?;
+        operator.spill().map(|()| operator.finish())
+    };
+    let mut all = (0..8).map(|_| build()).collect::<Result<Vec<_>, _>>()?;
+
+    // They take turns, so all of them start to read before any has finished.
+    let (mut items, mut bytes) = (0, 0);
+    while !all.is_empty() {
+        let mut groups = all.remove(0);
+        let visit = |_, (list, most): (Items<'_, u64>, &[u8])| {
+            (items, bytes) = (items + list.count() as u64, bytes + most.len() as u64);
+        };
+        if groups.next_batch(1, visit)? {
+            all.push(groups);
+        }
+    }
+    assert_eq!((items, bytes), (8 * (KEYS + 60_000), 8 * (KEYS - 1 + MIB as u64)));
     Ok(())
 }

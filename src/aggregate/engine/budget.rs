@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use crate::{
     Account, Limit, OutOfMemory, Reason,
-    aggregate::{Error, MIN_LIMIT, neighbours, table::Memory},
+    aggregate::{Error, MIN_LIMIT, Shortage, neighbours, table::Memory},
 };
 
 /// The floors of the two accounts. Those of two engines must fit the smallest limit.
@@ -79,10 +79,28 @@ impl Budget {
         self.pages.account.set_floor(PAGES_FLOOR)
     }
 
-    /// Gives both accounts their full floors, which is enough to read records back and merge them.
-    pub fn secure(&self) -> Result<(), OutOfMemory> {
+    /// Gives both accounts their full floors, which are enough to merge short records, and the table
+    /// `more` bytes on top as far as the engine could ever have those.
+    pub fn secure(&self, more: usize) -> Result<(), OutOfMemory> {
         self.secure_pages()?;
-        self.table.account.set_floor(TABLE_FLOOR)
+        self.table.account.set_floor(self.table_floor(more))
+    }
+
+    /// How much [`secure`](Self::secure) would add to what the engine is charged.
+    pub fn cost_of_securing(&self, more: usize) -> usize {
+        self.table_floor(more).saturating_sub(charge_for(&self.table))
+            + PAGES_FLOOR.saturating_sub(charge_for(&self.pages))
+    }
+
+    fn table_floor(&self, more: usize) -> usize {
+        let most = self.limit_if_alone() - PAGES_FLOOR;
+        TABLE_FLOOR + more.min(most.saturating_sub(2 * TABLE_FLOOR))
+    }
+
+    /// Gives up the part of the table's floor that was secured on top of the usual one.
+    pub fn give_up_extra_floor(&self) {
+        // Lowering a floor cannot fail.
+        let _ = self.table.account.set_floor(self.table.account.floor().min(TABLE_FLOOR));
     }
 
     pub fn charged(&self) -> usize {
@@ -106,6 +124,10 @@ impl Budget {
     /// What the engine could hold now, were it not for the ceiling.
     pub fn limit(&self) -> usize {
         self.limit_with(self.operator.account.available())
+    }
+
+    fn limit_if_alone(&self) -> usize {
+        self.limit_with(neighbours::room_if_alone(&self.operator.account))
     }
 
     /// What the engine could hold if its operator had `room` for more.
@@ -134,6 +156,19 @@ impl Budget {
         self.pages.account.set_limit(Limit::hard(total - table - merging));
     }
 
+    /// Lets the pages have what neighbours have released since the memory was divided. False if that
+    /// is too little to put off a write.
+    pub fn widen_pages(&self) -> bool {
+        let (divided, limit) = (self.divided.load(Relaxed), self.limit());
+        let allotted = [&self.table, &self.merging, &self.pages].map(|of| hard_limit(&of.account));
+        let gain = self.total().saturating_sub(allotted.into_iter().fold(0, usize::saturating_add));
+        let is_worth_it = limit > divided && gain > self.pages_limit() / 4;
+        if is_worth_it {
+            self.pages.account.set_limit(Limit::hard(self.pages_limit() + gain));
+        }
+        is_worth_it
+    }
+
     pub fn table_limit(&self) -> usize {
         hard_limit(&self.table.account)
     }
@@ -154,18 +189,16 @@ impl Budget {
     pub fn too_large(&self, refusal: OutOfMemory, error: fn(usize, usize) -> Error) -> Error {
         let size = self.charged().saturating_add(refusal.requested());
         match self.shortage(&refusal).filter(|_| size <= self.share.limit) {
-            Some(shortage) => shortage,
+            Some(shortage) => Error::Shortage(shortage),
             None if refusal.reason() == Reason::Limit => error(size, self.limit()),
             None => refusal.into(),
         }
     }
 
-    /// The error for such a refusal, if the operator's neighbours could cure it.
-    pub fn shortage(&self, refusal: &OutOfMemory) -> Option<Error> {
-        let operator = &self.operator.account;
-        let alone = self.limit_with(neighbours::room_if_alone(operator));
-        let was_cramped = self.divided.load(Relaxed) < alone;
-        neighbours::shortage(operator, refusal, was_cramped).map(Error::Shortage)
+    /// What such a refusal lacks, if the operator's neighbours could cure it.
+    pub fn shortage(&self, refusal: &OutOfMemory) -> Option<Shortage> {
+        let was_cramped = self.divided.load(Relaxed) < self.limit_if_alone();
+        neighbours::shortage(&self.operator.account, refusal, was_cramped)
     }
 
     /// The longest record that the engine is sure to be able to read back and merge, once it is alone.

@@ -7,7 +7,6 @@ use crate::aggregate::{
     Error, MIN_LIMIT,
     partitions::{Level, SharedPartitions},
     policy,
-    spill::READ_SIZE,
     table::{AnyTables, Table, Tables},
 };
 
@@ -36,8 +35,8 @@ impl Engine<dyn AnyTables + '_> {
         }
         if is_small || policy::pours(bytes, on_disk, self.store.sealed.len()) {
             // Keeping the partitions takes no memory, so that is the way when memory is short.
-            match other.prepare_buffer(longest + READ_SIZE) {
-                Ok(()) if self.store.budget.secure().is_ok() => return self.pour(other),
+            match other.prepare_to_read(longest) {
+                Ok(()) if self.store.budget.secure(0).is_ok() => return self.pour(other),
                 Ok(()) | Err(Error::Shortage(_)) => {}
                 Err(error) => return Err(error),
             }

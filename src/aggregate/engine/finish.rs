@@ -5,9 +5,8 @@ use std::ops::Range;
 use super::{Engine, Remaining};
 use crate::aggregate::{
     Error,
-    partitions::{Level, Partition, RecordBuffer, SharedPartitions},
+    partitions::{Level, Partition, SharedPartitions},
     policy::{self, OVERFLOWS_TO_GIVE_UP},
-    spill::READ_SIZE,
     table::{AnyTables, Role::Main, Table, Tables},
 };
 
@@ -121,10 +120,11 @@ impl Engine<dyn AnyTables + '_> {
     fn next_partition(&mut self) -> Result<(), Error> {
         // The memory comes first, so that a shortage loses no partition.
         let level = self.store.levels.last().expect("there is a level").clone();
-        self.prepare_buffer(level.longest_record + READ_SIZE)?;
+        self.prepare_to_read(level.longest_record)?;
         let Some(partition) = level.take(self.store.levels.len() == 1) else {
             self.store.levels.pop();
             self.overflows.pop();
+            self.need.take_if(|&mut (_, depth)| depth > self.store.levels.len());
             self.change_depth();
             return Ok(());
         };
@@ -148,20 +148,6 @@ impl Engine<dyn AnyTables + '_> {
         self.store.overflowed_groups < policy::MANY_GROUPS
     }
 
-    pub(super) fn prepare_buffer(&mut self, size: usize) -> Result<(), Error> {
-        if self.buffer.as_ref().is_none_or(|buffer| buffer.size() < size) {
-            self.buffer = None;
-            while let Err(refusal) = self.store.budget.secure() {
-                if !self.store.evict()? {
-                    return Err(self.store.budget.shortage(&refusal).unwrap_or(refusal.into()));
-                }
-            }
-            self.ingest.tables.discard(Main);
-            self.buffer = Some(self.allocate(|memory| RecordBuffer::new(memory, size))?);
-        }
-        Ok(())
-    }
-
     /// Reads a little of the partition, unless records are left from before, and feeds the table.
     fn read(&mut self) -> Result<(), Error> {
         let (Phase::Read(partition, read), Some(buffer)) = (&mut self.phase, &mut self.buffer)
@@ -182,7 +168,10 @@ impl Engine<dyn AnyTables + '_> {
         if !buffer.has_records() {
             return Ok(());
         }
-        buffer.consume(|records| self.ingest.feed_records(&mut self.store, records))
+        match buffer.consume(|records| self.ingest.feed_records(&mut self.store, records)) {
+            Err(Error::Shortage(shortage)) => self.retreat(shortage),
+            outcome => outcome,
+        }
     }
 
     /// What stays charged if the engine spills now, or 0 if that is only its floors.

@@ -9,6 +9,7 @@ mod combine;
 mod finish;
 mod ingest;
 mod merge;
+mod reading;
 mod store;
 
 use std::ops::Range;
@@ -42,6 +43,8 @@ pub(super) struct Engine<T: ?Sized> {
     /// again, and how widely. The outer levels' are before it.
     overflows: Vec<(usize, usize)>,
     turn: u32,
+    /// What the table lacked, if it has had to retreat, and the depth of the level that this made.
+    need: Option<(usize, usize)>,
     /// Set from a request to spill until it has been answered in full.
     giving_way: bool,
     store: Store,
@@ -55,6 +58,7 @@ impl<T: Table> Engine<Tables<T>> {
             buffer: None,
             overflows: Vec::new(),
             turn: setup.turn,
+            need: None,
             giving_way: false,
             ingest: Ingest::new(Tables::new(spec), setup.seed),
             store: Store::new(setup)?,

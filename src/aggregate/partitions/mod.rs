@@ -24,7 +24,7 @@ use super::{
 };
 
 /// The longest record that is written in one step, and that more pieces are added to.
-const SHORT_RECORD: usize = 1024;
+pub(super) const SHORT_RECORD: usize = 1024;
 
 /// The partitions that one stretch of input was divided into.
 pub(super) struct Partitions {

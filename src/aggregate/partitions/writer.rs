@@ -193,6 +193,9 @@ impl<'a> Writer<'a> {
                     .and_then(|pages| none.insert(pages).add(partition)),
             };
             let Err(refusal) = added else { return Ok(()) };
+            if store.budget.widen_pages() {
+                continue;
+            }
             // What is held at a refusal is what can be had, whoever refused.
             let held = memory.account.used();
             store.budget.ask_neighbours();

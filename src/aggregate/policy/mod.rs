@@ -29,6 +29,9 @@ pub const SMALL_RESULT: usize = 16 << 10;
 
 /// Each level divides the keys by at least [`MIN_FANOUT`], so only equal hashes go deeper.
 pub const MAX_DEPTH: usize = 16;
+/// A partition whose memory neighbours hold is put off to a deeper level only above this depth, which
+/// leaves the other levels for dividing keys.
+pub const MAX_RETREAT_DEPTH: usize = MAX_DEPTH - 6;
 pub const MIN_FANOUT: usize = 8;
 pub const MAX_FANOUT: usize = 256;
 /// Once this many partitions in a row did not fit, the rest are partitioned without a try.
@@ -361,10 +364,12 @@ pub fn plea(used: usize) -> (usize, usize) {
 }
 
 /// How many bytes to wait for, if `requested` were refused while so many were `available`.
-///
-/// A block is up to a quarter and a page larger than the chunk that needs it.
 pub fn shortage(requested: usize, available: usize) -> usize {
-    let bytes = requested.max(available);
+    in_blocks(requested.max(available))
+}
+
+/// The most that a chunk of `bytes` is charged: its block is up to a quarter and a page larger.
+pub fn in_blocks(bytes: usize) -> usize {
     bytes.saturating_add(bytes / 4 + 4 * KIB)
 }
 

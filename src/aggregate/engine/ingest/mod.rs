@@ -132,10 +132,16 @@ impl Ingest<dyn AnyTables + '_> {
         Ok(())
     }
 
-    /// Makes every record skip the table, for input that is known not to fit it.
+    /// Empties the table and makes every record skip it, for input that is known not to fit it. If
+    /// there are no partitions yet, it starts `fanout` of them.
     pub fn partition_all(&mut self, store: &mut Store, fanout: usize) -> Result<(), Error> {
-        self.start_partitions(store, fanout)?;
-        self.bypass.left = usize::MAX;
+        if self.out.is_none() {
+            self.start_partitions(store, fanout)?;
+        }
+        if self.groups() > 0 {
+            self.flush(store)?;
+        }
+        self.bypass = Bypass { left: usize::MAX, ..Bypass::default() };
         self.plan_front(store);
         Ok(())
     }

@@ -1,0 +1,68 @@
+//! The memory for reading partitions back, when neighbours may hold it.
+//!
+//! Operators that each held a part of what they need, and waited for the rest, would wait for each
+//! other. So an engine waits only between partitions, where it can release all but its floors, and it
+//! takes all that it knows it will need in one piece, as a floor.
+
+use super::Engine;
+use crate::aggregate::{
+    Error, Shortage,
+    partitions::{RecordBuffer, SHORT_RECORD},
+    policy,
+    spill::READ_SIZE,
+    table::{AnyTables, Role::Main},
+};
+
+impl Engine<dyn AnyTables + '_> {
+    /// Gets a buffer for records of up to `longest` bytes, and a floor for it and for the table.
+    pub(super) fn prepare_to_read(&mut self, longest: usize) -> Result<(), Error> {
+        let size = longest + READ_SIZE;
+        if self.buffer.take_if(|buffer| buffer.size() < size).is_some() {
+            self.ingest.tables.discard(Main);
+        }
+        // The usual floor has room for a buffer of short records.
+        let longest = self.buffer.as_ref().map_or(size, RecordBuffer::size) - READ_SIZE;
+        let for_buffer = if longest > SHORT_RECORD { policy::in_blocks(longest) } else { 0 };
+        self.secure(self.need.map_or(0, |(bytes, _)| bytes).max(for_buffer))?;
+        if self.buffer.is_none() {
+            self.ingest.tables.discard(Main);
+            self.buffer = Some(self.allocate(|memory| RecordBuffer::new(memory, size))?);
+        }
+        Ok(())
+    }
+
+    /// Gives the table its floor and `more`. If neighbours hold that, releases all that it can.
+    fn secure(&mut self, more: usize) -> Result<(), Error> {
+        let operator = self.store.budget.operator.account.clone();
+        while operator.available() < self.store.budget.cost_of_securing(more)
+            && self.store.evict()?
+        {}
+        let Err(refusal) = self.store.budget.secure(more) else { return Ok(()) };
+        let Some(shortage) = self.store.budget.shortage(&refusal) else {
+            // Waiting would not help, so the engine goes as far as it can without the extra floor.
+            return Ok(self.store.budget.secure(0)?);
+        };
+        let bytes = self.store.budget.cost_of_securing(more);
+        self.buffer = None;
+        self.ingest.tables.discard(Main);
+        self.store.budget.give_up_extra_floor();
+        Err(Error::Shortage(Shortage { bytes, ..shortage }))
+    }
+
+    /// Deals with a shortage in the middle of a partition. Its groups so far and the rest of its
+    /// records go to a level of their own, which is started only once all that they need is there.
+    ///
+    /// A large table stays, and the engine waits with it, since a group of that size might be saved in
+    /// a record too long to be read back.
+    pub(super) fn retreat(&mut self, shortage: Shortage) -> Result<(), Error> {
+        let (depth, budget) = (self.store.levels.len(), &self.store.budget);
+        let held = self.ingest.tables.get(Main).map(|table| table.held());
+        if depth >= policy::MAX_RETREAT_DEPTH
+            || held.is_none_or(|held| held > budget.longest_record())
+        {
+            return Err(Error::Shortage(shortage));
+        }
+        self.need = Some((budget.table.account.used().saturating_add(shortage.bytes), depth + 1));
+        self.ingest.partition_all(&mut self.store, policy::MIN_FANOUT)
+    }
+}
