@@ -50,8 +50,11 @@ pub fn report(_: &[String]) {
         process::command(&["threads", "lifecycle", "leases under one shared root", "2"]),
         process::command(&["threads", "lifecycle", "one shared root", "1"]),
         process::command(&["threads", "lifecycle", "one shared root", "2"]),
+        // These share nothing, so they show what the machine itself loses with two threads.
+        process::command(&["threads", "lifecycle", "separate accounts", "1"]),
+        process::command(&["threads", "lifecycle", "separate accounts", "2"]),
     ];
-    let times: Vec<f64> = process::best_of(12, &mut commands).iter().map(|all| all[0]).collect();
+    let times: Vec<f64> = process::best_of(24, &mut commands).iter().map(|all| all[0]).collect();
     let kept = |one: usize| 100.0 * times[one] / (2.0 * times[one + 1]);
     let [charges, at_root] = process::ask(&mut process::command(&["budgets", "root"]))[..] else {
         unreachable!("the child gives two counts");
@@ -59,7 +62,10 @@ pub fn report(_: &[String]) {
     table_header(&["lifecycle, under leased accounts of one root", ""]);
     let (time, peer) = (duration(times[1]), duration(times[0]));
     println!("| One thread | {time}, which is {:.2} of bumpalo's {peer} |", times[1] / times[0]);
-    println!("| Each of two keeps | {:.0}%; with no leases, {:.0}% |", kept(2), kept(4));
+    let [leased, shared, apart] = [2, 4, 6].map(kept);
+    println!(
+        "| Each of two keeps | {leased:.0}%; with no leases {shared:.0}%, and with no common root {apart:.0}% |"
+    );
     println!("| Charges that reach the root | {at_root} of {charges} |");
 
     table_header(&["Among 10,000 spill flags", "The first", "A repeated one"]);

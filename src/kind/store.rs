@@ -100,7 +100,8 @@ impl Store {
     #[inline(always)]
     pub(crate) fn take_home_at_hand(account: Option<&Account>, pool: &Pool) -> Option<usize> {
         let home = pool.take_at_hand(BlockSize::MIN)?;
-        if account.is_none_or(|account| account.charge_routinely(MIN_BLOCK)) {
+        let Some(account) = account else { return Some(home) };
+        if account.charge_routinely(MIN_BLOCK) {
             return Some(home);
         }
         hint::cold_path();
