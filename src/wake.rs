@@ -47,7 +47,8 @@ pub(crate) fn wake(wakers: &mut Wakers) {
     }
 }
 
-/// Runs `work`, which takes a lock and may charge or release under it. Tasks are woken afterwards.
+/// Runs `work`, which may charge or release under a lock, and ends by unlocking it.
+/// Tasks are woken afterwards.
 #[inline(always)]
 pub(crate) fn after<R>(work: impl FnOnce() -> R) -> R {
     struct Outermost;

@@ -35,6 +35,19 @@ pub(super) trait Handle {
     const MODE: Mode = Mode::Strict;
 
     fn enter<R>(&self, action: impl FnOnce(&Context<Self::Kind>) -> R) -> R;
+
+    /// Like [`Self::enter`], for an `action` that usually neither charges nor releases.
+    ///
+    /// `shortcut` does the same as `action` in those cases, and nothing in the others. A handle for
+    /// which charging takes preparation tries it first.
+    #[inline(always)]
+    fn enter_with_shortcut<R>(
+        &self,
+        _shortcut: impl FnOnce(&Context<Self::Kind>) -> Option<R>,
+        action: impl FnOnce(&Context<Self::Kind>) -> R,
+    ) -> R {
+        self.enter(action)
+    }
 }
 
 macro_rules! handle_by_deref {
@@ -60,6 +73,15 @@ impl<H: Handle> Handle for Overdraft<H> {
     fn enter<R>(&self, action: impl FnOnce(&Context<H::Kind>) -> R) -> R {
         self.0.enter(action)
     }
+
+    #[inline(always)]
+    fn enter_with_shortcut<R>(
+        &self,
+        shortcut: impl FnOnce(&Context<H::Kind>) -> Option<R>,
+        action: impl FnOnce(&Context<H::Kind>) -> R,
+    ) -> R {
+        self.0.enter_with_shortcut(shortcut, action)
+    }
 }
 
 /// Runs a request for a chunk of `layout`, and if it fails leaves the reason where `?` finds it.
@@ -67,19 +89,34 @@ impl<H: Handle> Handle for Overdraft<H> {
 fn request<H: Handle>(
     handle: &H,
     layout: Layout,
+    shortcut: impl FnOnce(&Context<H::Kind>) -> Option<NonNull<u8>>,
     action: impl FnOnce(&Context<H::Kind>, Mode) -> Option<NonNull<u8>>,
 ) -> Option<NonNull<[u8]>> {
     #[cold]
     fn remember_refusal(context: &Context<impl Kind>) {
         context.refusal().remember();
     }
-    handle.enter(|context| {
-        let chunk = action(context, H::MODE);
-        if chunk.is_none() {
-            remember_refusal(context);
-        }
-        Some(NonNull::slice_from_raw_parts(chunk?, layout.size()))
-    })
+    let chunk = handle.enter_with_shortcut(
+        |context| shortcut(context).map(Some),
+        |context| {
+            let chunk = action(context, H::MODE);
+            if chunk.is_none() {
+                remember_refusal(context);
+            }
+            chunk
+        },
+    );
+    Some(NonNull::slice_from_raw_parts(chunk?, layout.size()))
+}
+
+#[inline(always)]
+fn allocate(handle: &impl Handle, layout: Layout, zeroed: bool) -> Option<NonNull<[u8]>> {
+    request(
+        handle,
+        layout,
+        |cx| cx.allocate_at_hand(layout, zeroed),
+        |cx, mode| cx.allocate_chunk(layout, mode, zeroed),
+    )
 }
 
 macro_rules! implement {
@@ -98,20 +135,19 @@ macro_rules! implement {
         unsafe impl<K: Kind> $($api)*::Allocator for $handle {
             #[inline(always)]
             fn allocate(&self, layout: Layout) -> Result<NonNull<[u8]>, $($api)*::AllocError> {
-                request(self, layout, |cx, mode| cx.allocate_chunk(layout, mode, false))
-                    .ok_or($($api)*::AllocError)
+                allocate(self, layout, false).ok_or($($api)*::AllocError)
             }
 
             #[inline]
             fn allocate_zeroed(&self, layout: Layout) -> Result<NonNull<[u8]>, $($api)*::AllocError> {
-                request(self, layout, |cx, mode| cx.allocate_chunk(layout, mode, true))
-                    .ok_or($($api)*::AllocError)
+                allocate(self, layout, true).ok_or($($api)*::AllocError)
             }
 
             #[inline(always)]
             unsafe fn deallocate(&self, chunk: NonNull<u8>, layout: Layout) {
                 // SAFETY: the trait's contract.
-                self.enter(|cx| unsafe { cx.free_chunk(chunk, layout) })
+                let free = |cx: &Context<K>| unsafe { cx.free_chunk(chunk, layout) };
+                self.enter_with_shortcut(|cx| cx.frees_in_place(layout).then(|| free(cx)), free)
             }
 
             implement!(@resize [$($api)*] grow, |mode| mode, false);
@@ -130,8 +166,8 @@ macro_rules! implement {
         ) -> Result<NonNull<[u8]>, $($api)*::AllocError> {
             let choose: fn(Mode) -> Mode = $mode;
             // SAFETY: the trait's contract.
-            request(self, new, |cx, mode| unsafe { cx.resize_chunk(chunk, old, new, choose(mode), $zeroed) })
-                .ok_or($($api)*::AllocError)
+            let resize = |cx: &Context<K>, mode| unsafe { cx.resize_chunk(chunk, old, new, choose(mode), $zeroed) };
+            request(self, new, |_| None, resize).ok_or($($api)*::AllocError)
         }
     };
 }

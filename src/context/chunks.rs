@@ -25,10 +25,7 @@ impl<K: Kind> Context<K> {
         mode: Mode,
         zeroed: bool,
     ) -> Option<NonNull<u8>> {
-        let padded = sanitizer::pad(layout);
-        // SAFETY: the layout suits.
-        let at_hand = self.state().suits(padded).then(|| unsafe { self.state().take(padded) });
-        match at_hand.flatten() {
+        match self.take_at_hand(layout) {
             // SAFETY: the kind has just given the chunk.
             Some(chunk) => Some(unsafe { self.hand_out(chunk, layout, dirty(layout, zeroed)) }),
             None => {
@@ -36,6 +33,21 @@ impl<K: Kind> Context<K> {
                 self.allocate_otherwise(layout, mode, zeroed)
             }
         }
+    }
+
+    /// The fast path of [`Self::allocate_chunk`] by itself. It neither charges nor releases.
+    #[inline(always)]
+    pub(super) fn allocate_at_hand(&self, layout: Layout, zeroed: bool) -> Option<NonNull<u8>> {
+        let chunk = self.take_at_hand(layout)?;
+        // SAFETY: the kind has just given the chunk.
+        Some(unsafe { self.hand_out(chunk, layout, dirty(layout, zeroed)) })
+    }
+
+    #[inline(always)]
+    fn take_at_hand(&self, layout: Layout) -> Option<usize> {
+        let padded = sanitizer::pad(layout);
+        // SAFETY: the layout suits.
+        self.state().suits(padded).then(|| unsafe { self.state().take(padded) }).flatten()
     }
 
     #[inline(never)]
@@ -125,6 +137,12 @@ impl<K: Kind> Context<K> {
         let refusal = Denial::new(Reason::Overflow).announce(usize::MAX);
         self.node.refusal.set(Some(refusal.clone()));
         OutOfMemory::new(self.node.name.clone(), refusal)
+    }
+
+    /// Whether freeing a chunk of `layout` is sure to release nothing.
+    #[inline(always)]
+    pub(super) fn frees_in_place(&self, layout: Layout) -> bool {
+        !K::__State::PUT_RELEASES && self.state().suits(sanitizer::pad(layout))
     }
 
     /// # Safety

@@ -117,11 +117,31 @@ impl<K: Kind> Handle for Shared<K> {
 
     #[inline]
     fn enter<R>(&self, action: impl FnOnce(&Context<K>) -> R) -> R {
-        wake::after(|| match &*lock(&self.0.root) {
-            Some(root) => action(root),
-            None => unreachable!("the root is taken only from the last handle, which then ends"),
+        self.enter_with_shortcut(|_| None, action)
+    }
+
+    #[inline(always)]
+    fn enter_with_shortcut<R>(
+        &self,
+        shortcut: impl FnOnce(&Context<K>) -> Option<R>,
+        action: impl FnOnce(&Context<K>) -> R,
+    ) -> R {
+        let guard = lock(&self.0.root);
+        if let Some(result) = shortcut(present(&guard)) {
+            return result;
+        }
+        // A waker may use this allocator, so the lock is released before any is called.
+        wake::after(|| {
+            let result = action(present(&guard));
+            drop(guard);
+            result
         })
     }
+}
+
+#[inline(always)]
+fn present<K: Kind>(root: &Option<Root<K>>) -> &Context<K> {
+    root.as_ref().expect("the root is taken only from the last handle, which then ends")
 }
 
 impl<K: Kind> Clone for Shared<K> {

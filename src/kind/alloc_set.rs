@@ -261,6 +261,7 @@ impl AllocSetState {
 unsafe impl State for AllocSetState {
     type Settings = AllocSet;
     const NAME: &'static str = "AllocSet";
+    const PUT_RELEASES: bool = false;
 
     #[inline]
     fn new(_: AllocSet, store: &Store) -> Self {

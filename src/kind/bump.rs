@@ -51,6 +51,7 @@ pub struct BumpState(Runway);
 unsafe impl State for BumpState {
     type Settings = Bump;
     const NAME: &'static str = "Bump";
+    const PUT_RELEASES: bool = false;
 
     #[inline]
     fn new(_: Bump, store: &Store) -> Self {

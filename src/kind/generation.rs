@@ -152,6 +152,7 @@ impl GenerationState {
 unsafe impl State for GenerationState {
     type Settings = Generation;
     const NAME: &'static str = "Generation";
+    const PUT_RELEASES: bool = true;
 
     fn new(Generation { block }: Generation, _: &Store) -> Self {
         Self {

@@ -93,6 +93,8 @@ pub trait Sealed: Sized {
 pub unsafe trait State: Sized {
     type Settings;
     const NAME: &'static str;
+    /// Whether [`Self::put`] can return a block.
+    const PUT_RELEASES: bool;
 
     fn new(settings: Self::Settings, store: &Store) -> Self;
 

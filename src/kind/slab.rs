@@ -203,6 +203,7 @@ impl SlabState {
 unsafe impl State for SlabState {
     type Settings = Slab;
     const NAME: &'static str = "Slab";
+    const PUT_RELEASES: bool = true;
 
     fn new(Slab { slot, block }: Slab, _: &Store) -> Self {
         let size = sanitizer::pad(slot).size().max(1).next_multiple_of(slot.align().max(GRAIN));

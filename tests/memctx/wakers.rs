@@ -10,10 +10,13 @@ use std::{
     task::{Context, Waker},
 };
 
-use memctx::{Account, AllocSet, Limit, Root, allocator_api2::vec::Vec as VecIn};
+use memctx::{
+    Account, AllocSet, Kind, Limit, Root,
+    allocator_api2::{boxed::Box as BoxIn, vec::Vec as VecIn},
+};
 
 use crate::{
-    support::{KIB, MIB, limited, scaled, waiters},
+    support::{KIB, MIB, for_each_kind, limited, scaled, waiters},
     task::{Task, at_once, waker},
 };
 
@@ -92,9 +95,10 @@ fn dropping_a_waker_can_use_the_same_accounts() {
     assert_eq!(waiters(&server), 0);
 }
 
-#[test]
-fn a_waker_can_use_the_shared_context_that_woke_it() {
-    let (account, root) = limited(AllocSet::new(), Limit::hard(16 * MIB).with_soft(4 * MIB));
+for_each_kind!(a_waker_can_use_the_shared_context_that_woke_it);
+
+fn a_waker_can_use_the_shared_context_that_woke_it(kind: impl Kind) {
+    let (account, root) = limited(kind, Limit::hard(16 * MIB).with_soft(4 * MIB));
     let (shared, flag) = (root.into_shared(), account.spill_flag());
     let allocate = || {
         let shared = shared.clone();
@@ -107,6 +111,15 @@ fn a_waker_can_use_the_shared_context_that_woke_it() {
     assert!(!request.is_done());
     drop(rows);
     assert!(request.finish().is_ok());
+
+    // Some kinds return a block when its last small chunk is freed.
+    let chunks: Vec<_> = (0..8192).map(|_| BoxIn::new_in([0u64; 8], shared.clone())).collect();
+    let short_by_one = account.available() + 1;
+    let mut request = Task::with_waker(account.reserve_async(short_by_one), allocate());
+    assert!(!request.is_done());
+    let held = shared.held();
+    drop(chunks);
+    assert_eq!(request.is_done(), shared.held() < held);
 }
 
 #[test]
