@@ -220,6 +220,7 @@ async fn idle(
     }
     let mut groups = counts.finish();
     while groups.next_batch(8192, |_order, _count| {})? {
+        // This needs no timeout, since the join finishes without waiting for this operator.
         groups.wait_for_memory().await?;
     }
     Ok((groups.stats().groups(), requests))

@@ -36,8 +36,10 @@ pub use host::Budget;
 pub use limit::Limit;
 use node::{Handle, Node};
 pub use reservation::Reservation;
-use spill::Occasion;
+pub(crate) use spill::Occasion;
 pub use spill::SpillFlag;
+#[cfg(feature = "aggregate")]
+pub(crate) use wait::PATIENCE;
 
 /// A running total of bytes, with limits, in a tree of such totals.
 ///

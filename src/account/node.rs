@@ -51,6 +51,8 @@ pub(crate) struct Node {
     pub(super) watch: AtomicUsize,
     /// The part of the total that floors below keep charged, whatever is released.
     pub(super) pinned: AtomicUsize,
+    /// The sum of what its own spill flags have declared unspillable.
+    pub(super) unspillable: AtomicUsize,
     /// What this account adds to its parent's `pinned`.
     pub(super) pinned_in_parent: Mutex<usize>,
     /// The step that `set_lease` chose.
@@ -95,6 +97,7 @@ impl Node {
             soft: AtomicUsize::new(limit.soft),
             watch: AtomicUsize::new(usize::MAX),
             pinned: AtomicUsize::new(0),
+            unspillable: AtomicUsize::new(0),
             pinned_in_parent: Mutex::new(0),
             lease_step: AtomicUsize::new(0),
             has_leased: AtomicBool::new(false),

@@ -1,6 +1,6 @@
 //! The operator while it takes rows.
 
-use std::fmt;
+use std::{fmt, time::Duration};
 
 use smallvec::SmallVec;
 
@@ -59,8 +59,8 @@ impl<K: Key + ?Sized, G: Aggregate> Aggregator<K, G> {
     /// If the row is too large for the limit, or spilling fails, which ends the aggregation.
     ///
     /// A row that lacks memory only because neighbours hold it goes straight to disk. That takes an
-    /// aggregate with [`save_input`](Aggregate::save_input) and no distinct count. With another, the
-    /// error is [`Error::Shortage`], and the row can be pushed again.
+    /// aggregate with [`save_input`](Aggregate::save_input) and no distinct count, and a row of at most
+    /// a quarter of the limit. Otherwise the error is a [`Shortage`](super::Shortage), which is not final.
     #[inline]
     pub fn push(&mut self, key: K::Ref<'_>, input: G::Input<'_>) -> Result<(), Error> {
         self.0.take_rows(|engines, flag, stats| {
@@ -94,8 +94,8 @@ impl<K: Key + ?Sized, G: Aggregate> Aggregator<K, G> {
     ///
     /// # Errors
     ///
-    /// As for `push`. After a [`Shortage`](super::Shortage), push again from the first row that was
-    /// not taken. The iterator may have been advanced past it.
+    /// As for `push`. After a [`Shortage`](super::Shortage), wait, and push again from the first row that
+    /// was not taken. The iterator may have been advanced past it.
     pub fn push_batch<'k, 'r>(
         &mut self,
         rows: impl IntoIterator<Item = (K::Ref<'k>, G::Input<'r>)>,
@@ -179,23 +179,35 @@ impl<K: Key + ?Sized, G: Aggregate> Aggregator<K, G> {
     /// Whether an account above has asked the operator to spill, and it has not yet done so.
     #[must_use]
     pub fn is_spill_requested(&self) -> bool {
-        self.0.tenancy.flag.is_requested()
+        self.0.holder.flag.is_requested()
     }
 
     /// Waits until an account above asks the operator to spill. A task that is idle awaits this beside
     /// its other work, and then calls [`spill`](Self::spill).
     pub fn spill_requested(&self) -> impl Future<Output = ()> + Send + Unpin + '_ {
-        self.0.tenancy.flag.requested()
+        self.0.holder.flag.requested()
     }
 
     /// Waits for the memory that the last call lacked, and keeps it for the next. It is ready at once
     /// unless that call was stopped by a [`Shortage`](crate::aggregate::Shortage).
     ///
+    /// **The wait has no end if the neighbours cannot spill and never finish**, as when they wait for
+    /// this operator. Put your runtime's timeout around it unless you know that they will.
+    ///
     /// # Errors
     ///
     /// [`Error::Shortage`] if a host's [`Budget`](crate::Budget) refuses, which cannot be waited for.
     pub async fn wait_for_memory(&mut self) -> Result<(), Error> {
-        self.0.tenancy.wait().await
+        self.0.wait_for_memory().await
+    }
+
+    /// As [`wait_for_memory`](Self::wait_for_memory), but blocks the thread, for at most `timeout`.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Shortage`] if the memory is still lacking. Rows may be pushed again all the same.
+    pub fn wait_for_memory_timeout(&mut self, timeout: Duration) -> Result<(), Error> {
+        self.0.wait_for_memory_timeout(timeout)
     }
 
     /// Ends the input. The remaining work is done as the groups are pulled.
@@ -213,7 +225,7 @@ impl<K: Key + ?Sized, G: Aggregate> Aggregator<K, G> {
     /// The account to which all the operator's memory is charged.
     #[must_use]
     pub fn account(&self) -> &Account {
-        &self.0.tenancy.account
+        &self.0.holder.account
     }
 }
 

@@ -7,8 +7,8 @@ use crate::OutOfMemory;
 
 /// Why an aggregation stopped.
 ///
-/// Every error but [`Error::Invalid`] and [`Error::Shortage`] is final: later calls on the same operator return
-/// [`Error::Failed`], so a partial result is never taken for a whole one.
+/// Every error but [`Error::Invalid`] and [`Error::Shortage`] is final: later calls on the same
+/// operator return [`Error::Failed`], so a partial result is never taken for a whole one.
 #[derive(Debug)]
 #[non_exhaustive]
 pub enum Error {
@@ -69,6 +69,11 @@ pub enum Error {
 
 /// What an operator lacks, in an [`Error::Shortage`].
 ///
+/// If it stopped a push, call `wait_for_memory` or `wait_for_memory_timeout`, and then push the rows that
+/// were not taken. Until that call an `Aggregator` refuses every push in the same way, and if it is
+/// finished without another push its result is [`Error::Failed`]. So a caller that overlooks the error
+/// never takes a partial result for a whole one.
+///
 /// ```
 /// use memctx::aggregate::{Error, columns::{Aggregator, Column}};
 ///
@@ -91,7 +96,7 @@ pub struct Shortage {
     pub(super) used: usize,
     pub(super) available: usize,
     /// Whether a host's [`Budget`](crate::Budget) refused, and not a limit.
-    pub(super) is_hosts: bool,
+    pub(super) by_host_budget: bool,
 }
 
 impl Shortage {
@@ -101,8 +106,8 @@ impl Shortage {
         self.bytes
     }
 
-    /// How many of the first rows of the call were added. Push the others again: the first of them may
-    /// be half taken, so an operator that is finished without them gives [`Error::Failed`].
+    /// How many of the first rows of the call were added. Push all the others again, and skip none: the
+    /// operator may have their keys and their distinct values already.
     #[must_use]
     pub fn rows_taken(&self) -> usize {
         self.rows_taken

@@ -24,7 +24,8 @@ impl<K: Key + ?Sized, G: Aggregate> Groups<K, G> {
     ///
     /// If a group is too large for the limit, its result overflows, or the spill file fails, which
     /// ends the aggregation. [`Error::Shortage`] does not: it means that neighbours hold the memory for
-    /// the next group, and have freed none for five seconds.
+    /// the next group, and have not freed it in five seconds, or that a host's
+    /// [`Budget`](crate::Budget) refuses it.
     #[inline]
     pub fn next_group(&mut self) -> Result<Option<Group<'_, K, G>>, Error> {
         if !self.0.advance_until_ready()? {
@@ -43,9 +44,10 @@ impl<K: Key + ?Sized, G: Aggregate> Groups<K, G> {
     /// Calls `visit` with up to `most` groups, and returns whether to call again.
     ///
     /// The work is bounded however large the input was: a call reads at most 1 MiB of partitions,
-    /// and writes a few MiB at most. So it may return `true` having visited
-    /// no group, which is the moment for an async task to yield. It also does so while neighbours are
-    /// being asked for memory, which [`wait_for_memory`](Self::wait_for_memory) can wait for.
+    /// and writes a few MiB at most. So it may return `true` having visited no group, which is the
+    /// moment for an async task to yield. It also does so while neighbours are being asked for memory,
+    /// which [`wait_for_memory`](Self::wait_for_memory) can wait for. The call that finds itself short
+    /// first writes out all that the operator holds.
     ///
     /// ```
     /// use memctx::aggregate::{Aggregator, Count};
@@ -123,23 +125,26 @@ impl<K: Key + ?Sized, G: Aggregate> Groups<K, G> {
     /// Whether an account above has asked the operator to spill, and it has not yet done so.
     #[must_use]
     pub fn is_spill_requested(&self) -> bool {
-        self.0.tenancy.flag.is_requested()
+        self.0.holder.flag.is_requested()
     }
 
     /// Waits until an account above asks the operator to spill. A task that is idle awaits this beside
     /// its other work, and then calls [`spill`](Self::spill).
     pub fn spill_requested(&self) -> impl Future<Output = ()> + Send + Unpin + '_ {
-        self.0.tenancy.flag.requested()
+        self.0.holder.flag.requested()
     }
 
     /// Waits for the memory that the last call lacked, and keeps it for the next. It is ready at once
     /// unless that call was stopped by a [`Shortage`](crate::aggregate::Shortage).
     ///
+    /// **The wait has no end if the neighbours cannot spill and never finish**, as when they wait for
+    /// this operator. Put your runtime's timeout around it unless you know that they will.
+    ///
     /// # Errors
     ///
     /// [`Error::Shortage`] if a host's [`Budget`](crate::Budget) refuses, which cannot be waited for.
     pub async fn wait_for_memory(&mut self) -> Result<(), Error> {
-        self.0.tenancy.wait().await
+        self.0.wait_for_memory().await
     }
 
     /// What the operator has done so far.
@@ -151,7 +156,7 @@ impl<K: Key + ?Sized, G: Aggregate> Groups<K, G> {
     /// The account to which all the operator's memory is charged.
     #[must_use]
     pub fn account(&self) -> &Account {
-        &self.0.tenancy.account
+        &self.0.holder.account
     }
 }
 

@@ -9,7 +9,10 @@ use std::{
 };
 
 use super::{Error, Shortage, policy};
-use crate::{Account, OutOfMemory, Reason, Reservation, SpillFlag};
+use crate::{
+    Account, OutOfMemory, Reason, Reservation, SpillFlag,
+    account::{Occasion, PATIENCE},
+};
 
 /// How long a result waits for its neighbours to free anything, before it tells its caller. They may
 /// be waiting for that very thread to call them.
@@ -28,8 +31,8 @@ pub(super) fn room_if_alone(account: &Account) -> usize {
 
 /// Asks the neighbours that hold far more than `operator` to make room, if it lacks any of `most`.
 pub(super) fn ask_the_larger(operator: &Account, most: usize) {
-    let (bytes, spared_up_to) = policy::plea(operator.used());
-    operator.ask_for_room(bytes.min(most), spared_up_to, true);
+    let (bytes, spared_up_to) = policy::request_to_neighbours(operator.used());
+    operator.ask_for_room(bytes.min(most), spared_up_to, Occasion::Refusal);
 }
 
 /// The shortage behind a `refusal` that no spilling of the operator's own can answer, if its
@@ -42,23 +45,31 @@ pub(super) fn shortage(
     let mut ancestors = iter::successors(operator.parent(), |account| account.parent());
     let by_ancestor = refusal.account().is_some_and(|by| ancestors.any(|account| *account == by));
     let others_held = by_ancestor && refusal.used() > Some(operator.used().max(operator.floor()));
-    let is_hosts = match refusal.reason() {
+    let by_host_budget = match refusal.reason() {
         Reason::Limit if was_cramped || others_held => false,
         Reason::Budget if others_held => true,
         _ => return None,
     };
-    let (used, room) = (operator.used(), room_if_alone(operator));
-    let available = if is_hosts { 0 } else { operator.available() };
+    let room = room_if_alone(operator);
+    let available = if by_host_budget { 0 } else { operator.available() };
     let bytes = policy::shortage(refusal.requested(), available).min(room);
-    let shortage = Shortage { bytes, rows_taken: 0, used, available, is_hosts };
+    let shortage =
+        Shortage { bytes, rows_taken: 0, used: operator.used(), available, by_host_budget };
     (refusal.requested() <= room).then_some(shortage)
 }
 
+/// The shortage if `operator` cannot have `bytes` more now, but could if it were alone.
+pub(super) fn shortage_of(operator: &Account, bytes: usize) -> Option<Shortage> {
+    let (used, available) = (operator.used(), operator.available());
+    let is_short = available < bytes && bytes <= room_if_alone(operator);
+    is_short.then_some(Shortage { bytes, rows_taken: 0, used, available, by_host_budget: false })
+}
+
 /// An operator's account and spill flag, and the memory that it waits for.
-pub(super) struct Tenancy {
+pub(super) struct Holder {
     pub(super) account: Account,
     pub(super) flag: SpillFlag,
-    /// The account's floor, but for the time after a wait.
+    /// The floor that the operator was built with. The account's is higher for a while after a wait.
     floor: usize,
     /// Set from a shortage until the work that it stopped is done.
     wait: Option<Box<Wait>>,
@@ -71,9 +82,11 @@ struct Wait {
     has_retried: bool,
     /// When the neighbours were asked, or the caller was last told.
     since: Instant,
+    /// When they were last asked or reminded.
+    reminded: Instant,
 }
 
-impl Tenancy {
+impl Holder {
     pub(super) fn new(account: Account) -> Self {
         Self { flag: account.spill_flag(), floor: account.floor(), account, wait: None }
     }
@@ -84,27 +97,40 @@ impl Tenancy {
         self.wait.is_some()
     }
 
-    /// Asks the neighbours for what is lacking.
+    /// Asks the neighbours for what is lacking. The operator has spilled all but the `kept` bytes.
     #[cold]
-    pub(super) fn ask(&mut self, shortage: Shortage) {
+    pub(super) fn ask(&mut self, shortage: Shortage, kept: usize) {
+        // A second refusal would tell the accounts to pass over those whom the first has just asked.
+        let occasion = if self.shortage().is_some() { Occasion::Change } else { Occasion::Refusal };
         let (has_retried, since) = (self.is_waiting(), Instant::now());
-        self.wait = Some(Box::new(Wait { shortage: Some(shortage), has_retried, since }));
+        let wait = Wait { shortage: Some(shortage), has_retried, since, reminded: since };
+        self.wait = Some(Box::new(wait));
         // What an earlier wait has won was not enough, and to keep it could block a neighbour.
         self.restore_floor();
-        // It has spilled what it can, and must not be taken for a neighbour that will answer.
-        self.flag.set_unspillable(self.account.used());
+        // It must not be taken for a neighbour that will answer.
+        self.flag.set_unspillable(kept);
         self.flag.clear();
-        self.account.ask_for_room(self.lacking(shortage), 0, true);
+        self.account.ask_for_room(self.lacking(shortage), 0, occasion);
     }
 
-    /// Asks again for a [standing shortage](Self::standing_shortage).
-    pub(super) fn remind(&self, shortage: Shortage) {
-        self.account.ask_for_room(self.lacking(shortage), 0, false);
+    /// Asks again for a [standing shortage](Self::standing_shortage). Those who were asked have some
+    /// time to answer before others are, however often this is called.
+    pub(super) fn remind(&mut self, shortage: Shortage) {
+        let mut occasion = Occasion::Change;
+        if let Some(wait) = self.wait.as_mut().filter(|wait| wait.reminded.elapsed() >= PATIENCE) {
+            (wait.reminded, occasion) = (Instant::now(), Occasion::Reminder);
+        }
+        self.account.ask_for_room(self.lacking(shortage), 0, occasion);
+    }
+
+    /// The last shortage, unless the work has gone on since.
+    fn shortage(&self) -> Option<Shortage> {
+        self.wait.as_ref()?.shortage
     }
 
     /// Whether a result should go on waiting. Nothing shows when a host has room again.
     pub(super) fn is_patient(&self, shortage: Shortage) -> bool {
-        !shortage.is_hosts
+        !shortage.by_host_budget
             && self.wait.as_ref().is_some_and(|wait| wait.since.elapsed() < LONGEST_WAIT)
     }
 
@@ -113,7 +139,7 @@ impl Tenancy {
         let shortage = self.wait.as_ref().filter(|wait| wait.has_retried)?.shortage?;
         let within_reach = self.account.used().saturating_add(self.account.available());
         let was_within_reach = shortage.used.saturating_add(shortage.available);
-        (!shortage.is_hosts && within_reach <= was_within_reach).then_some(shortage)
+        (!shortage.by_host_budget && within_reach <= was_within_reach).then_some(shortage)
     }
 
     /// The error for the caller, whose next try may then wait as long again.
@@ -126,17 +152,20 @@ impl Tenancy {
 
     /// Waits until the account has what was lacking.
     pub(super) async fn wait(&mut self) -> Result<(), Error> {
-        let Some(shortage) = self.wait.as_ref().and_then(|wait| wait.shortage) else {
-            return Ok(());
-        };
+        let Some(shortage) = self.shortage() else { return Ok(()) };
         let room = self.account.reserve_async(self.lacking(shortage)).await;
         self.keep(shortage, room)
     }
 
+    /// As [`Self::wait`], but blocks the thread, for at most `timeout`.
+    pub(super) fn wait_timeout(&mut self, timeout: Duration) -> Result<(), Error> {
+        let Some(shortage) = self.shortage() else { return Ok(()) };
+        self.keep(shortage, self.account.reserve_timeout(self.lacking(shortage), timeout))
+    }
+
     /// Blocks the thread for a limited time, unless the work is worth trying again at once.
     pub(super) fn block(&mut self) -> Result<(), Error> {
-        let Some(shortage) = self.standing_shortage() else { return Ok(()) };
-        self.keep(shortage, self.account.reserve_timeout(self.lacking(shortage), LONGEST_WAIT))
+        self.standing_shortage().map_or(Ok(()), |_| self.wait_timeout(LONGEST_WAIT))
     }
 
     /// What is lacking includes what the operator has released since, and will need again.
@@ -176,18 +205,18 @@ impl Tenancy {
         }
     }
 
-    #[cold]
-    fn restore_floor(&self) {
-        // Lowering a floor cannot fail.
-        let _ = self.account.set_floor(self.floor);
-    }
-
-    /// The same when rows have been taken, after which the operator can spill all that it holds.
+    /// As [`Self::end_wait`], when rows have been taken, after which the operator can spill all that it holds.
     #[inline]
     pub(super) fn end_wait_for_rows(&mut self) {
         if self.is_waiting() {
             self.flag.set_unspillable(0);
             self.end_wait();
         }
+    }
+
+    #[cold]
+    fn restore_floor(&self) {
+        // Lowering a floor cannot fail.
+        let _ = self.account.set_floor(self.floor);
     }
 }

@@ -1,13 +1,13 @@
 //! What an aggregator and its groups both are, for rows or for columns: the engines, their account,
 //! and the rule that a failure is final, unless it is a shortage that neighbours can cure.
 
-use std::fmt;
+use std::{fmt, time::Duration};
 
 use super::{
     Error, MIN_LIMIT, Shortage, Stats,
     distinct::Distinct,
     engine::{Engine, Progress, Setup, Share},
-    neighbours::Tenancy,
+    neighbours::Holder,
     policy::{LONG_STEP, STEPS_PER_CALL},
     table::{AnyTables, Table, Tables},
 };
@@ -84,21 +84,34 @@ impl<T: ?Sized> Engines<T> {
         }
     }
 
+    fn charged(&self) -> usize {
+        self.main.charged() + self.distinct.as_ref().map_or(0, |distinct| distinct.engine.charged())
+    }
+
     fn work(&self) -> u64 {
         self.main.work() + self.distinct.as_ref().map_or(0, |distinct| distinct.engine.work())
     }
 }
 
+/// Whether a shortage has left rows that are to be pushed again.
+#[derive(Clone, Copy)]
+enum Input {
+    Whole,
+    /// It has, and the caller has not yet shown that it knows. To take other rows now would hide the gap.
+    Stopped(Shortage),
+    /// It has, and the caller has waited for the memory.
+    Resumable,
+}
+
 pub(super) struct Operator<T: Table> {
     /// `None` after the last group or an error.
     pub(super) engines: Option<Box<Engines<Tables<T>>>>,
-    pub(super) tenancy: Tenancy,
+    pub(super) holder: Holder,
     /// Leaves out what the live engines count themselves.
     pub(super) stats: Stats,
     /// Set during each call, and so left set by an error or a panic.
     pub(super) failed: bool,
-    /// Whether the latest call left rows that are to be pushed again.
-    lacks_rows: bool,
+    input: Input,
 }
 
 impl<T: Table> Operator<T> {
@@ -118,8 +131,8 @@ impl<T: Table> Operator<T> {
     }
 
     fn from_engines(account: Account, engines: Engines<Tables<T>>) -> Self {
-        let (engines, tenancy) = (Some(Box::new(engines)), Tenancy::new(account));
-        Self { engines, tenancy, stats: Stats::default(), failed: false, lacks_rows: false }
+        let (engines, holder) = (Some(Box::new(engines)), Holder::new(account));
+        Self { engines, holder, stats: Stats::default(), failed: false, input: Input::Whole }
     }
 
     /// Runs `work`, unless an earlier call failed. If this one does for good, releases everything.
@@ -131,7 +144,7 @@ impl<T: Table> Operator<T> {
         let result = match &mut self.engines {
             Some(engines) if !self.failed => {
                 self.failed = true;
-                work(engines, &self.tenancy.flag, &mut self.stats)
+                work(engines, &self.holder.flag, &mut self.stats)
             }
             _ => Err(Error::Failed),
         };
@@ -148,25 +161,60 @@ impl<T: Table> Operator<T> {
         &mut self,
         work: impl FnOnce(&mut Engines<Tables<T>>, &SpillFlag, &mut Stats) -> Result<(), Error>,
     ) -> Result<(), Error> {
+        if let (Input::Stopped(shortage), false) = (&self.input, self.failed) {
+            return Err(Error::Shortage(*shortage));
+        }
         let before = self.stats.rows;
-        let outcome = self.run(work);
-        self.lacks_rows = outcome.is_err();
-        match outcome {
+        match self.run(work) {
             Err(Error::Shortage(shortage)) => {
                 let rows_taken = (self.stats.rows - before) as usize;
+                self.input = Input::Stopped(shortage);
                 self.ask_neighbours(shortage)?;
-                Err(self.tenancy.report(Shortage { rows_taken, ..shortage }))
+                Err(self.holder.report(Shortage { rows_taken, ..shortage }))
             }
             outcome => {
-                self.tenancy.end_wait_for_rows();
+                self.input = Input::Whole;
+                self.holder.end_wait_for_rows();
                 outcome
             }
         }
     }
 
+    pub(super) async fn wait_for_memory(&mut self) -> Result<(), Error> {
+        self.allow_resuming();
+        self.holder.wait().await
+    }
+
+    pub(super) fn wait_for_memory_timeout(&mut self, timeout: Duration) -> Result<(), Error> {
+        self.allow_resuming();
+        self.holder.wait_timeout(timeout)
+    }
+
+    fn allow_resuming(&mut self) {
+        if let Input::Stopped(_) = self.input {
+            self.input = Input::Resumable;
+        }
+    }
+
+    /// Runs `work` for a result. False if it is to be run again, since neighbours hold its memory.
+    pub(super) fn run_when_there_is_room(
+        &mut self,
+        work: impl FnOnce(&mut Engines<Tables<T>>) -> Result<(), Error>,
+    ) -> Result<bool, Error> {
+        let outcome = match self.holder.standing_shortage() {
+            Some(shortage) => Err(Error::Shortage(shortage)),
+            None => self.run(|engines, _, _| work(engines)),
+        };
+        let is_done = outcome.is_ok();
+        outcome
+            .map(|()| self.holder.end_wait_for_rows())
+            .or_else(|error| self.tolerate_shortage(error))?;
+        Ok(is_done)
+    }
+
     /// Ends the input. If a shortage has left rows to be pushed again, the result cannot be whole.
     pub(super) fn end_input(mut self) -> Self {
-        if self.lacks_rows {
+        if !matches!(self.input, Input::Whole) {
             self.failed = true;
             self.close();
         }
@@ -176,8 +224,9 @@ impl<T: Table> Operator<T> {
     /// Spills what the operator itself can, and asks its neighbours for the rest of a shortage.
     #[cold]
     fn ask_neighbours(&mut self, shortage: Shortage) -> Result<(), Error> {
-        self.run(|engines, _, _| engines.erased().spill())?;
-        self.tenancy.ask(shortage);
+        let kept =
+            self.run(|engines, _, _| engines.erased().spill().map(|()| engines.charged()))?;
+        self.holder.ask(shortage, kept);
         Ok(())
     }
 
@@ -186,7 +235,8 @@ impl<T: Table> Operator<T> {
         if let Some(engines) = self.engines.take() {
             engines.add_to(&mut self.stats);
         }
-        self.tenancy.end_wait();
+        self.holder.end_wait();
+        self.holder.flag.set_unspillable(0);
     }
 
     /// Whether every group was given out.
@@ -201,8 +251,8 @@ impl<T: Table> Operator<T> {
         if self.is_done() {
             return Ok(Progress::Done);
         }
-        if self.tenancy.is_waiting()
-            && let Some(shortage) = self.tenancy.standing_shortage()
+        if self.holder.is_waiting()
+            && let Some(shortage) = self.holder.standing_shortage()
         {
             return Err(Error::Shortage(shortage));
         }
@@ -219,8 +269,8 @@ impl<T: Table> Operator<T> {
             Ok(progress)
         })?;
         match progress {
-            Progress::Ready => self.tenancy.end_wait(),
-            Progress::Working => self.tenancy.note_progress(),
+            Progress::Ready => self.holder.end_wait(),
+            Progress::Working => self.holder.note_progress(),
             Progress::Done => self.close(),
         }
         Ok(progress)
@@ -234,20 +284,20 @@ impl<T: Table> Operator<T> {
                 Ok(Progress::Ready) => return Ok(true),
                 Ok(Progress::Working) => {}
                 Ok(Progress::Done) => return Ok(false),
-                Err(error) => self.outlast(error).and_then(|()| self.tenancy.block())?,
+                Err(error) => self.tolerate_shortage(error).and_then(|()| self.holder.block())?,
             }
         }
     }
 
     /// Returns `error`, unless it is a shortage that the neighbours may yet cure.
     #[cold]
-    fn outlast(&mut self, error: Error) -> Result<(), Error> {
+    fn tolerate_shortage(&mut self, error: Error) -> Result<(), Error> {
         let Error::Shortage(shortage) = error else { return Err(error) };
-        match self.tenancy.standing_shortage() {
-            Some(_) => self.tenancy.remind(shortage),
+        match self.holder.standing_shortage() {
+            Some(_) => self.holder.remind(shortage),
             None => self.ask_neighbours(shortage)?,
         }
-        if self.tenancy.is_patient(shortage) { Ok(()) } else { Err(self.tenancy.report(shortage)) }
+        if self.holder.is_patient(shortage) { Ok(()) } else { Err(self.holder.report(shortage)) }
     }
 
     /// Does one call's worth of steps. Whenever groups are ready, `take` takes some and says whether
@@ -266,7 +316,7 @@ impl<T: Table> Operator<T> {
                 }
                 Ok(Progress::Working) => true,
                 Ok(Progress::Done) => return Ok(false),
-                Err(error) => self.outlast(error).map(|()| false)?,
+                Err(error) => self.tolerate_shortage(error).map(|()| false)?,
             };
             if !goes_on || work(self).abs_diff(before) >= LONG_STEP {
                 break;
@@ -307,8 +357,8 @@ impl<T: Table> Operator<T> {
             engines.main.fork(parts - 1)
         });
         let forks = if let Err(Error::Shortage(_)) = forks { Vec::new() } else { forks? };
-        self.tenancy.end_wait();
-        let account = self.tenancy.account.clone();
+        self.holder.end_wait();
+        let account = self.holder.account.clone();
         let forks = forks
             .into_iter()
             .map(|main| Self::from_engines(account.clone(), Engines { main, distinct: None }));
@@ -316,19 +366,19 @@ impl<T: Table> Operator<T> {
     }
 
     pub(super) fn spill(&mut self) -> Result<(), Error> {
-        self.tenancy.end_wait();
+        self.holder.end_wait();
         if !self.is_done() {
             self.run(|engines, flag, _| {
                 let engines = engines.erased();
                 engines.spill().map(|()| engines.declare_unspillable(flag))
             })?;
         }
-        self.tenancy.flag.clear();
+        self.holder.flag.clear();
         Ok(())
     }
 
     pub(super) fn stats(&self) -> Stats {
-        let mut stats = Stats { peak: self.tenancy.account.peak(), ..self.stats };
+        let mut stats = Stats { peak: self.holder.account.peak(), ..self.stats };
         if let Some(engines) = &self.engines {
             engines.add_to(&mut stats);
         }
@@ -337,7 +387,7 @@ impl<T: Table> Operator<T> {
 
     pub(super) fn debug(&self, name: &str, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct(name)
-            .field("account", &self.tenancy.account.name())
+            .field("account", &self.holder.account.name())
             .field("stats", &self.stats())
             .field("failed", &self.failed)
             .finish_non_exhaustive()

@@ -148,6 +148,26 @@ fn a_paused_result_is_not_asked_for_the_groups_that_it_is_giving_out() -> Result
 }
 
 #[test]
+fn nor_are_the_paused_parts_of_a_split_result() -> Result<(), Error> {
+    let parent = Account::new("query", Limit::hard(64 * MIB));
+    let mut lists =
+        Aggregator::<u64, _>::builder(List::<u64>::new()).parent(&parent).seed(1).build()?;
+    lists.push_batch((0..1_600_000).map(|row| (row % 8, row)))?;
+    lists.spill()?;
+    let mut parts = lists.finish().split(4)?;
+    for part in &mut parts {
+        assert!(part.next_group()?.is_some());
+    }
+    assert!(parts.len() == 4 && parent.used() > 6 * MIB);
+
+    let sort = parent.child("sort", Limit::NONE);
+    let (flag, _runs) = (sort.spill_flag(), sort.reserve(2 * MIB)?);
+    assert!(parent.reserve(parent.available() + MIB).is_err());
+    assert!(flag.is_requested() && !parts.iter().any(|part| part.is_spill_requested()));
+    Ok(())
+}
+
+#[test]
 fn an_idle_operator_and_a_paused_result_wake_and_let_a_waiter_in() -> Result<(), Error> {
     let parent = Account::new("query", Limit::hard(32 * MIB));
     let (mut idle, mut paused) = (counts_under(&parent)?, counts_under(&parent)?);

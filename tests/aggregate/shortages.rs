@@ -5,6 +5,7 @@ use std::{
     pin::pin,
     task::{Context, Waker},
     thread,
+    time::{Duration, Instant},
 };
 
 use memctx::{
@@ -110,9 +111,107 @@ fn a_row_that_cannot_go_to_disk_is_pushed_again() -> Result<(), Error> {
     assert!(matches!(sketches.push(0, ()), Err(Error::Shortage(_))));
     assert!(matches!(abandoned.push(0, ()), Err(Error::Shortage(_))));
     drop(rest);
+    abandoned.wait_for_memory_timeout(Duration::ZERO)?;
     assert!(matches!(abandoned.finish().next_group(), Err(Error::Failed)));
+    sketches.wait_for_memory_timeout(Duration::ZERO)?;
     sketches.push(0, ())?;
     expect_each_key(&mut sketches.finish(), 1, |_, count| assert_eq!(count, 1))
+}
+
+#[test]
+fn a_caller_that_overlooks_a_shortage_gets_no_partial_result() -> Result<(), Error> {
+    let parent = Account::new("query", Limit::hard(16 * MIB));
+    let mut sketches = Aggregator::<u64, _>::builder(Sketch(LARGE)).parent(&parent).build()?;
+    let rest = all_the_rest(&parent);
+    assert!(sketches.push(0, ()).is_err());
+    drop(rest);
+    for outcome in [sketches.push(1, ()), sketches.push_batch([])] {
+        assert!(matches!(outcome, Err(Error::Shortage(shortage)) if shortage.rows_taken() == 0));
+    }
+    assert!(matches!(sketches.finish().next_group(), Err(Error::Failed)));
+    Ok(())
+}
+
+#[test]
+fn a_row_too_large_to_spill_waits_and_is_then_kept_in_memory() -> Result<(), Error> {
+    let (parent, key) = (Account::new("query", Limit::hard(16 * MIB)), vec![b'x'; 3 * MIB]);
+    let mut counts =
+        Aggregator::<[u8], _>::builder(Count).parent(&parent).limit(8 * MIB).build()?;
+    let rest = all_the_rest(&parent);
+    assert!(matches!(counts.push(&key, ()), Err(Error::Shortage(_))));
+    assert!(matches!(counts.wait_for_memory_timeout(Duration::ZERO), Err(Error::Shortage(_))));
+    drop(rest);
+    counts.push(&key, ())?;
+    assert!(counts.finish().next_group()? == Some((&key[..], 1)));
+    Ok(())
+}
+
+#[test]
+fn one_shortage_asks_one_neighbour_however_often_the_result_is_pulled() -> Result<(), Error> {
+    let parent = Account::new("query", Limit::hard(64 * MIB));
+    let mut counts = Aggregator::<[u8], _>::builder(Count).parent(&parent).build()?;
+    counts.push(&vec![b'x'; LARGE], ())?;
+    counts.spill()?;
+    let sorts = [(); 3].map(|()| parent.child("sort", Limit::NONE));
+    let _runs = sorts.each_ref().map(|sort| sort.reserve(21 * MIB).unwrap());
+    let flags = sorts.each_ref().map(Account::spill_flag);
+    let asked = || flags.iter().filter(|flag| flag.is_requested()).count();
+
+    let (mut groups, start) = (counts.finish(), Instant::now());
+    for _ in 0..20 {
+        assert!(groups.next_batch(1, |_, _| panic!("there is no room for it"))?);
+    }
+    assert!(!is_ready(groups.wait_for_memory()));
+    // A neighbour has a tenth of a second to answer, and a slow machine may have taken that long.
+    assert!(asked() == 1 || start.elapsed() >= Duration::from_millis(100));
+    while asked() < 3 {
+        groups.next_batch(1, |_, _| {})?;
+    }
+    Ok(())
+}
+
+#[test]
+fn many_operators_with_minimal_floors_all_read_back_what_they_spilled() -> Result<(), Error> {
+    let parent = Account::new("query", Limit::hard(MIB));
+    let build = |_| Aggregator::<u64, _>::builder(Count).parent(&parent).minimal_floor().build();
+    let mut all = (0..40).map(build).collect::<Result<Vec<_>, _>>()?;
+    for counts in &mut all {
+        counts.push_batch((0..100).map(|key| (key, ())))?;
+        counts.spill()?;
+    }
+    for counts in all.into_iter().rev() {
+        expect_each_key(&mut counts.finish(), 100, |_, count| assert_eq!(count, 1))?;
+    }
+    assert_eq!(parent.used(), 0);
+    Ok(())
+}
+
+#[test]
+fn a_result_with_a_minimal_floor_waits_with_no_more_than_that() -> Result<(), Error> {
+    let parent = Account::new("query", Limit::hard(MIB));
+    let mut counts =
+        Aggregator::<u64, _>::builder(Count).parent(&parent).minimal_floor().build()?;
+    counts.push_batch((0..100).map(|key| (key, ())))?;
+    counts.spill()?;
+    let (rest, mut groups) = (all_the_rest(&parent), counts.finish());
+    assert!(groups.next_batch(1, |_, _| panic!("there is no room for it"))?);
+    assert_eq!(groups.account().used(), 8 * KIB);
+    drop(rest);
+    expect_each_key(&mut groups, 100, |_, count| assert_eq!(count, 1))
+}
+
+#[test]
+fn the_only_group_of_no_rows_waits_like_any_other() -> Result<(), Error> {
+    let parent = Account::new("query", Limit::hard(MIB));
+    let query = GroupBy::new([Type::U64]).aggregate(Function::count_rows());
+    let mut groups = query.builder().parent(&parent).minimal_floor().build()?.finish();
+    let (mut miser, mut counts) = (Miser::new(&parent), Vec::new());
+    while let Some(batch) = groups.next_batch(10)? {
+        miser.grant(groups.wait_for_memory());
+        counts.extend((0..batch.len()).map(|row| unsigned(batch.columns()[0].get(row))));
+    }
+    assert!(counts == [0] && miser.shortages > 0);
+    Ok(())
 }
 
 #[test]
@@ -208,6 +307,7 @@ fn rows_give_the_exact_result_through_any_number_of_shortages() -> Result<(), Er
             let row = |row: usize| (key(row), ((), &values[row][..], &values[row][..]));
             let outcome = operator.push_batch(rows.clone().map(row));
             next += miser.relent(&outcome).map_or_else(|| outcome.map(|()| rows.len()), Ok)?;
+            miser.grant(operator.wait_for_memory());
         }
         assert_eq!(operator.stats().rows(), ROWS as u64);
 
@@ -237,6 +337,7 @@ fn columns_give_the_exact_result_through_any_number_of_shortages() -> Result<(),
             let columns = arrays.each_ref().map(|array| array.as_column().slice(rows.clone()));
             let outcome = operator.push(&columns);
             next += miser.relent(&outcome).map_or_else(|| outcome.map(|()| rows.len()), Ok)?;
+            miser.grant(operator.wait_for_memory());
         }
 
         let (mut groups, mut found) = (operator.finish(), HashMap::new());

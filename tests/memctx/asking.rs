@@ -62,6 +62,23 @@ fn a_holder_that_freed_nothing_is_passed_over_until_it_grows() {
 }
 
 #[test]
+fn what_the_flags_of_one_account_cannot_spill_adds_up() {
+    let server = Account::new("server", Limit::hard(100));
+    let ((first, parts), (other, _rows)) = (holder(&server, 80), holder(&server, 20));
+    let second = parts.account().spill_flag();
+    first.set_unspillable(40);
+    second.set_unspillable(40);
+    assert_eq!(server.request_spill(100), 20);
+    assert!(other.is_requested() && !first.is_requested() && !second.is_requested());
+
+    second.set_unspillable(usize::MAX);
+    assert_eq!(server.request_spill(100), 20);
+    drop(second);
+    assert_eq!(server.request_spill(100), 60);
+    assert!(first.is_requested());
+}
+
+#[test]
 fn a_holder_is_asked_only_for_what_it_says_it_can_spill() {
     let (server, flags, _held) = two_holders();
     flags[0].set_unspillable(60);

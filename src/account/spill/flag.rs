@@ -114,16 +114,18 @@ impl SpillFlag {
 
     /// Says that spilling would leave the account with `bytes`, as when a join probes a table that it
     /// must keep. The operator is then asked only for what it holds beyond that. The default is 0.
+    ///
+    /// If the account has several flags, each declares its own part, and the parts add up.
     pub fn set_unspillable(&self, bytes: usize) {
-        let old = self.holder.unspillable.load(Relaxed);
-        if bytes != old {
-            self.holder.unspillable.store(bytes, SeqCst);
-            if bytes < old {
-                // That it freed nothing last time no longer says what it can do.
-                self.holder.refused_at.store(0, SeqCst);
-            }
-            self.rank_again(false);
+        if bytes == self.holder.unspillable.load(Relaxed) {
+            return;
         }
+        if bytes < self.holder.declare_unspillable(bytes) {
+            // That it freed nothing last time no longer says what it can do.
+            self.holder.refused_at.store(0, SeqCst);
+            self.account.node().rank_again_if_shared();
+        }
+        self.rank_again(false);
     }
 
     /// Has the accounts measure the holder again, and ask others if a waiter now needs that.
@@ -135,6 +137,10 @@ impl SpillFlag {
 
 impl Drop for SpillFlag {
     fn drop(&mut self) {
+        if self.holder.unspillable.load(Relaxed) > 0 {
+            self.holder.declare_unspillable(0);
+            self.account.node().rank_again_if_shared();
+        }
         self.holder.leave();
         self.account.node().serve_waiters();
     }

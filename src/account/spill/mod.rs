@@ -21,7 +21,7 @@ use spiller::Spiller;
 
 /// Why holders are asked, which decides whom to ask.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Occasion {
+pub(crate) enum Occasion {
     /// A request was refused, a charge passed a limit, or the host asks.
     Refusal,
     /// A limit was set. Every holder gets a new chance to answer.
@@ -79,10 +79,9 @@ impl Account {
 
     /// For an operator that keeps within what is available, and so is never refused by an ancestor.
     /// Asks for what each ancestor lacks of `bytes`, from holders that could free more than
-    /// `spared_up_to`. `is_new` is false when the same need is stated again.
+    /// `spared_up_to`.
     #[cfg(feature = "aggregate")]
-    pub(crate) fn ask_for_room(&self, bytes: usize, spared_up_to: usize, is_new: bool) {
-        let occasion = if is_new { Occasion::Refusal } else { Occasion::Reminder };
+    pub(crate) fn ask_for_room(&self, bytes: usize, spared_up_to: usize, occasion: Occasion) {
         let mut amount = bytes;
         for node in self.node().chain() {
             let excess =
@@ -167,6 +166,12 @@ impl Node {
         self.rank_again(|_| true, |_| {});
         // One of them may now have what a waiter needs.
         self.serve_waiters();
+    }
+
+    /// Has this account's flags measured again if it has several, since one has let go of bytes that
+    /// counted against them all.
+    fn rank_again_if_shared(&self) {
+        self.rank_again(|ranking| ranking.own_flags > 1, |_| {});
     }
 
     /// Has the flags of the accounts on this chain measured again, since they have started to wait.

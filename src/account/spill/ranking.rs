@@ -52,6 +52,8 @@ pub(in crate::account) struct Ranking {
     heaps: [Heap; 4],
     /// How many flags are declared on this account itself.
     pub(super) own_flags: usize,
+    /// The sum of what those have declared unspillable.
+    pub(super) own_unspillable: u128,
     /// The relief of those who were asked in this round, and of the listening ones among them.
     promised: u128,
     promised_by_listeners: u128,

@@ -63,6 +63,16 @@ impl Spiller {
         }
     }
 
+    /// Records what its owner cannot free, and returns what that was before.
+    pub(super) fn declare_unspillable(&self, bytes: usize) -> usize {
+        let mut ranking = lock(&self.account.ranking);
+        let sum = &mut ranking.as_mut().expect("the holder is in it").own_unspillable;
+        let old = self.unspillable.swap(bytes, SeqCst);
+        *sum = *sum - old as u128 + bytes as u128;
+        self.account.unspillable.store((*sum).try_into().unwrap_or(usize::MAX), SeqCst);
+        old
+    }
+
     pub(super) fn slot_in(&self, account: &Node) -> usize {
         self.slots[account.depth].load(SeqCst)
     }
@@ -124,7 +134,7 @@ impl Spiller {
             let used = node.used();
             (used.saturating_sub(kept), node, used.max(kept))
         };
-        let kept = self.account.pinned.load(SeqCst).max(self.unspillable.load(SeqCst));
+        let kept = self.account.pinned.load(SeqCst).max(self.account.unspillable.load(SeqCst));
         let floors = self.account.chain_below(ancestor).filter_map(|node| {
             Some(node.floor.load(SeqCst))
                 .filter(|&floor| floor > 0)

@@ -16,11 +16,12 @@ use std::{
     time::{Duration, Instant},
 };
 
+pub(crate) use queue::PATIENCE;
 pub(super) use queue::Queue;
 
 use super::{Account, Limit, Mode, OutOfMemory, Reason, Reservation, node::Node, spill::Occasion};
 use crate::name::Name;
-use queue::{Outcome, PATIENCE, Ticket};
+use queue::{Outcome, Ticket};
 
 impl Account {
     /// As [`reserve`](Self::reserve), but waits for room, and meanwhile asks holders to spill.
@@ -92,7 +93,7 @@ impl Account {
     ///         let query = admission.await?; // two run at a time
     ///         let _rows = query.reserve(16 << 20)?; // within the floor, so never refused
     ///         tokio::task::yield_now().await;
-    ///         Ok(())
+    ///         Ok::<_, memctx::OutOfMemory>(())
     ///     })
     /// });
     /// for query in Vec::from_iter(queries) {

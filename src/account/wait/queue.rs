@@ -31,7 +31,7 @@ use crate::{
 
 /// How long a waiter relies on the holders that it has asked, before it asks again. A holder that is
 /// at work answers within a batch, and writes for some tens of milliseconds.
-pub(super) const PATIENCE: Duration =
+pub(crate) const PATIENCE: Duration =
     if cfg!(memctx_loom) { Duration::MAX } else { Duration::from_millis(100) };
 
 /// Numbers the requests in the order of their arrival.

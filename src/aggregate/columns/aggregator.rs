@@ -1,6 +1,6 @@
 //! The operator for columns, while it takes rows and while it gives out groups.
 
-use std::{fmt, sync::Arc};
+use std::{fmt, sync::Arc, time::Duration};
 
 use super::{
     Batch, Column, GroupBy,
@@ -66,9 +66,9 @@ impl Aggregator {
     /// # Errors
     ///
     /// [`Error::Invalid`] if the batch is not well formed; none of it is then added, and the
-    /// operator can go on. It also can after an [`Error::Shortage`], which says how many rows were
-    /// added before one that needs memory that neighbours hold. Any other error ends the aggregation: a row is too large for the limit,
-    /// spilling fails, or a custom function does.
+    /// operator can go on. It also can after a [`Shortage`](crate::aggregate::Shortage), when a row needs
+    /// memory that neighbours hold. Any other error ends the aggregation: a row is too large for the
+    /// limit, spilling fails, or a custom function does.
     pub fn push(&mut self, columns: &[Column<'_>]) -> Result<(), Error> {
         let rows = check_shape(columns, &self.plan.types)?;
         columns.iter().enumerate().try_for_each(|(at, column)| check_rows(column, at))?;
@@ -153,23 +153,35 @@ impl Aggregator {
     /// Whether an account above has asked the operator to spill, and it has not yet done so.
     #[must_use]
     pub fn is_spill_requested(&self) -> bool {
-        self.operator.tenancy.flag.is_requested()
+        self.operator.holder.flag.is_requested()
     }
 
     /// Waits until an account above asks the operator to spill. A task that is idle awaits this beside
     /// its other work, and then calls [`spill`](Self::spill).
     pub fn spill_requested(&self) -> impl Future<Output = ()> + Send + Unpin + '_ {
-        self.operator.tenancy.flag.requested()
+        self.operator.holder.flag.requested()
     }
 
     /// Waits for the memory that the last call lacked, and keeps it for the next. It is ready at once
     /// unless that call was stopped by a [`Shortage`](crate::aggregate::Shortage).
     ///
+    /// **The wait has no end if the neighbours cannot spill and never finish**, as when they wait for
+    /// this operator. Put your runtime's timeout around it unless you know that they will.
+    ///
     /// # Errors
     ///
     /// [`Error::Shortage`] if a host's [`Budget`](crate::Budget) refuses, which cannot be waited for.
     pub async fn wait_for_memory(&mut self) -> Result<(), Error> {
-        self.operator.tenancy.wait().await
+        self.operator.wait_for_memory().await
+    }
+
+    /// As [`wait_for_memory`](Self::wait_for_memory), but blocks the thread, for at most `timeout`.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Shortage`] if the memory is still lacking. Rows may be pushed again all the same.
+    pub fn wait_for_memory_timeout(&mut self, timeout: Duration) -> Result<(), Error> {
+        self.operator.wait_for_memory_timeout(timeout)
     }
 
     /// Ends the input. The remaining work is done as the groups are pulled.
@@ -190,7 +202,7 @@ impl Aggregator {
     /// The account to which all the operator's memory is charged.
     #[must_use]
     pub fn account(&self) -> &Account {
-        &self.operator.tenancy.account
+        &self.operator.holder.account
     }
 }
 
@@ -235,49 +247,52 @@ impl Groups {
     /// The work is bounded however large the input was: a call reads at most 1 MiB of partitions,
     /// and writes a few MiB at most. So a batch may be empty, which is the moment for an async task
     /// to yield. It is also empty while neighbours are being asked for memory, which
-    /// [`wait_for_memory`](Self::wait_for_memory) can wait for. A batch of several groups has at most
-    /// about 1 MiB, or an eighth of the limit.
+    /// [`wait_for_memory`](Self::wait_for_memory) can wait for. The call that finds itself short first
+    /// writes out all that the operator holds. A batch of several groups has at most about 1 MiB, or an
+    /// eighth of the limit.
     ///
     /// # Errors
     ///
     /// If a group is too large for the limit, its result overflows, or the spill file or a custom
     /// function fails, which ends the aggregation. [`Error::Shortage`] does not: it means that neighbours
-    /// hold the memory for the next group, and have freed none for five seconds.
+    /// hold the memory for the next group, and have not freed it in five seconds, or that a host's
+    /// [`Budget`](crate::Budget) refuses it.
     ///
     /// # Panics
     ///
     /// If `most` is zero.
     pub fn next_batch(&mut self, most: usize) -> Result<Option<Batch>, Error> {
         assert!(most > 0, "a batch needs room for a group");
-        self.make_only_group()?;
-        let limit = self.operator.tenancy.account.limit().hard_bytes().unwrap_or(usize::MAX);
+        let is_ready = self.make_only_group()?;
+        let limit = self.operator.holder.account.limit().hard_bytes().unwrap_or(usize::MAX);
         let mut batch = None;
-        let more = self.operator.next_batch(|engine, stats| {
-            let (plan, table, groups) = engine.take(most).expect("groups are ready");
-            let taken = batch
-                .insert(table.output(plan, groups.clone(), policy::output_bytes(limit))?)
-                .len();
-            engine.put_back(groups.len() - taken);
-            stats.groups += taken as u64;
-            Ok(false)
-        })?;
+        let more = !is_ready
+            || self.operator.next_batch(|engine, stats| {
+                let (plan, table, groups) = engine.take(most).expect("groups are ready");
+                let taken = batch
+                    .insert(table.output(plan, groups.clone(), policy::output_bytes(limit))?)
+                    .len();
+                engine.put_back(groups.len() - taken);
+                stats.groups += taken as u64;
+                Ok(false)
+            })?;
         if more && batch.is_none() {
             batch = Some(self.operator.run(|engines, _, _| engines.main.spec().empty_batch())?);
         }
         Ok(batch)
     }
 
-    fn make_only_group(&mut self) -> Result<(), Error> {
+    /// False while neighbours hold the memory for it.
+    fn make_only_group(&mut self) -> Result<bool, Error> {
         if !self.lacks_group {
-            return Ok(());
+            return Ok(true);
         }
         let (record, mut bytes) = (key_only(<Bytes>::framed(&[])), Vec::new());
         record.encode(&mut |part| bytes.extend_from_slice(part));
-        self.operator.take_rows(|engines, _, _| {
+        self.lacks_group = !self.operator.run_when_there_is_room(|engines| {
             engines.main.erased().feed_records(&mut Records::new(&bytes))
         })?;
-        self.lacks_group = false;
-        Ok(())
+        Ok(!self.lacks_group)
     }
 
     /// Divides the groups among up to `parts` results, for as many threads to finish.
@@ -320,23 +335,26 @@ impl Groups {
     /// Whether an account above has asked the operator to spill, and it has not yet done so.
     #[must_use]
     pub fn is_spill_requested(&self) -> bool {
-        self.operator.tenancy.flag.is_requested()
+        self.operator.holder.flag.is_requested()
     }
 
     /// Waits until an account above asks the operator to spill. A task that is idle awaits this beside
     /// its other work, and then calls [`spill`](Self::spill).
     pub fn spill_requested(&self) -> impl Future<Output = ()> + Send + Unpin + '_ {
-        self.operator.tenancy.flag.requested()
+        self.operator.holder.flag.requested()
     }
 
     /// Waits for the memory that the last call lacked, and keeps it for the next. It is ready at once
     /// unless that call was stopped by a [`Shortage`](crate::aggregate::Shortage).
     ///
+    /// **The wait has no end if the neighbours cannot spill and never finish**, as when they wait for
+    /// this operator. Put your runtime's timeout around it unless you know that they will.
+    ///
     /// # Errors
     ///
     /// [`Error::Shortage`] if a host's [`Budget`](crate::Budget) refuses, which cannot be waited for.
     pub async fn wait_for_memory(&mut self) -> Result<(), Error> {
-        self.operator.tenancy.wait().await
+        self.operator.wait_for_memory().await
     }
 
     /// What the operator has done so far.
@@ -348,7 +366,7 @@ impl Groups {
     /// The account to which all the operator's memory is charged.
     #[must_use]
     pub fn account(&self) -> &Account {
-        &self.operator.tenancy.account
+        &self.operator.holder.account
     }
 }
 

@@ -13,7 +13,7 @@ use crate::{
     Account, Limit, OutOfMemory, Reason,
     aggregate::{
         Builder, Error, Stats,
-        neighbours::{self, Tenancy},
+        neighbours::{self, Holder},
         policy::{self, BATCH, FullTable, Growth},
         table::{Full, KeyHasher, Memory, Room, Table},
     },
@@ -41,8 +41,8 @@ impl Builder<(), GroupBy> {
             was_full: false,
             ready: 0..0,
         };
-        let (tenancy, stats) = (Tenancy::new(account), Stats::default());
-        Ok(PartialAggregator { stage: Some(stage), plan, tenancy, batches: 0, stats })
+        let (holder, stats) = (Holder::new(account), Stats::default());
+        Ok(PartialAggregator { stage: Some(stage), plan, holder, batches: 0, stats })
     }
 }
 
@@ -78,7 +78,7 @@ pub struct PartialAggregator {
     /// `None` after an error or a panic.
     stage: Option<Stage>,
     plan: Arc<Plan>,
-    tenancy: Tenancy,
+    holder: Holder,
     /// How many batches were pushed. The table tells them apart by this number.
     batches: u64,
     stats: Stats,
@@ -117,15 +117,15 @@ impl PartialAggregator {
             if let Err(Error::Shortage(shortage)) = outcome {
                 // Only a table with no rows is ever short, so this call has taken none.
                 self.stage = Some(Stage { table: None, ..stage });
-                self.tenancy.ask(shortage);
-                return Err(self.tenancy.report(shortage));
+                self.holder.ask(shortage, self.holder.account.used());
+                return Err(self.holder.report(shortage));
             }
             outcome?;
-            if self.tenancy.flag.is_requested() {
+            if self.holder.flag.is_requested() {
                 break;
             }
         }
-        self.tenancy.end_wait_for_rows();
+        self.holder.end_wait_for_rows();
         if stage.passing > 0 {
             stage.make_ready();
         }
@@ -156,15 +156,15 @@ impl PartialAggregator {
     pub fn next_batch(&mut self, most: usize) -> Result<Option<Batch>, Error> {
         assert!(most > 0, "a batch needs room for a group");
         let mut stage = self.stage.take().ok_or(Error::Failed)?;
-        let asked = self.tenancy.flag.is_requested();
+        let asked = self.holder.flag.is_requested();
         if asked {
             stage.make_ready();
         }
-        let limit = self.tenancy.account.limit().hard_bytes().unwrap_or(usize::MAX);
+        let limit = self.holder.account.limit().hard_bytes().unwrap_or(usize::MAX);
         let batch = stage.output(&self.plan, most, policy::output_bytes(limit))?;
         if asked && stage.ready.is_empty() {
             stage.table = None;
-            self.tenancy.flag.clear();
+            self.holder.flag.clear();
         }
         self.stats.groups += batch.as_ref().map_or(0, Batch::len) as u64;
         self.stage = Some(stage);
@@ -174,13 +174,13 @@ impl PartialAggregator {
     /// Whether an account above has asked for memory, which pulling the batches will release.
     #[must_use]
     pub fn is_spill_requested(&self) -> bool {
-        self.tenancy.flag.is_requested()
+        self.holder.flag.is_requested()
     }
 
     /// Waits until an account above asks for memory. A task that is idle awaits this beside its other
     /// work, and then pulls the batches.
     pub fn spill_requested(&self) -> impl Future<Output = ()> + Send + Unpin + '_ {
-        self.tenancy.flag.requested()
+        self.holder.flag.requested()
     }
 
     /// As [`Aggregator::wait_for_memory`](super::Aggregator::wait_for_memory).
@@ -189,26 +189,26 @@ impl PartialAggregator {
     ///
     /// [`Error::Shortage`] if a host's [`Budget`](crate::Budget) refuses, which cannot be waited for.
     pub async fn wait_for_memory(&mut self) -> Result<(), Error> {
-        self.tenancy.wait().await
+        self.holder.wait().await
     }
 
     /// What the operator has done so far. Its groups are the rows that it has given out.
     #[must_use]
     pub fn stats(&self) -> Stats {
-        Stats { peak: self.tenancy.account.peak(), ..self.stats }
+        Stats { peak: self.holder.account.peak(), ..self.stats }
     }
 
     /// The account to which all the operator's memory is charged.
     #[must_use]
     pub fn account(&self) -> &Account {
-        &self.tenancy.account
+        &self.holder.account
     }
 }
 
 impl fmt::Debug for PartialAggregator {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("PartialAggregator")
-            .field("account", &self.tenancy.account.name())
+            .field("account", &self.holder.account.name())
             .field("stats", &self.stats())
             .field("failed", &self.stage.is_none())
             .finish_non_exhaustive()

@@ -1,9 +1,9 @@
 //! How an engine's memory is divided between its table and its pages.
 //!
-//! Each has an account with a guaranteed floor, so a full table can always be written out and
-//! pages can always be read back, whatever the other or a sibling holds. The limits add up to no
-//! more than the engine can have, so it is these accounts that refuse. Only the engine decides when
-//! its neighbours are asked to spill for it.
+//! Each has an account with a guaranteed floor, so a full table can always be written out, whatever
+//! the other or a sibling holds. The full floors are also enough to read short records back; an engine
+//! that starts with less gets them first. The limits add up to no more than the engine can have, so it
+//! is these accounts that refuse. Only the engine decides when its neighbours are asked to spill for it.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -28,6 +28,16 @@ pub struct Share {
     pub limit: usize,
     /// How many engines draw on what is free at the same time.
     pub threads: usize,
+}
+
+impl Share {
+    /// The floors that the table and the pages start with.
+    fn first_floors(self) -> (usize, usize) {
+        match self.floor {
+            0 => (LEAST_TABLE_FLOOR, LEAST_PAGES_FLOOR),
+            _ => (TABLE_FLOOR, PAGES_FLOOR),
+        }
+    }
 }
 
 pub struct Budget {
@@ -59,10 +69,7 @@ impl Budget {
             let account = operator.account.guaranteed_child(name, Limit::NONE, floor)?;
             Ok::<_, OutOfMemory>(operator.with_account(account))
         };
-        let (table, pages) = match share.floor {
-            0 => (LEAST_TABLE_FLOOR, LEAST_PAGES_FLOOR),
-            _ => (TABLE_FLOOR, PAGES_FLOOR),
-        };
+        let (table, pages) = share.first_floors();
         Ok(Self {
             operator: operator.clone(),
             table: child("table", table)?,
@@ -74,16 +81,34 @@ impl Budget {
         })
     }
 
-    /// Gives the pages their full floor, which any number of partitions can do with.
-    pub fn secure_pages(&self) -> Result<(), OutOfMemory> {
-        self.pages.account.set_floor(PAGES_FLOOR)
+    /// Gives the pages their full floor, which any number of partitions can do with, and tells whether
+    /// they have it. No spill releases a floor, so this leaves room for a neighbour to read its own back.
+    pub fn secure_pages(&self) -> bool {
+        let pages = &self.pages.account;
+        let has_room = || self.operator.account.available() >= TABLE_FLOOR + 2 * PAGES_FLOOR;
+        pages.floor() == PAGES_FLOOR || (has_room() && pages.set_floor(PAGES_FLOOR).is_ok())
     }
 
     /// Gives both accounts their full floors, which are enough to merge short records, and the table
     /// `more` bytes on top as far as the engine could ever have those.
     pub fn secure(&self, more: usize) -> Result<(), OutOfMemory> {
-        self.secure_pages()?;
+        self.pages.account.set_floor(PAGES_FLOOR)?;
         self.table.account.set_floor(self.table_floor(more))
+    }
+
+    /// As [`secure`](Self::secure), but returns the shortage if neighbours hold that memory.
+    pub fn secure_unless_short(&self, more: usize) -> Result<Option<Shortage>, OutOfMemory> {
+        // Looking first spares the ancestors a refusal, for which they would ask a second neighbour.
+        let foreseen = neighbours::shortage_of(&self.operator.account, self.cost_of_securing(more));
+        if foreseen.is_some() {
+            return Ok(foreseen);
+        }
+        let Err(refusal) = self.secure(more) else { return Ok(None) };
+        match self.shortage(&refusal) {
+            Some(shortage) => Ok(Some(Shortage { bytes: self.cost_of_securing(more), ..shortage })),
+            // Waiting would not help, so the engine goes as far as it can without the extra floor.
+            None => self.secure(0).map(|()| None),
+        }
     }
 
     /// How much [`secure`](Self::secure) would add to what the engine is charged.
@@ -97,10 +122,11 @@ impl Budget {
         TABLE_FLOOR + more.min(most.saturating_sub(2 * TABLE_FLOOR))
     }
 
-    /// Gives up the part of the table's floor that was secured on top of the usual one.
-    pub fn give_up_extra_floor(&self) {
+    /// Gives up all that has been secured. No partitions may be open.
+    pub fn return_to_first_floors(&self) {
+        let (table, pages) = self.share.first_floors();
         // Lowering a floor cannot fail.
-        let _ = self.table.account.set_floor(self.table.account.floor().min(TABLE_FLOOR));
+        let _ = (self.table.account.set_floor(table), self.pages.account.set_floor(pages));
     }
 
     pub fn charged(&self) -> usize {

@@ -124,7 +124,7 @@ impl Engine<dyn AnyTables + '_> {
         let Some(partition) = level.take(self.store.levels.len() == 1) else {
             self.store.levels.pop();
             self.overflows.pop();
-            self.need.take_if(|&mut (_, depth)| depth > self.store.levels.len());
+            self.need.take_if(|need| need.depth > self.store.levels.len());
             self.change_depth();
             return Ok(());
         };

@@ -14,7 +14,7 @@ mod store;
 
 use std::ops::Range;
 
-use self::{budget::Budget, finish::Phase, ingest::Ingest};
+use self::{budget::Budget, finish::Phase, ingest::Ingest, reading::Need};
 pub(super) use self::{budget::Share, finish::Progress, store::Store};
 use super::{
     Error, Stats,
@@ -43,8 +43,8 @@ pub(super) struct Engine<T: ?Sized> {
     /// again, and how widely. The outer levels' are before it.
     overflows: Vec<(usize, usize)>,
     turn: u32,
-    /// What the table lacked, if it has had to retreat, and the depth of the level that this made.
-    need: Option<(usize, usize)>,
+    /// Set while it works on a level that a retreat has made.
+    need: Option<Need>,
     /// Set from a request to spill until it has been answered in full.
     giving_way: bool,
     store: Store,
@@ -93,6 +93,10 @@ impl<T: ?Sized> Engine<T> {
         stats.spills += self.store.disk.runs_written;
         stats.spilled_bytes += self.store.disk.bytes_written;
         stats.depth = stats.depth.max(self.store.deepest);
+    }
+
+    pub(super) fn charged(&self) -> usize {
+        self.store.budget.charged()
     }
 
     /// A count that grows with the bytes flushed and written.

@@ -13,6 +13,14 @@ use crate::aggregate::{
     table::{AnyTables, Role::Main},
 };
 
+/// What the table needs for a partition that had to be put off.
+#[derive(Clone, Copy)]
+pub(super) struct Need {
+    bytes: usize,
+    /// The depth of the level that its records went to.
+    pub(super) depth: usize,
+}
+
 impl Engine<dyn AnyTables + '_> {
     /// Gets a buffer for records of up to `longest` bytes, and a floor for it and for the table.
     pub(super) fn prepare_to_read(&mut self, longest: usize) -> Result<(), Error> {
@@ -23,7 +31,7 @@ impl Engine<dyn AnyTables + '_> {
         // The usual floor has room for a buffer of short records.
         let longest = self.buffer.as_ref().map_or(size, RecordBuffer::size) - READ_SIZE;
         let for_buffer = if longest > SHORT_RECORD { policy::in_blocks(longest) } else { 0 };
-        self.secure(self.need.map_or(0, |(bytes, _)| bytes).max(for_buffer))?;
+        self.secure(self.need.map_or(0, |need| need.bytes).max(for_buffer))?;
         if self.buffer.is_none() {
             self.ingest.tables.discard(Main);
             self.buffer = Some(self.allocate(|memory| RecordBuffer::new(memory, size))?);
@@ -37,16 +45,11 @@ impl Engine<dyn AnyTables + '_> {
         while operator.available() < self.store.budget.cost_of_securing(more)
             && self.store.evict()?
         {}
-        let Err(refusal) = self.store.budget.secure(more) else { return Ok(()) };
-        let Some(shortage) = self.store.budget.shortage(&refusal) else {
-            // Waiting would not help, so the engine goes as far as it can without the extra floor.
-            return Ok(self.store.budget.secure(0)?);
-        };
-        let bytes = self.store.budget.cost_of_securing(more);
+        let Some(shortage) = self.store.budget.secure_unless_short(more)? else { return Ok(()) };
         self.buffer = None;
         self.ingest.tables.discard(Main);
-        self.store.budget.give_up_extra_floor();
-        Err(Error::Shortage(Shortage { bytes, ..shortage }))
+        self.store.budget.return_to_first_floors();
+        Err(Error::Shortage(shortage))
     }
 
     /// Deals with a shortage in the middle of a partition. Its groups so far and the rest of its
@@ -62,7 +65,8 @@ impl Engine<dyn AnyTables + '_> {
         {
             return Err(Error::Shortage(shortage));
         }
-        self.need = Some((budget.table.account.used().saturating_add(shortage.bytes), depth + 1));
+        let bytes = budget.table.account.used().saturating_add(shortage.bytes);
+        self.need = Some(Need { bytes, depth: depth + 1 });
         self.ingest.partition_all(&mut self.store, policy::MIN_FANOUT)
     }
 }

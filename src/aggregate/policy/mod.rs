@@ -29,8 +29,8 @@ pub const SMALL_RESULT: usize = 16 << 10;
 
 /// Each level divides the keys by at least [`MIN_FANOUT`], so only equal hashes go deeper.
 pub const MAX_DEPTH: usize = 16;
-/// A partition whose memory neighbours hold is put off to a deeper level only above this depth, which
-/// leaves the other levels for dividing keys.
+/// From this depth on, a partition whose memory neighbours hold is no longer put off to a deeper level.
+/// That leaves the other levels for dividing keys.
 pub const MAX_RETREAT_DEPTH: usize = MAX_DEPTH - 6;
 pub const MIN_FANOUT: usize = 8;
 pub const MAX_FANOUT: usize = 256;
@@ -359,7 +359,7 @@ pub fn direct_range(groups: usize) -> usize {
 ///
 /// It asks to double, or for a step's worth. Only a neighbour twice its size is asked, which then backs
 /// off to half. So two busy operators do not take memory from each other in turn.
-pub fn plea(used: usize) -> (usize, usize) {
+pub fn request_to_neighbours(used: usize) -> (usize, usize) {
     (used.max(STEP_BYTES), used.saturating_mul(2))
 }
 

@@ -30,7 +30,7 @@ impl<T: Table> Ingest<Tables<T>> {
             let (spec, table) = self.tables.typed(Main);
             match source.add(spec, table) {
                 Ok(()) => return Ok(()),
-                Err(full) => self.erased().make_room(store, full)?,
+                Err(full) => self.erased().make_room(store, full, false)?,
             }
         }
         self.feed_slowly(store, source)
@@ -48,7 +48,7 @@ impl<T: Table> Ingest<Tables<T>> {
             match way {
                 Way::Table(before) => {
                     let result = source.add(spec, table);
-                    self.erased().after_adding(store, before, result)?;
+                    self.erased().after_adding(store, before, result, false)?;
                 }
                 Way::Partitions(most) => {
                     let mut writer = Writer::new(self.out.as_mut().expect("there are some"), store);
@@ -76,7 +76,7 @@ impl Ingest<dyn AnyTables + '_> {
         match self.way(store, true)? {
             Way::Table(before) => {
                 let result = self.tables.merge(Main, records);
-                self.after_adding(store, before, result)
+                self.after_adding(store, before, result, true)
             }
             Way::Partitions(most) => {
                 let mut writer = Writer::new(self.out.as_mut().expect("there are some"), store);
@@ -97,8 +97,7 @@ impl Ingest<dyn AnyTables + '_> {
         if self.tables.get(Main).is_none() {
             self.open_table(store)?;
         }
-        let rows_pass = self.tables.traits().can_pass && !self.bypass.only_records;
-        if self.bypass.left == 0 || !(for_records || rows_pass) {
+        if self.bypass.left == 0 || !(for_records || self.tables.traits().can_pass) {
             self.bypass = Bypass::default();
             return Ok(Way::Table(self.tables.rows(Main)));
         }
@@ -115,6 +114,7 @@ impl Ingest<dyn AnyTables + '_> {
         store: &mut Store,
         rows_before: u64,
         result: Result<(), Full>,
+        for_records: bool,
     ) -> Result<(), Error> {
         match result {
             Ok(()) if self.merger.is_active() => {
@@ -122,7 +122,7 @@ impl Ingest<dyn AnyTables + '_> {
                 self.merge_pages(store, rows as usize)
             }
             Ok(()) => Ok(()),
-            Err(full) => self.make_room(store, full),
+            Err(full) => self.make_room(store, full, for_records),
         }
     }
 

@@ -64,8 +64,6 @@ struct Bypass {
     passed: Yield,
     /// How many rows the table had taken at the start, if it is closed.
     closed_at: Option<u64>,
-    /// Whether the next row seems too large to be read back, so that only a record may skip the table.
-    only_records: bool,
 }
 
 impl<T> Ingest<T> {
@@ -154,7 +152,7 @@ impl Ingest<dyn AnyTables + '_> {
             self.merger.stop(&mut self.tables);
         }
         store.deepest = store.deepest.max(self.depth + 1);
-        let most = if store.budget.secure_pages().is_ok() { fanout } else { policy::MIN_FANOUT };
+        let most = if store.budget.secure_pages() { fanout } else { policy::MIN_FANOUT };
         self.out = Some(Partitions::new(fanout.min(most), store.seed));
         Ok(())
     }

@@ -146,9 +146,14 @@ impl Ingest<dyn AnyTables + '_> {
         table.enlarge(self.group_size, self.growth, !evicts)
     }
 
-    /// Does what it takes for the next row to be accepted, or to be refused for good.
+    /// Does what it takes for the next row or record to be accepted, or to be refused for good.
     #[cold]
-    pub(super) fn make_room(&mut self, store: &mut Store, full: Full) -> Result<(), Error> {
+    pub(super) fn make_room(
+        &mut self,
+        store: &mut Store,
+        full: Full,
+        is_record: bool,
+    ) -> Result<(), Error> {
         let (refusal, state_grew) = match full {
             Full::Failed(error) => return Err(*error),
             Full::Crowded => return self.start_whole_flush(store),
@@ -189,7 +194,7 @@ impl Ingest<dyn AnyTables + '_> {
                 return Err(store.budget.too_large(refusal, group_too_large));
             }
             Some(refusal) if tally.rows == 0 && self.attempt != Attempt::Nothing => {
-                return self.bypass_or_refuse(store, refusal);
+                return self.bypass_or_refuse(store, refusal, is_record);
             }
             _ if tally.rows == 0 => self.attempt = Attempt::NewTable,
             _ => self.attempt = Attempt::Nothing,
@@ -204,11 +209,19 @@ impl Ingest<dyn AnyTables + '_> {
 
     /// Deals with a row that a new table has refused. If neighbours hold the memory that it needs, they
     /// are asked for it, and meanwhile the row goes to disk, which takes none.
-    fn bypass_or_refuse(&mut self, store: &mut Store, refusal: OutOfMemory) -> Result<(), Error> {
-        let only_records = refusal.requested() > store.budget.longest_record();
+    fn bypass_or_refuse(
+        &mut self,
+        store: &mut Store,
+        refusal: OutOfMemory,
+        is_record: bool,
+    ) -> Result<(), Error> {
+        // A row that seems too large to be read back must wait for the table.
+        let can_skip = is_record
+            || (self.tables.traits().can_pass
+                && refusal.requested() <= store.budget.longest_record());
         let error = store.budget.too_large(refusal, row_too_large);
         let is_curable = matches!(error, Error::Shortage(_));
-        if !is_curable || self.depth > 0 || self.attempt == Attempt::Bypass {
+        if !is_curable || !can_skip || self.depth > 0 || self.attempt == Attempt::Bypass {
             self.attempt = Attempt::NewTable;
             return Err(error);
         }
@@ -220,7 +233,7 @@ impl Ingest<dyn AnyTables + '_> {
         }
         self.plan_front(store);
         self.attempt = Attempt::Bypass;
-        self.bypass = Bypass { left: 1, only_records, ..Bypass::default() };
+        self.bypass = Bypass { left: 1, ..Bypass::default() };
         Ok(())
     }
 
