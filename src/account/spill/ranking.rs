@@ -10,7 +10,9 @@
 //!    relief, and a charge past a watch has the holder measured again.
 //! 2. Each heap has room for every holder, so asking allocates nothing.
 
-use std::sync::Arc;
+use std::{iter, sync::Arc};
+
+use smallvec::SmallVec;
 
 use super::{Occasion, heap::Heap, spiller::Spiller};
 use crate::{
@@ -121,10 +123,7 @@ impl Ranking {
     /// Raises flags, largest relief first, until those raised could free the bytes of `demand`.
     pub(super) fn ask(&mut self, demand: &mut Demand<'_>) {
         use Tier::{Listening, Polling, Unyielding};
-        while let Some((_, slot)) = self.heaps[Tier::Unmeasured as usize].pop_any() {
-            let (tier, relief) = self.measure(slot, demand.account);
-            self.rank(slot, tier, relief);
-        }
+        self.rank_the_unmeasured(demand.account);
 
         let occasion = demand.occasion;
         let first: &[Tier] = match occasion {
@@ -149,6 +148,22 @@ impl Ranking {
         }
         if occasion.tries_the_unyielding() {
             self.ask_among(&[Unyielding], demand, Self::promised);
+        }
+    }
+
+    /// Measuring writes to atomics, and so waits for each cache miss in turn. Plain reads of several
+    /// holders beforehand let those misses overlap.
+    fn rank_the_unmeasured(&mut self, account: &Node) {
+        const READ_AHEAD: usize = 32;
+        let mut slots = SmallVec::<[usize; READ_AHEAD]>::new();
+        while self.heaps[Tier::Unmeasured as usize].top().is_some() {
+            let unmeasured = iter::from_fn(|| self.heaps[Tier::Unmeasured as usize].pop_any());
+            slots.extend(unmeasured.take(READ_AHEAD).map(|(_, slot)| slot));
+            slots.iter().for_each(|&slot| self.entries[slot].holder.read_ahead());
+            for slot in slots.drain(..) {
+                let (tier, relief) = self.measure(slot, account);
+                self.rank(slot, tier, relief);
+            }
         }
     }
 

@@ -6,7 +6,7 @@
 //!    while one ranking is locked, every holder in it is in each ranking above.
 //! 2. Rankings are locked from lower accounts to higher ones, and `wakers` last.
 
-use std::{iter, sync::Arc, task::Waker};
+use std::{hint, iter, sync::Arc, task::Waker};
 
 use super::Ranking;
 use crate::{
@@ -107,6 +107,11 @@ impl Spiller {
         self.requested.store(true, SeqCst);
         wakers.extend(lock(&self.wakers).iter_mut().filter_map(Option::take));
         true
+    }
+
+    /// Brings what measuring reads into the cache.
+    pub(super) fn read_ahead(&self) {
+        hint::black_box((self.is_unyielding(), self.listens(), self.account.pinned.load(SeqCst)));
     }
 
     /// Returns what spilling would release from `ancestor`, and sets a watch that a charge must pass
