@@ -12,7 +12,7 @@ use memctx::{
 };
 
 use crate::{
-    batches::{borrowed, count_by_key, pull_states, push_partial, unique_keys},
+    batches::{borrowed, count_by_key, pull_states, push_partial, push_rows, unique_keys},
     support::{KIB, MIB, expect_each_key, random_key, reduced},
 };
 
@@ -190,5 +190,42 @@ fn an_idle_operator_and_a_paused_result_wake_and_let_a_waiter_in() -> Result<(),
     expect_each_key(&mut idle.finish(), 300_000, |_, count| assert_eq!(count, 1))?;
     while paused.next_batch(1000, |_, count| assert_eq!(count, 1))? {}
     assert_eq!((paused.stats().groups(), room.size()), (300_000, 31 * MIB));
+    Ok(())
+}
+
+#[test]
+fn idle_operators_on_columns_wake_and_let_a_waiter_in() -> Result<(), Error> {
+    const KEYS: usize = 100_000;
+    let (parent, query) = (Account::new("query", Limit::hard(32 * MIB)), count_by_key());
+    let builder = || query.builder().parent(&parent);
+    let (mut idle, mut paused) = (builder().build()?, builder().build()?);
+    let mut partial = builder().build_partial()?;
+    push_rows(&mut idle, 0..KEYS, unique_keys)?;
+    push_rows(&mut paused, 0..KEYS, unique_keys)?;
+    push_partial(&mut partial, &borrowed(&unique_keys(&(0..40_000))), |_| Ok(()))?;
+    let mut paused = paused.finish();
+    assert!(paused.next_batch(1)?.is_some());
+
+    let runtime = tokio::runtime::Runtime::new()?;
+    let idle = runtime.spawn(async move {
+        idle.spill_requested().await;
+        idle.spill().map(|()| idle)
+    });
+    let paused = runtime.spawn(async move {
+        paused.spill_requested().await;
+        paused.spill().map(|()| paused)
+    });
+    let partial = runtime.spawn(async move {
+        partial.spill_requested().await;
+        pull_states(&mut partial, |_| Ok(())).map(|()| partial)
+    });
+    let room = parent.reserve_timeout(31 * MIB, Duration::from_secs(600))?;
+    let (idle, paused) = (runtime.block_on(idle).unwrap()?, runtime.block_on(paused).unwrap()?);
+    assert_eq!(runtime.block_on(partial).unwrap()?.stats().groups(), 40_000);
+    drop(room);
+    for mut groups in [idle.finish(), paused] {
+        while groups.next_batch(1000)?.is_some() {}
+        assert_eq!(groups.stats().groups(), KEYS as u64);
+    }
     Ok(())
 }

@@ -147,6 +147,22 @@ fn a_row_too_large_to_spill_waits_and_is_then_kept_in_memory() -> Result<(), Err
 }
 
 #[test]
+fn a_wait_for_a_row_of_columns_times_out_and_can_be_repeated() -> Result<(), Error> {
+    let parent = Account::new("query", Limit::hard(16 * MIB));
+    let query = GroupBy::new([Type::Bytes]).key(0).aggregate(Function::count_rows());
+    let mut counts = query.builder().parent(&parent).limit(8 * MIB).build()?;
+    let (rest, keys) = (all_the_rest(&parent), strings(&(0..1), |_| vec![b'x'; 3 * MIB]));
+    assert!(matches!(counts.push(&[keys.as_column()]), Err(Error::Shortage(_))));
+    assert!(matches!(counts.wait_for_memory_timeout(Duration::ZERO), Err(Error::Shortage(_))));
+    assert!(matches!(counts.push(&[keys.as_column()]), Err(Error::Shortage(_))));
+    drop(rest);
+    counts.wait_for_memory_timeout(Duration::ZERO)?;
+    counts.push(&[keys.as_column()])?;
+    assert_eq!(counts.stats().rows(), 1);
+    Ok(())
+}
+
+#[test]
 fn one_shortage_asks_one_neighbour_however_often_the_result_is_pulled() -> Result<(), Error> {
     let parent = Account::new("query", Limit::hard(64 * MIB));
     let mut counts = Aggregator::<[u8], _>::builder(Count).parent(&parent).build()?;
