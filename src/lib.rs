@@ -4,10 +4,14 @@
 // Each module imports only from those declared before it.
 #[cfg(feature = "aggregate")]
 mod hint;
-mod name;
 mod raw;
+mod safe_point;
 mod sanitizer;
 mod sync;
+
+mod meter;
+
+mod name;
 mod wake;
 
 mod report;
@@ -25,11 +29,14 @@ pub mod aggregate;
 /// allocator-api2 0.2, whose `Allocator` trait hashbrown uses, with its `Vec` and `Box`.
 pub use allocator_api2;
 
-pub use account::{Account, Budget, Fault, Limit, OutOfMemory, Reason, Reservation, SpillFlag};
+pub use account::{
+    Account, Budget, CheckedReader, Fault, Limit, OutOfMemory, Reason, Reservation, SpillFlag,
+};
 pub use context::{
     Arena, Child, Context, Family, Overdraft, Owned, Root, RootBuilder, Shared, VecExt,
 };
 pub use kind::{AllocSet, Bump, Generation, Kind, Slab};
+pub use meter::{Metered, unmetered};
 pub use pool::{Pool, PoolStats};
 pub use report::{Holder, Report, ReportEntry, Usage, Waiter};
 
@@ -37,6 +44,7 @@ pub use report::{Holder, Report, ReportEntry, Usage, Waiter};
 #[cfg(doctest)]
 #[doc = include_str!("../docs/kinds.md")]
 #[doc = include_str!("../docs/budgets.md")]
+#[doc = include_str!("../docs/metering.md")]
 #[doc = include_str!("../docs/pool.md")]
 #[doc = include_str!("../docs/testing.md")]
 mod manual {}

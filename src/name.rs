@@ -2,6 +2,8 @@
 
 use std::{borrow::Cow, ops::Deref, sync::Arc};
 
+use crate::meter;
+
 /// A name that can be cloned into an error without allocating.
 #[derive(Clone)]
 pub(crate) enum Name {
@@ -15,7 +17,7 @@ impl Name {
     pub(crate) fn new(name: impl Into<Cow<'static, str>>) -> Self {
         match name.into() {
             Cow::Borrowed(name) => Self::Static(name),
-            Cow::Owned(name) => Self::Owned(Arc::new(name)),
+            Cow::Owned(name) => Self::Owned(meter::pause(|| Arc::new(name))),
         }
     }
 }

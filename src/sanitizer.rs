@@ -14,6 +14,7 @@ const RED_ZONE: usize = 16;
 unsafe extern "C" {
     fn __asan_poison_memory_region(start: *const u8, len: usize);
     fn __asan_unpoison_memory_region(start: *const u8, len: usize);
+    fn __lsan_ignore_object(start: *const u8);
 }
 
 /// The layout that a kind is asked for in order to serve `layout`.
@@ -45,6 +46,17 @@ pub(crate) fn unpoison(addr: usize, len: usize) {
     #[cfg(memctx_asan)]
     unsafe {
         __asan_unpoison_memory_region(std::ptr::without_provenance(addr), len);
+    }
+}
+
+/// Has the leak checker take a heap allocation, and all that it points to, as reachable.
+#[inline(always)]
+#[allow(unused_variables)]
+pub(crate) fn keep_from_leak_reports(addr: usize) {
+    // SAFETY: this changes only the sanitizer's records.
+    #[cfg(memctx_asan)]
+    unsafe {
+        __lsan_ignore_object(std::ptr::without_provenance(addr));
     }
 }
 

@@ -11,6 +11,8 @@ use loom::sync as imp;
 #[cfg(not(memctx_loom))]
 use std::sync as imp;
 
+use crate::safe_point;
+
 pub(crate) use imp::{
     Arc, Mutex, MutexGuard,
     atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, Ordering},
@@ -41,11 +43,16 @@ pub(crate) fn model_thread() -> usize {
 /// Locks `mutex`, ignoring poison: no lock here is held over a step that a panic leaves half done.
 #[inline]
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+    debug_assert!(safe_point::is_here(), "a lock is taken inside the allocator");
+    let lock = || mutex.lock().unwrap_or_else(PoisonError::into_inner);
+    // Elsewhere a mutex can allocate when it is first locked. If an account were charged for its own
+    // mutex, each would keep the other alive.
+    if cfg!(any(target_os = "linux", windows)) { lock() } else { crate::meter::pause(lock) }
 }
 
 /// Runs user code where unwinding is forbidden. `None` means that it panicked.
 pub(crate) fn contain<T>(user_code: impl FnOnce() -> T) -> Option<T> {
+    debug_assert!(safe_point::is_here(), "user code runs inside the allocator");
     catch_unwind(AssertUnwindSafe(user_code))
         .map_err(|payload| {
             // Dropping a payload is user code too. Forgetting the second one ends the regress.

@@ -11,7 +11,7 @@ use std::{
 
 use smallvec::SmallVec;
 
-use crate::sync::contain;
+use crate::{meter, sync::contain};
 
 /// Wakers that were collected under a lock. A few need no allocation.
 pub(crate) type Wakers = SmallVec<[Waker; 8]>;
@@ -39,12 +39,17 @@ thread_local! {
 pub(crate) fn wake(wakers: &mut Wakers) {
     for waker in wakers.drain(..) {
         if TIMING.get() == Timing::Immediate {
-            after(|| contain(|| waker.wake()));
+            after(|| call(waker));
         } else {
             TIMING.set(Timing::Pending);
             POSTPONED.with_borrow_mut(|postponed| postponed.get_or_insert_default().push(waker));
         }
     }
+}
+
+/// What a waker allocates is its runtime's, and so is not charged to the scope that happens to call it.
+fn call(waker: Waker) {
+    meter::pause(|| contain(|| waker.wake()));
 }
 
 /// Runs `work`, which may charge or release under a lock, and ends by unlocking it.
@@ -71,9 +76,7 @@ pub(crate) fn after<R>(work: impl FnOnce() -> R) -> R {
 fn wake_postponed() {
     TIMING.set(Timing::Postponed);
     while let Some(wakers) = POSTPONED.with_borrow_mut(|postponed| postponed.take()) {
-        for waker in wakers {
-            contain(|| waker.wake());
-        }
+        wakers.into_iter().for_each(call);
     }
     TIMING.set(Timing::Immediate);
 }

@@ -1,8 +1,8 @@
 //! Measures memctx beside its peers, each in a fresh process, and prints Markdown tables.
 //!
 //! `cargo bench --bench compare [-- SECTION [WORKLOAD...]]`, where a section is `allocation` (which
-//! also draws `docs/allocation.svg`), `threads`, `budgets`, `slab`, `space` or `instructions`. It needs
-//! Linux.
+//! also draws `docs/allocation.svg`), `threads`, `budgets`, `metering`, `slab`, `space` or
+//! `instructions`. It needs Linux.
 
 mod allocation;
 mod budgets;
@@ -10,6 +10,7 @@ mod chart;
 #[path = "../common/mod.rs"]
 mod common;
 mod instructions;
+mod metering;
 mod process;
 mod slab_suite;
 mod space;
@@ -18,10 +19,11 @@ mod threads;
 /// A section's name, what prints it, and what its child processes run.
 type Section = (&'static str, fn(&[String]), fn(&[String]) -> Vec<f64>);
 
-const SECTIONS: [Section; 6] = [
+const SECTIONS: [Section; 7] = [
     ("allocation", allocation::report, allocation::child),
     ("threads", threads::report, threads::child),
     ("budgets", budgets::report, budgets::child),
+    ("metering", metering::report, metering::child),
     ("slab", slab_suite::report, slab_suite::child),
     ("space", space::report, space::child),
     ("instructions", instructions::report, instructions::child),

@@ -123,7 +123,7 @@ impl OutOfMemory {
 
     /// The account that refused, if one did and it still exists.
     pub fn account(&self) -> Option<Account> {
-        self.refuser()?.handle.upgrade().map(Account)
+        self.refuser()?.account()
     }
 
     fn refuser(&self) -> Option<Arc<Node>> {

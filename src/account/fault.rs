@@ -6,7 +6,7 @@ use std::sync::{
 };
 
 use super::{Account, Denial, Mode, Reason, node::Node};
-use crate::sync::lock;
+use crate::{meter, sync::lock};
 
 /// Faults alive in the process. While it is 0, a charge pays one load of a line that nobody writes.
 static ARMED: AtomicUsize = AtomicUsize::new(0);
@@ -55,7 +55,7 @@ impl Account {
     #[track_caller]
     pub fn fail_nth_request(&self, n: usize) -> Fault {
         assert!(n > 0, "requests are counted from 1");
-        let countdown = Arc::new(AtomicUsize::new(n));
+        let countdown = meter::pause(|| Arc::new(AtomicUsize::new(n)));
         let slot = lock(&self.node().faults).insert(countdown.clone());
         ARMED.fetch_add(1, Relaxed);
         Fault { account: self.clone(), countdown, slot }

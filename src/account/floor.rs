@@ -2,7 +2,8 @@
 //!
 //! An account with neither passes each charge and release on to its parent. One that has had either
 //! keeps a cover instead: the bytes that its parent is charged for it. A charge within the cover goes
-//! no further. At rest the cover is `max(used, floor)`, and with a lease somewhat more.
+//! no further. At rest the cover is `max(used, floor)`, and with a lease somewhat more. Metered
+//! bytes can raise it too (see `metering`).
 //!
 //! # Invariants
 //!
@@ -129,9 +130,15 @@ impl Node {
 
     /// The cover for a total of `used`, with so many `steps` of the lease to spare.
     #[inline(always)]
-    fn cover_for(&self, used: usize, steps: usize) -> usize {
+    pub(super) fn cover_for(&self, used: usize, steps: usize) -> usize {
         let spare = self.running_lease.load(SeqCst).saturating_mul(steps);
-        used.saturating_add(spare).max(self.floor.load(SeqCst))
+        used.saturating_add(spare).max(self.least_cover())
+    }
+
+    /// What the cover keeps however little is used.
+    #[inline(always)]
+    pub(super) fn least_cover(&self) -> usize {
+        self.floor.load(SeqCst).max(self.allocated())
     }
 
     /// Whether some of the cover should go back. A lease may have two steps to spare before it is cut

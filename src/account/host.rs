@@ -3,7 +3,10 @@
 use std::{panic::AssertUnwindSafe, sync::Arc};
 
 use super::Mode;
-use crate::sync::contain;
+use crate::{
+    meter, safe_point,
+    sync::{AtomicBool, AtomicUsize, Ordering::SeqCst, contain, store_load_fence},
+};
 
 /// A budget outside this crate, for an account to [draw on](crate::Account::drawing_on).
 ///
@@ -12,6 +15,9 @@ use crate::sync::contain;
 /// [`Shared`](crate::Shared) that is charged to the account, which would deadlock. A panic goes no
 /// further than the call, and in `try_grow` counts as a refusal. A budget does not say when it has room
 /// again, so its refusal also ends a request that would [wait](crate::Account::reserve_async).
+///
+/// They are never called inside the global allocator. A budget hears of
+/// [metered](crate::Account::metering) memory a little later, and perhaps on another thread.
 ///
 /// ```
 /// use std::sync::atomic::{AtomicIsize, Ordering::Relaxed};
@@ -68,12 +74,34 @@ macro_rules! forward {
 
 forward!(Box, Arc);
 
-/// A budget that cannot unwind into an allocation.
-pub(super) struct Host(AssertUnwindSafe<Box<dyn Budget>>);
+/// A budget that cannot unwind into an allocation, and is never called inside the global allocator.
+///
+/// # Invariants
+///
+/// 1. The budget has been told of the top account's total, less `owed` and plus `freed`.
+/// 2. `owed` falls only after the budget has been told of those bytes, and until then each release
+///    goes to `freed`. So the budget never gets back more than it has given.
+pub(super) struct Host {
+    budget: AssertUnwindSafe<Box<dyn Budget>>,
+    owed: AtomicUsize,
+    freed: AtomicUsize,
+    is_catching_up: AtomicBool,
+}
 
 impl Host {
     pub(super) fn new(budget: impl Budget) -> Self {
-        Self(AssertUnwindSafe(Box::new(budget)))
+        Self {
+            budget: AssertUnwindSafe(meter::pause(|| Box::new(budget))),
+            owed: AtomicUsize::new(0),
+            freed: AtomicUsize::new(0),
+            is_catching_up: AtomicBool::new(false),
+        }
+    }
+
+    /// What a budget allocates is the host's, and so is not charged to the scope that happens to call it.
+    #[inline]
+    fn call<R>(&self, method: impl FnOnce(&dyn Budget) -> R) -> Option<R> {
+        meter::pause(|| contain(|| method(&**self.budget)))
     }
 
     #[inline(never)]
@@ -81,9 +109,16 @@ impl Host {
         match mode {
             // No such memory can exist, and a host's own sums might wrap.
             Mode::Strict | Mode::Optional if bytes > isize::MAX as usize => false,
-            Mode::Strict | Mode::Optional => contain(|| self.0.try_grow(bytes)) == Some(true),
+            Mode::Strict | Mode::Optional => {
+                self.catch_up();
+                self.call(|budget| budget.try_grow(bytes)) == Some(true)
+            }
+            Mode::Overdraft if safe_point::must_put_off() => {
+                self.owed.fetch_add(bytes, SeqCst);
+                true
+            }
             Mode::Overdraft => {
-                contain(|| self.0.force_grow(bytes));
+                self.call(|budget| budget.force_grow(bytes));
                 true
             }
         }
@@ -91,6 +126,41 @@ impl Host {
 
     #[inline(never)]
     pub(super) fn repay(&self, bytes: usize) {
-        contain(|| self.0.shrink(bytes));
+        if safe_point::must_put_off() {
+            self.freed.fetch_add(bytes, SeqCst);
+        } else if self.owed.load(SeqCst) > 0 {
+            // Invariant 2.
+            self.freed.fetch_add(bytes, SeqCst);
+            self.catch_up();
+        } else {
+            self.call(|budget| budget.shrink(bytes));
+        }
+    }
+
+    /// Tells the budget what was put off. If another thread is doing so, that one does this part too.
+    #[inline]
+    pub(super) fn catch_up(&self) {
+        let is_behind = || self.owed.load(SeqCst) > 0 || self.freed.load(SeqCst) > 0;
+        while is_behind() && self.try_catching_up() {}
+    }
+
+    #[cold]
+    fn try_catching_up(&self) -> bool {
+        store_load_fence();
+        if self.is_catching_up.compare_exchange(false, true, SeqCst, SeqCst).is_err() {
+            return false;
+        }
+        // Bytes are owed before they can be freed, so they are read in the opposite order.
+        let freed = self.freed.swap(0, SeqCst);
+        let owed = self.owed.load(SeqCst);
+        if owed > freed {
+            self.call(|budget| budget.force_grow(owed - freed));
+        } else if freed > owed {
+            self.call(|budget| budget.shrink(freed - owed));
+        }
+        self.owed.fetch_sub(owed, SeqCst);
+        self.is_catching_up.store(false, SeqCst);
+        store_load_fence();
+        true
     }
 }

@@ -14,7 +14,10 @@
 use std::{mem, sync::Weak};
 
 use super::{Account, Mode, node::Node};
-use crate::sync::{Ordering::SeqCst, lock, store_load_fence};
+use crate::{
+    meter, safe_point,
+    sync::{Ordering::SeqCst, lock, store_load_fence},
+};
 
 /// A step is taken only while the ancestors have room for this many. Nearer to a limit, leases would
 /// be recalled as fast as they were taken.
@@ -52,11 +55,12 @@ impl Account {
 }
 
 impl Node {
-    /// Takes a step ahead, if the account has a lease and a charge has just outgrown its cover.
+    /// Takes a step ahead, if the account has a lease and a charge has just outgrown its cover. A charge
+    /// inside the allocator does without, since starting a lease takes locks.
     #[inline]
     pub(super) fn extend_lease(&self) {
         let step = self.lease_step.load(SeqCst);
-        if step > 0 && self.may_lease(step.saturating_mul(STEPS_OF_ROOM)) {
+        if step > 0 && safe_point::is_here() && self.may_lease(step.saturating_mul(STEPS_OF_ROOM)) {
             self.take_step(step);
         }
     }
@@ -66,7 +70,7 @@ impl Node {
         if self.running_lease.swap(step, SeqCst) == 0 {
             for node in self.chain() {
                 node.has_leased.store(true, SeqCst);
-                lock(&node.leases).insert(self.address(), self.this.clone());
+                meter::pause(|| lock(&node.leases).insert(self.address(), self.this.clone()));
             }
             store_load_fence();
         }

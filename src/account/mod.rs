@@ -9,7 +9,9 @@ mod floor;
 mod host;
 mod lease;
 mod limit;
+mod metering;
 mod node;
+mod reader;
 mod reservation;
 mod routine;
 mod slots;
@@ -35,6 +37,7 @@ pub use fault::Fault;
 pub use host::Budget;
 pub use limit::Limit;
 use node::{Handle, Node};
+pub use reader::CheckedReader;
 pub use reservation::Reservation;
 pub(crate) use spill::Occasion;
 pub use spill::SpillFlag;
@@ -172,14 +175,22 @@ impl Account {
 
     /// Checks that neither it nor any ancestor is past its hard limit.
     ///
-    /// Code that allocates through an [`Overdraft`](crate::Overdraft) calls this once a batch.
+    /// Code that allocates through an [`Overdraft`](crate::Overdraft), or in a
+    /// [`metering`](Self::metering) scope, calls this once a batch. In a scope it first brings the
+    /// totals up to date with this thread's allocations, and asks holders to spill for them.
     ///
     /// # Errors
     ///
     /// Names the nearest account that is past its hard limit.
     pub fn check(&self) -> Result<(), OutOfMemory> {
+        self.settle_metering();
         self.node().chain().try_for_each(|account| {
-            let (used, limit) = (account.used(), account.hard.load(Relaxed));
+            let (mut used, limit) = (account.used(), account.hard.load(Relaxed));
+            // A charge inside another thread's allocator cannot recall the leases that are in its way.
+            if used > limit {
+                account.recall_leases();
+                used = account.used();
+            }
             if used <= limit {
                 return Ok(());
             }

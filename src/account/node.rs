@@ -3,13 +3,14 @@
 use std::{
     collections::BTreeMap,
     iter, ptr,
-    sync::{Arc, Weak},
+    sync::{Arc, OnceLock, Weak},
 };
 
 use super::{
     Account, Limit, fault::Countdown, host::Host, slots::Slots, spill::Ranking, wait::Queue,
 };
 use crate::{
+    meter::{self, Meter},
     name::Name,
     sync::{
         AtomicBool, AtomicU32, AtomicU64, AtomicUsize, Mutex, Ordering::SeqCst, contain, lock,
@@ -18,12 +19,13 @@ use crate::{
 };
 
 /// What the clones of an [`Account`] share. The account ends, and its floor is released, when this is
-/// dropped. Reports and queues refer only to the [`Node`], so they cannot put that off.
+/// dropped. Reports, queues and metered allocations refer only to the [`Node`], so they cannot put that
+/// off.
 pub(super) struct Handle {
     pub(super) node: Arc<Node>,
     pub(super) parent: Option<Account>,
-    /// Its place among its parent's `children`.
-    slot: usize,
+    /// It is made when the account first meters. See `metering`.
+    pub(super) meter: OnceLock<Meter>,
 }
 
 /// A routine charge or release touches only the first cache line, which nothing else shares.
@@ -44,6 +46,8 @@ pub(crate) struct Node {
     pub(super) waiting: AtomicU32,
     pub(super) has_cover: AtomicBool,
     pub(super) has_host: bool,
+    /// Whether it is the ledger of its parent's meter. See `metering`.
+    pub(super) is_declarations: bool,
 
     pub(super) hard: AtomicUsize,
     pub(super) soft: AtomicUsize,
@@ -61,6 +65,8 @@ pub(crate) struct Node {
     pub(super) has_leased: AtomicBool,
     /// The accounts at or below this one whose leases may be running, by address.
     pub(super) leases: Mutex<BTreeMap<usize, Weak<Node>>>,
+    /// The bytes that its parent's meter has counted, as a signed number.
+    pub(super) allocated: AtomicU64,
     pub(super) refusals: AtomicUsize,
     /// Only the top of a tree has one.
     pub(super) host: Option<Host>,
@@ -68,7 +74,9 @@ pub(crate) struct Node {
     /// How many accounts are above it.
     pub(super) depth: usize,
     pub(super) this: Weak<Node>,
-    pub(super) handle: Weak<Handle>,
+    handle: Mutex<Weak<Handle>>,
+    /// Its place among its parent's `children`.
+    slot: usize,
     /// Every spill flag at or below this account.
     pub(super) ranking: Mutex<Option<Box<Ranking>>>,
     /// The whole tree's waiting requests. Only the top has any.
@@ -93,6 +101,7 @@ impl Node {
             waiting: AtomicU32::new(0),
             has_cover: AtomicBool::new(false),
             has_host: false,
+            is_declarations: false,
             hard: AtomicUsize::new(limit.hard),
             soft: AtomicUsize::new(limit.soft),
             watch: AtomicUsize::new(usize::MAX),
@@ -102,12 +111,14 @@ impl Node {
             lease_step: AtomicUsize::new(0),
             has_leased: AtomicBool::new(false),
             leases: Mutex::default(),
+            allocated: AtomicU64::new(0),
             refusals: AtomicUsize::new(0),
             host: None,
             name,
             depth: 0,
             this: Weak::new(),
-            handle: Weak::new(),
+            handle: Mutex::default(),
+            slot: 0,
             ranking: Mutex::default(),
             queue: Mutex::default(),
             faults: Mutex::default(),
@@ -115,18 +126,48 @@ impl Node {
         }
     }
 
-    pub(super) fn attach(mut self, parent: Option<&Account>) -> Account {
+    /// Makes it an account below `parent`.
+    pub(super) fn attach(self, parent: Option<&Account>) -> Account {
+        let create = |handle: &Weak<Handle>| {
+            Handle::new(self.join(parent.map(Account::node), handle.clone()), parent)
+        };
+        Account(meter::pause(|| Arc::new_cyclic(create)))
+    }
+
+    /// Puts it in the tree, where it stays until it is dropped.
+    pub(super) fn join(mut self, parent: Option<&Node>, handle: Weak<Handle>) -> Arc<Node> {
         self.has_host = self.host.is_some();
-        self.parent = parent.map(|parent| parent.0.node.clone());
-        self.depth = parent.map_or(0, |parent| parent.node().depth + 1);
-        Account(Arc::new_cyclic(|handle| {
-            self.handle = handle.clone();
-            let node = Arc::new_cyclic(|this| {
-                self.this = this.clone();
-                self
-            });
-            let slot = node.above().map_or(0, |to| lock(&to.children).insert(node.this.clone()));
-            Handle { node, parent: parent.cloned(), slot }
+        self.parent = parent.map(Node::shared);
+        self.depth = parent.map_or(0, |parent| parent.depth + 1);
+        self.handle = Mutex::new(handle);
+        Arc::new_cyclic(|this| {
+            self.this = this.clone();
+            self.slot = parent.map_or(0, |parent| lock(&parent.children).insert(this.clone()));
+            self
+        })
+    }
+
+    /// Takes it out of the tree, and returns the reference that kept the parent alive.
+    fn leave(&mut self) -> Option<Arc<Node>> {
+        self.parent.take().inspect(|parent| _ = lock(&parent.children).remove(self.slot))
+    }
+
+    /// Its account, unless that has ended.
+    pub(super) fn account(&self) -> Option<Account> {
+        lock(&self.handle).upgrade().map(Account)
+    }
+
+    pub(super) fn has_ended(&self) -> bool {
+        lock(&self.handle).strong_count() == 0
+    }
+
+    /// Its account, which starts anew below `parent` if it has ended.
+    pub(super) fn reopen(&self, parent: &Account) -> Account {
+        let mut known = lock(&self.handle);
+        Account(known.upgrade().unwrap_or_else(|| {
+            let handle = meter::pause(|| Arc::new(Handle::new(self.shared(), Some(parent))));
+            *known = Arc::downgrade(&handle);
+            handle
         }))
     }
 
@@ -208,14 +249,14 @@ impl Node {
 }
 
 impl Handle {
-    /// Leaves the tree, and returns the reference that kept the parent alive.
+    fn new(node: Arc<Node>, parent: Option<&Account>) -> Self {
+        Self { node, parent: parent.cloned(), meter: OnceLock::new() }
+    }
+
+    /// Ends the account, and returns the reference that kept the parent alive.
     fn close(&mut self) -> Option<Account> {
-        let parent = self.parent.take();
-        if let Some(parent) = &parent {
-            lock(&parent.node().children).remove(self.slot);
-        }
         self.node.give_up_cover();
-        parent
+        self.parent.take()
     }
 }
 
@@ -235,9 +276,9 @@ impl Drop for Node {
             // The last reference may go with a `Shared`, whose drop must not unwind.
             contain(|| drop(host));
         }
-        let mut next = self.parent.take();
+        let mut next = self.leave();
         while let Some(mut node) = next.and_then(Arc::into_inner) {
-            next = node.parent.take();
+            next = node.leave();
         }
     }
 }

@@ -2,6 +2,8 @@
 
 use std::ops::{Index, IndexMut};
 
+use crate::meter;
+
 pub(super) struct Slots<T> {
     slots: Vec<Option<T>>,
     vacant: Vec<usize>,
@@ -20,7 +22,7 @@ impl<T> Slots<T> {
 
     pub(super) fn insert(&mut self, value: T) -> usize {
         let index = self.vacant.pop().unwrap_or_else(|| {
-            self.slots.push(None);
+            meter::pause(|| self.slots.push(None));
             self.slots.len() - 1
         });
         self.slots[index] = Some(value);
@@ -29,7 +31,7 @@ impl<T> Slots<T> {
 
     pub(super) fn remove(&mut self, index: usize) -> T {
         let value = self.slots[index].take().expect("the slot is in use");
-        self.vacant.push(index);
+        meter::pause(|| self.vacant.push(index));
         if self.len() == 0 {
             *self = Self::default();
         }

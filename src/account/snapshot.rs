@@ -32,9 +32,16 @@ impl Node {
         let (mut entries, mut waiters) = (Vec::new(), self.waiters_by_account());
         let mut pending = vec![(self.shared(), 0)];
         while let Some((node, depth)) = pending.pop() {
-            let (total, children) = (node.used(), node.children());
+            let (total, mut children) = (node.used(), node.children());
+            let declarations = || children.iter().filter(|child| child.is_declarations);
+            let allocated = declarations().map(|child| child.allocated()).sum();
+            let declared = declarations().map(|child| child.used()).sum();
+            // An account that has ended is shown for as long as metered memory is charged to it.
+            children.retain(|child| child.used() > 0 || !child.has_ended());
             let held = children.iter().fold(total, |held, child| {
-                held.saturating_sub(child.used().max(child.cover.load(Relaxed)))
+                let share =
+                    child.used().max(child.floor.load(Relaxed)).saturating_add(child.leased());
+                held.saturating_sub(share)
             });
             entries.push(ReportEntry {
                 name: str::to_owned(&node.name),
@@ -42,6 +49,8 @@ impl Node {
                 depth,
                 held,
                 total,
+                allocated,
+                declared,
                 waiters: waiters.remove(&node.address()).unwrap_or_default(),
                 ..node.budget_entry()
             });
@@ -50,14 +59,18 @@ impl Node {
         Report::new(entries)
     }
 
+    fn leased(&self) -> usize {
+        self.cover.load(Relaxed).saturating_sub(self.used().max(self.least_cover()))
+    }
+
     fn budget_entry(&self) -> ReportEntry {
-        let (limit, floor) = (self.limit(), self.floor.load(Relaxed));
+        let limit = self.limit();
         ReportEntry {
             peak: Some(self.peak()),
             hard_limit: limit.hard_bytes(),
             soft_limit: limit.soft_bytes(),
-            floor,
-            leased: self.cover.load(Relaxed).saturating_sub(self.used().max(floor)),
+            floor: self.floor.load(Relaxed),
+            leased: self.leased(),
             refusals: self.refusals.load(Relaxed) as u64,
             ..ReportEntry::BLANK
         }

@@ -57,12 +57,12 @@ fn common_ancestor<'a>(mut a: &'a Node, mut b: &'a Node) -> Option<&'a Node> {
     Some(a)
 }
 
-/// Takes up to `most` bytes out of the cover of `node`, and leaves it its floor.
+/// Takes up to `most` bytes out of the cover of `node`, and leaves it its floor and its metered bytes.
 fn borrow(node: &Node, most: usize) -> usize {
     loop {
-        let (cover, floor) = (node.cover.load(SeqCst), || node.floor.load(SeqCst));
-        let wanted = cover.saturating_sub(floor()).min(most);
-        let taken = node.withdraw(cover, cover - wanted, floor);
+        let (cover, least) = (node.cover.load(SeqCst), || node.least_cover());
+        let wanted = cover.saturating_sub(least()).min(most);
+        let taken = node.withdraw(cover, cover - wanted, least);
         if taken > 0 || wanted == 0 {
             return taken;
         }

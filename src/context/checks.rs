@@ -14,14 +14,19 @@ use std::{
 };
 
 use super::{Context, tree::Node};
-use crate::{Kind, kind::Tie, pool::MIN_BLOCK, raw};
+use crate::{Kind, kind::Tie, meter, pool::MIN_BLOCK, raw};
 
 /// What freed memory is filled with. As a pointer it is invalid, and as a length absurd.
 const WIPED: u8 = 0xDD;
 
 /// Boxed, to fit the context's header in the same space as without the feature.
-#[derive(Default)]
 pub(super) struct LiveChunks(Box<RefCell<BTreeMap<usize, Layout>>>);
+
+impl Default for LiveChunks {
+    fn default() -> Self {
+        Self(meter::pause(Box::default))
+    }
+}
 
 /// An allocator may not unwind, so misuse ends the process.
 #[cold]
@@ -46,7 +51,7 @@ impl LiveChunks {
             let problem = format_args!("chunk {chunk:#x} is in use: freed memory was written to");
             fail(context, problem);
         }
-        live.insert(chunk, layout);
+        meter::pause(|| live.insert(chunk, layout));
     }
 
     /// Ends the process unless `chunk` is live with `layout`.

@@ -114,7 +114,8 @@ impl<K: Kind> Context<K> {
 
     /// Moves `value` into the context, and drops it there as a [cleanup](Self::on_reset).
     ///
-    /// What `value` owns on the heap, such as a `String`'s text, is not charged.
+    /// What `value` owns on the heap, such as a `String`'s text, is charged only if it was
+    /// [metered](crate::Account::metering).
     ///
     /// # Panics
     ///

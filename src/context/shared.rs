@@ -5,7 +5,7 @@ use std::{fmt, panic::AssertUnwindSafe};
 
 use super::{Context, Overdraft, Root, allocator::Handle};
 use crate::{
-    Account, AllocSet, Kind, OutOfMemory, Report,
+    Account, AllocSet, Kind, OutOfMemory, Report, meter,
     sync::{Arc, Mutex, contain, lock},
     wake,
 };
@@ -55,7 +55,8 @@ impl<K: Kind> Drop for Inner<K> {
 impl<K: Kind> Shared<K> {
     pub(super) fn new(root: Root<K>) -> Self {
         let account = root.account().cloned();
-        Self(Arc::new(Inner { root: AssertUnwindSafe(Mutex::new(Some(root))), account }))
+        let inner = Inner { root: AssertUnwindSafe(Mutex::new(Some(root))), account };
+        Self(meter::pause(|| Arc::new(inner)))
     }
 
     /// The account that it charges.

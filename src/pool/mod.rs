@@ -29,7 +29,7 @@ use std::{
     sync::{Arc, LazyLock},
 };
 
-use crate::sanitizer;
+use crate::{meter, sanitizer};
 use cache::Cache;
 pub(crate) use size::{BLOCK_ALIGN, BlockSize, MIN_BLOCK, PAGE};
 use source::Source;
@@ -110,7 +110,7 @@ impl Pool {
     }
 
     fn over(source: Source) -> Self {
-        Self(Some(Arc::new(Cache::new(source, DEFAULT_CACHE_CAP))))
+        Self(Some(meter::pause(|| Arc::new(Cache::new(source, DEFAULT_CACHE_CAP)))))
     }
 
     /// Sets the most that may be cached, returning any excess now. The default is 256 MiB, and 0

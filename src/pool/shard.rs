@@ -4,6 +4,7 @@
 //! nobody needed in that time. That many go back to the system; the rest are recent demand.
 
 use super::{BlockSize, list::List, size::CLASSES};
+use crate::meter;
 
 /// A block goes back once it has been idle for this many whole seconds.
 pub(super) const IDLE_SECONDS: usize = 4;
@@ -106,7 +107,9 @@ impl Shard {
 
     /// Gets the lists ready. `false` if there is no memory for them.
     pub(super) fn open(&mut self) -> bool {
-        if self.classes.is_empty() && self.classes.try_reserve_exact(CLASSES).is_ok() {
+        if self.classes.is_empty()
+            && meter::pause(|| self.classes.try_reserve_exact(CLASSES)).is_ok()
+        {
             self.classes.resize_with(CLASSES, Class::default);
         }
         !self.classes.is_empty()

@@ -8,7 +8,7 @@ use std::{
 use super::{BlockSize, Taken, size::MAX_ALIGNED};
 #[cfg(memctx_mmap)]
 use super::{heap, os};
-use crate::{raw, sanitizer};
+use crate::{meter, raw, sanitizer};
 
 /// More than any chunk that is cut from a block, so that the fast paths can add before they compare.
 const HEADROOM: usize = 2 * MAX_ALIGNED;
@@ -53,7 +53,8 @@ impl Source {
     /// A new block, with its provenance exposed, that ends at least [`HEADROOM`] below the top of
     /// the address space.
     pub(super) fn take(self, size: BlockSize) -> Option<Taken> {
-        let taken = self.take_anywhere(size)?;
+        // The context that asks is charged for the block, and the pool may cache it afterwards.
+        let taken = meter::pause(|| self.take_anywhere(size))?;
         if taken.addr > usize::MAX - HEADROOM - size.bytes() {
             // SAFETY: the block was just taken.
             unsafe { self.give(taken.addr, size) };

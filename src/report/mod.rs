@@ -63,6 +63,11 @@ pub struct ReportEntry {
     pub refusals: u64,
     /// Bytes of its [lease](crate::Account::set_lease) that it does not use, beyond its floor.
     pub leased: usize,
+    /// Bytes that this account's own [`metering`](crate::Account::metering) scopes have allocated.
+    pub allocated: usize,
+    /// Bytes charged to its [`declarations`](crate::Account::declarations). Its total includes the
+    /// greater of this and [`allocated`](Self::allocated).
+    pub declared: usize,
     /// The requests to this account that wait for room, oldest first.
     pub waiters: Vec<Waiter>,
 }
@@ -99,6 +104,8 @@ impl ReportEntry {
         floor: 0,
         refusals: 0,
         leased: 0,
+        allocated: 0,
+        declared: 0,
         waiters: Vec::new(),
     };
 

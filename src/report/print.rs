@@ -179,6 +179,8 @@ fn line(entries: &[ReportEntry], group: &Group, f: &mut fmt::Formatter<'_>) -> f
     let sizes = [
         ("own", sum(|entry| Some(entry.held)).filter(|&held| Some(held) != total)),
         ("free", sum(|entry| entry.free)),
+        ("allocated", sum(|entry| Some(entry.allocated).filter(|&bytes| bytes > 0))),
+        ("declared", sum(|entry| Some(entry.declared).filter(|&bytes| bytes > 0))),
         ("peak", members().filter_map(|entry| entry.peak).max()),
         ("floor", common(|entry| Some(entry.floor).filter(|&floor| floor > 0))),
         ("leased", sum(|entry| Some(entry.leased).filter(|&leased| leased > 0))),

@@ -7,6 +7,7 @@
 mod charges;
 mod floors;
 mod leases;
+mod metering;
 mod pool;
 mod reports;
 mod shared;

@@ -13,6 +13,7 @@ mod floors;
 mod kinds;
 mod leases;
 mod limits;
+mod metering;
 mod misuse;
 mod model;
 mod pool;

@@ -47,6 +47,20 @@ mod sanitizer {
         double_free
     );
 
+    #[test]
+    fn the_tag_of_a_metered_allocation_hides_no_overflow() {
+        caught(memctx::Bump::new(), 8, REPORT, |_, _| unsafe {
+            std::hint::black_box(vec![0u8; 5001]).as_mut_ptr().add(5001).write_volatile(1);
+        });
+    }
+
+    #[test]
+    fn the_tag_of_a_metered_allocation_hides_no_underflow() {
+        caught(memctx::Bump::new(), 8, REPORT, |_, _| unsafe {
+            std::hint::black_box(vec![0u8; 13]).as_mut_ptr().sub(1).write_volatile(1);
+        });
+    }
+
     fn overflow(kind: impl Kind) {
         caught(kind, 64, REPORT, |_, chunk| unsafe { chunk.add(64).write_volatile(1) });
     }

@@ -36,3 +36,8 @@ fn trees_hold_and_clean_up_what_the_model_says() {
 fn accounts_refuse_exactly_when_the_model_does() {
     check(300, model::accounts::run);
 }
+
+#[test]
+fn metered_memory_stays_with_its_account_across_scopes_and_threads() {
+    check(300, model::metering::run);
+}

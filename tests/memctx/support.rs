@@ -12,7 +12,7 @@ use std::{
     thread,
 };
 
-use memctx::{Account, Budget, Kind, Limit, Root};
+use memctx::{Account, Budget, Kind, Limit, Metered, Root};
 
 pub const KIB: usize = 1 << 10;
 pub const MIB: usize = 1 << 20;
@@ -178,7 +178,7 @@ unsafe impl GlobalAlloc for Counting {
 }
 
 #[global_allocator]
-static HEAP: Counting = Counting;
+static HEAP: Metered<Counting> = Metered::new(Counting);
 
 /// How often `work` calls the global allocator.
 pub fn heap_allocations(work: impl FnOnce()) -> usize {

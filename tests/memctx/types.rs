@@ -31,6 +31,7 @@ fn futures_can_be_sent_and_those_of_requests_borrow_nothing() {
     let account = Account::new("server", Limit::NONE);
     spawnable(account.reserve_async(1));
     spawnable(account.admit(String::from("query"), Limit::NONE, 1));
+    spawnable(account.metered(std::future::ready(())));
     sendable(account.spill_flag().requested());
 }
 

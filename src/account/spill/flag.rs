@@ -9,7 +9,7 @@ use std::{
 
 use super::spiller::Spiller;
 use crate::{
-    Account,
+    Account, meter,
     sync::{
         Ordering::{Relaxed, SeqCst},
         lock,
@@ -54,7 +54,8 @@ impl Account {
     /// Declare it on an operator's own account and not also on one above or below that, or the same
     /// bytes count twice towards what has been asked for.
     pub fn spill_flag(&self) -> SpillFlag {
-        let flag = SpillFlag { holder: Spiller::join(self.node()), account: self.clone() };
+        let holder = meter::pause(|| Spiller::join(self.node()));
+        let flag = SpillFlag { holder, account: self.clone() };
         self.node().serve_waiters();
         flag
     }
@@ -105,6 +106,8 @@ impl SpillFlag {
 
     #[cold]
     fn answer(&self) {
+        // What the spill has freed may still be in this thread's batch.
+        meter::settle();
         let (holder, used) = (&self.holder, self.account.used());
         let has_refused = self.is_requested() && used >= holder.used_when_asked.load(SeqCst);
         holder.refused_at.store(if has_refused { used } else { 0 }, SeqCst);

@@ -13,6 +13,7 @@ pub(super) use ranking::Ranking;
 
 use super::{Account, node::Node};
 use crate::{
+    safe_point,
     sync::{Ordering::SeqCst, lock, store_load_fence},
     wake::{Wakers, wake},
 };
@@ -146,6 +147,9 @@ impl Node {
     /// Deals with a charge that has taken the total to `after`, which is past `alarm`.
     #[cold]
     pub(super) fn sound_alarm(&self, after: usize) {
+        if safe_point::must_put_off() {
+            return;
+        }
         if after > self.watch.load(SeqCst) {
             self.rank_again_if_watched();
         } else if after <= self.lower_limit() {

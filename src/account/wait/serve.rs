@@ -10,7 +10,9 @@ use super::{
 };
 use crate::{
     account::{Mode, Reason, node::Node, spill::Occasion},
+    meter,
     report::Waiter,
+    safe_point,
     sync::{Ordering::SeqCst, lock},
     wake::{Wakers, wake},
 };
@@ -25,7 +27,7 @@ impl Node {
     /// Serves whoever can be served at this account and above it, and asks holders to spill for the
     /// rest. With nobody waiting, this is a load for each account.
     pub(in crate::account) fn serve_waiters(&self) {
-        if self.chain().any(Self::is_waited_on) {
+        if self.chain().any(Self::is_waited_on) && !safe_point::must_put_off() {
             self.serve(None, Occasion::Change);
         }
     }
@@ -96,7 +98,8 @@ impl Node {
     /// Runs `action` under the lock of the tree's queue, and then wakes the tasks that it collected.
     fn with_queue<R>(&self, action: impl FnOnce(&mut Queue, &mut Wakers) -> R) -> R {
         let mut wakers = Wakers::new();
-        let result = action(lock(&self.top().queue).get_or_insert_default(), &mut wakers);
+        let result =
+            meter::pause(|| action(lock(&self.top().queue).get_or_insert_default(), &mut wakers));
         wake(&mut wakers);
         result
     }

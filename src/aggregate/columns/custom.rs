@@ -95,7 +95,8 @@ pub trait Custom: Send + Sync + 'static {
 /// It allocates as it likes, and reports its [`size`](Self::size). Before each call the operator
 /// charges enough for that to double, and for the rows at the rate seen so far, and spills if it
 /// cannot. So the limit is passed only by a call that takes more than that, and only until the next.
-/// One group's saved state may take a quarter of the limit.
+/// One group's saved state may take a quarter of the limit. Since its size is charged, what it allocates
+/// while it takes groups or rows is not [metered](crate::Account::metering) as well.
 #[expect(clippy::missing_errors_doc, reason = "the trait says it once for all")]
 pub trait Accumulator: Send {
     /// Adds groups that have no rows, until there are `groups`. It is called before they are named.

@@ -3,6 +3,7 @@
 
 pub mod accounts;
 pub mod chunks;
+pub mod metering;
 pub mod trees;
 
 use std::alloc::Layout;

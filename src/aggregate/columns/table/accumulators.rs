@@ -1,4 +1,5 @@
 //! The accumulators of a table's custom functions, which allocate for themselves and are charged ahead.
+//! Metering is paused while they grow, or their memory would be charged twice.
 
 use std::ops::Range;
 
@@ -16,6 +17,7 @@ use crate::{
         },
         policy::BATCH,
     },
+    meter::pause,
 };
 
 /// One call may add this many bytes, or an eighth of what is held, at the rate seen so far.
@@ -83,11 +85,11 @@ impl Accumulators {
     /// Has each accumulator know of all the table's `groups`.
     pub(super) fn grow(&mut self, plan: &Plan, groups: usize) -> Result<(), Error> {
         for custom in &plan.customs[self.all.len()..] {
-            self.all.push(custom.function.start()?);
+            self.all.push(pause(|| custom.function.start())?);
         }
         if groups > self.groups {
             self.groups = groups;
-            self.all.iter_mut().try_for_each(|accumulator| accumulator.grow(groups))?;
+            self.all.iter_mut().try_for_each(|accumulator| pause(|| accumulator.grow(groups)))?;
         }
         Ok(())
     }
@@ -101,7 +103,9 @@ impl Accumulators {
         for (accumulator, custom) in self.all.iter_mut().zip(&plan.customs) {
             let (columns, filter) = (batch.select(&custom.columns), custom.selection.mask(batch));
             let rows = Rows { columns: &columns, groups, filter: &filter };
-            if plan.takes_states { accumulator.merge(&rows) } else { accumulator.update(&rows) }?;
+            pause(|| {
+                if plan.takes_states { accumulator.merge(&rows) } else { accumulator.update(&rows) }
+            })?;
         }
         self.settle(groups.len());
         Ok(())
@@ -121,11 +125,8 @@ impl Accumulators {
                 let decode = |data_type| encoding::decode_each(data_type, &mut rows);
                 let arrays: Vec<_> = custom.saved_types.iter().map(decode).collect();
                 let columns: SmallVec<[_; 4]> = arrays.iter().map(Array::as_column).collect();
-                accumulator.restore(&Rows {
-                    columns: &columns,
-                    groups: &groups,
-                    filter: &Mask::NONE,
-                })?;
+                let rows = Rows { columns: &columns, groups: &groups, filter: &Mask::NONE };
+                pause(|| accumulator.restore(&rows))?;
                 most = most.max(groups.len());
             }
         }

@@ -1,0 +1,219 @@
+//! Charging accounts for what the global allocator gives out.
+//!
+//! An account that meters has a *declarations* child, which is the ledger of its meter. The bytes
+//! that are `allocated` act on that child's cover (see `floor`) as a floor does, except that they
+//! cannot be refused. So the account is charged the greater of what it has allocated and what has been
+//! declared to the child, and only the first if the child is never used.
+//!
+//! # Invariants
+//!
+//! 1. Whoever raises `allocated` then pays for what the cover lacks, and whoever lowers it or has
+//!    paid then releases the surplus. Whoever lowers the cover reads `allocated` afterwards, as in
+//!    invariant 2 of `floor`. So the cover is exact at rest. Each moves no more than its own bytes, so
+//!    a thread that is held up over a small allocation cannot make a large one count twice.
+//! 2. Inside the allocator, a charge or a release puts off whatever needs a lock or user code: the
+//!    alarm, serving waiters, and calling the host. `catch_up` does all three.
+
+use std::{any::Any, sync::Weak};
+
+use super::{Account, Limit, Mode, node::Node};
+use crate::{
+    meter::{self, Ledger, Meter},
+    name::Name,
+    sync::{Ordering::SeqCst, store_load_fence},
+};
+
+impl Account {
+    /// Charges this account for what `work` allocates on this thread, if [`Metered`](crate::Metered)
+    /// is the global allocator.
+    ///
+    /// Each allocation stays charged here until it is freed, wherever it is resized or freed, and
+    /// even after the last clone of the account is dropped. One that has no account gets this one if
+    /// `work` grows it. Scopes nest, and the innermost is charged.
+    ///
+    /// Nothing is refused. Past a limit, holders are asked to spill and [`check`](Self::check) fails,
+    /// so call that where the work can stop, or read through a
+    /// [`checked_reader`](Self::checked_reader).
+    ///
+    /// Totals lag by at most 32 KiB for each thread that is in a scope. They are exact once the scopes
+    /// have ended, also by a panic.
+    ///
+    /// ```
+    /// use std::alloc::System;
+    /// use memctx::{Account, Limit, Metered, OutOfMemory};
+    ///
+    /// #[global_allocator]
+    /// static HEAP: Metered<System> = Metered::new(System);
+    ///
+    /// let query = Account::new("query", Limit::hard(1 << 20));
+    /// let lines = query.metering(|| {
+    ///     let mut lines = Vec::new();
+    ///     for batch in 0..1000 {
+    ///         lines.extend((0..100).map(|row| format!("row {row} of batch {batch}")));
+    ///         query.check()?;
+    ///     }
+    ///     Ok::<_, OutOfMemory>(lines)
+    /// });
+    /// assert_eq!(lines.unwrap_err().refused_by(), Some("query"));
+    /// assert_eq!(query.used(), 0);
+    /// ```
+    #[inline]
+    pub fn metering<R>(&self, work: impl FnOnce() -> R) -> R {
+        self.meter().scope(work)
+    }
+
+    /// Makes each poll of `future` a [`metering`](Self::metering) scope, on whichever thread it runs.
+    ///
+    /// The result needs no particular runtime, and is `Send` or `Unpin` if `future` is. A task that
+    /// `future` spawns is not charged unless it is wrapped too; see [`current`](Self::current).
+    ///
+    /// ```
+    /// use std::alloc::System;
+    /// use memctx::{Account, Limit, Metered};
+    ///
+    /// #[global_allocator]
+    /// static HEAP: Metered<System> = Metered::new(System);
+    ///
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() {
+    /// let query = Account::new("query", Limit::NONE);
+    /// let rows = tokio::spawn(query.metered(async { vec![0u64; 1000] })).await.unwrap();
+    /// assert_eq!(query.used(), 8000);
+    /// # }
+    /// ```
+    pub fn metered<F: IntoFuture>(&self, future: F) -> impl Future<Output = F::Output> + use<F> {
+        meter::meter_each_poll(future.into_future(), self.clone(), Self::meter)
+    }
+
+    /// The account of this thread's innermost [`metering`](Self::metering) scope, to hand on to a task
+    /// or a thread. There is none outside any scope, and inside [`unmetered`](crate::unmetered).
+    ///
+    /// ```
+    /// use memctx::{Account, Limit};
+    ///
+    /// let query = Account::new("query", Limit::NONE);
+    /// assert_eq!(Account::current(), None);
+    /// assert_eq!(query.metering(Account::current), Some(query));
+    /// ```
+    pub fn current() -> Option<Self> {
+        meter::with_current_ledger(|ledger| declarations_of(ledger).above()?.account())?
+    }
+
+    /// The child for memory that is both declared and metered, and should count only once.
+    ///
+    /// This account is charged the greater of the child's total and the bytes that its own
+    /// [`metering`](Self::metering) scopes have allocated. All its other charges, such as contexts,
+    /// add to that. The child is an account like any other, so each operator can have its own below it.
+    ///
+    /// A declaration that fits within what is allocated adds nothing, and so this account does not
+    /// refuse it even when overdrawn. [`check`](Self::check) still fails.
+    ///
+    /// ```
+    /// use std::alloc::System;
+    /// use memctx::{Account, Limit, Metered};
+    ///
+    /// #[global_allocator]
+    /// static HEAP: Metered<System> = Metered::new(System);
+    ///
+    /// let query = Account::new("query", Limit::NONE);
+    /// let estimate = query.declarations().reserve(3000)?;
+    /// let mut rows = query.metering(|| vec![0u8; 2000]);
+    /// assert_eq!(query.used(), 3000);
+    ///
+    /// rows.reserve_exact(3000);
+    /// assert_eq!(query.used(), 5000);
+    /// let report = query.report();
+    /// assert_eq!((report.entries()[0].declared, report.entries()[0].allocated), (3000, 5000));
+    /// # Ok::<(), memctx::OutOfMemory>(())
+    /// ```
+    pub fn declarations(&self) -> Self {
+        declarations_of(self.meter().ledger()).reopen(self)
+    }
+
+    #[inline]
+    fn meter(&self) -> &Meter {
+        self.0.meter.get_or_init(|| {
+            let mut child = Node::new(Name::Static("declarations"), Limit::NONE).with_floor(0);
+            child.is_declarations = true;
+            meter::pause(|| Meter::new(child.join(Some(self.node()), Weak::new())))
+        })
+    }
+
+    /// Brings the totals up to date with what this thread has allocated, and does what the allocator
+    /// put off for them and for this account. The caller is a safe point.
+    #[inline]
+    pub(super) fn settle_metering(&self) {
+        meter::settle();
+        if let Some(meter) = self.0.meter.get() {
+            meter.catch_up();
+        }
+    }
+}
+
+fn declarations_of(ledger: &dyn Ledger) -> &Node {
+    (ledger as &dyn Any).downcast_ref().expect("every ledger is a node")
+}
+
+impl Node {
+    /// The bytes that the parent's meter has counted, if this is its declarations child.
+    #[inline(always)]
+    pub(super) fn allocated(&self) -> usize {
+        if !self.is_declarations {
+            return 0;
+        }
+        // The count is negative while a free has been reported and its allocation has not.
+        self.allocated.load(SeqCst).cast_signed().max(0) as usize
+    }
+
+    /// Pays for up to `most` bytes that the cover lacks, and returns how many it paid for.
+    fn pay_for_allocated(&self, most: usize) -> usize {
+        // The cover is read first, or a racer's payment could pass for this one.
+        let cover = self.cover.load(SeqCst);
+        let due = self.allocated().saturating_sub(cover).min(most);
+        // An overdraft fails only if a total would overflow, and the bytes then go uncharged.
+        if due == 0 || self.charge_above(due, Mode::Overdraft).is_err() {
+            return 0;
+        }
+        self.deposit(due);
+        due
+    }
+
+    /// Takes up to `most` bytes of surplus out of the cover, and releases them above.
+    fn release_surplus(&self, most: usize) {
+        let mut taken = 0;
+        loop {
+            let cover = self.cover.load(SeqCst);
+            let target = self.cover_for(self.used(), 2).max(cover.saturating_sub(most - taken));
+            if target >= cover {
+                break;
+            }
+            taken += self.withdraw(cover, target, || self.cover_for(self.used(), 0));
+        }
+        self.refund(taken, None);
+    }
+}
+
+impl Ledger for Node {
+    /// Invariant 1.
+    fn add(&self, bytes: i64) {
+        self.allocated.fetch_add(bytes.cast_unsigned(), SeqCst);
+        store_load_fence();
+        let size = bytes.unsigned_abs() as usize;
+        // A payment can turn out to be too much, if bytes were freed while it was made.
+        self.release_surplus(if bytes > 0 { self.pay_for_allocated(size) } else { size });
+    }
+
+    /// Invariant 2.
+    fn catch_up(&self) {
+        for node in self.chain() {
+            let used = node.used();
+            if used > node.alarm.load(SeqCst) {
+                node.sound_alarm(used);
+            }
+        }
+        if let Some(host) = &self.top().host {
+            host.catch_up();
+        }
+        self.serve_waiters();
+    }
+}

@@ -1,0 +1,146 @@
+//! What the allocator puts off, and who does it later. Debug builds also assert that no lock is taken
+//! inside the allocator, in every test.
+
+use std::{
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicUsize, Ordering::SeqCst},
+    },
+    thread,
+};
+
+use memctx::{Account, Budget, Limit};
+
+use super::{LAG, bytes, eventually};
+use crate::{
+    support::{KIB, MIB, scaled},
+    task::Task,
+};
+
+#[test]
+fn flags_and_children_can_be_made_in_an_overdrawn_scope() {
+    let query = Account::new("query", Limit::hard(0));
+    let mut held = Vec::with_capacity(2000);
+    query.metering(|| {
+        for _ in 0..scaled(2000) {
+            let operator = query.child("operator", Limit::NONE);
+            held.push((query.spill_flag(), operator.spill_flag(), bytes(100)));
+        }
+        // These allocate more than a batch while they hold the locks of the tree.
+        assert!(query.report().entries().len() > 100 && query.request_spill(1) > 0);
+    });
+    assert_eq!(query.used(), 100 * held.len());
+}
+
+#[test]
+fn a_holder_is_asked_while_a_long_scope_runs() {
+    let query = Account::new("query", Limit::soft(KIB));
+    let flag = query.spill_flag();
+    query.metering(|| {
+        let _rows = bytes(MIB);
+        eventually(|| flag.is_requested());
+    });
+}
+
+#[test]
+fn a_free_outside_any_scope_serves_a_waiter() {
+    let server = Account::new("server", Limit::hard(100));
+    let rows = server.child("query", Limit::NONE).metering(|| bytes(100));
+    let next = Task::waiting(server.admit("next", Limit::NONE, 100));
+    drop(rows);
+    eventually(|| next.wakes() > 0);
+    assert_eq!(next.finish().unwrap().floor(), 100);
+}
+
+#[test]
+fn a_waker_may_need_the_lock_under_which_memory_is_allocated_or_freed() {
+    let query = Account::new("query", Limit::hard(MIB));
+    let (flag, run_queue) = (query.spill_flag(), Arc::new(Mutex::new(0)));
+    let schedule = || {
+        let run_queue = run_queue.clone();
+        move || *run_queue.lock().unwrap() += 1
+    };
+    let mut holder = Task::with_waker(flag.requested(), schedule());
+    let rows = query.metering(|| {
+        let _locked = run_queue.lock().unwrap();
+        bytes(2 * MIB)
+    });
+    eventually(|| holder.is_done());
+
+    let mut waiter = Task::with_waker(query.reserve_async(1), schedule());
+    let locked = run_queue.lock().unwrap();
+    drop(rows);
+    drop(locked);
+    eventually(|| waiter.is_done());
+}
+
+/// A budget behind a lock, which notices if it gets back more than it has given.
+#[derive(Default)]
+struct Strict {
+    drawn: Mutex<usize>,
+    underflows: AtomicUsize,
+}
+
+impl Budget for Strict {
+    fn try_grow(&self, bytes: usize) -> bool {
+        self.force_grow(bytes);
+        true
+    }
+
+    fn force_grow(&self, bytes: usize) {
+        *self.drawn.lock().unwrap() += bytes;
+    }
+
+    fn shrink(&self, bytes: usize) {
+        let mut drawn = self.drawn.lock().unwrap();
+        self.underflows.fetch_add(usize::from(bytes > *drawn), SeqCst);
+        *drawn = drawn.saturating_sub(bytes);
+    }
+}
+
+#[test]
+fn a_budget_is_called_later_and_may_need_the_same_lock() {
+    let host = Arc::new(Strict::default());
+    let query = Account::drawing_on("query", Limit::NONE, host.clone());
+    let rows = query.metering(|| {
+        let _locked = host.drawn.lock().unwrap();
+        bytes(MIB)
+    });
+    eventually(|| *host.drawn.lock().unwrap() == MIB);
+
+    let locked = host.drawn.lock().unwrap();
+    drop(rows);
+    drop(locked);
+    eventually(|| *host.drawn.lock().unwrap() == 0);
+}
+
+#[test]
+fn threads_never_give_a_budget_more_than_it_gave() {
+    let host = Arc::new(Strict::default());
+    let query = Account::drawing_on("query", Limit::NONE, host.clone());
+    let work = || {
+        for _ in 0..scaled(5000) {
+            let rows = query.metering(|| {
+                let (rows, declared) = (bytes(LAG + 1), query.declarations().reserve(LAG));
+                drop(rows);
+                drop(declared);
+                bytes(LAG + 1)
+            });
+            drop((query.reserve(1), rows));
+        }
+    };
+    thread::scope(|threads| (0..3).for_each(|_| _ = threads.spawn(work)));
+    eventually(|| *host.drawn.lock().unwrap() == 0);
+    assert_eq!((query.used(), host.underflows.load(SeqCst)), (0, 0));
+}
+
+#[test]
+fn a_chain_too_long_to_plan_on_the_stack_is_charged() {
+    let top = Account::new("top", Limit::hard(KIB));
+    let deepest = (0..100).fold(top.clone(), |above, _| above.child("link", Limit::NONE));
+    deepest.set_lease(KIB);
+    let rows = deepest.metering(|| bytes(MIB));
+    assert_eq!(top.used(), MIB);
+    drop((deepest, rows));
+    assert_eq!(top.used(), 0);
+}
