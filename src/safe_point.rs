@@ -1,8 +1,8 @@
 //! Knowing whether this thread is inside the global allocator.
 //!
 //! Any code can allocate, under any lock. So a charge that is made inside the allocator may take no
-//! lock and run no user code. Each step of a charge that would do either calls [`must_put_off`]
-//! first, and is made up for at a *safe point*, outside the allocator.
+//! lock and run no user code. Each step of a charge that would do either first calls
+//! [`put_off_if_in_allocator`], and is made up for at a *safe point*, outside the allocator.
 #![forbid(unsafe_code)]
 
 use std::cell::Cell;
@@ -29,16 +29,17 @@ pub(crate) fn in_allocator(charge: impl FnOnce()) -> bool {
 
 /// Whether this thread may take locks and run user code.
 #[inline]
-pub(crate) fn is_here() -> bool {
+pub(crate) fn is_outside_allocator() -> bool {
     PLACE.with(Cell::get) == Place::Outside
 }
 
-/// Whether the caller must leave its next step to a safe point. If so, one is asked for.
+/// Inside the allocator, records that a safe point is needed and returns `true`. The caller then
+/// skips its step.
 #[inline]
-pub(crate) fn must_put_off() -> bool {
-    let must = !is_here();
-    if must {
+pub(crate) fn put_off_if_in_allocator() -> bool {
+    let is_inside = !is_outside_allocator();
+    if is_inside {
         PLACE.with(|place| place.set(Place::InAllocatorAndBehind));
     }
-    must
+    is_inside
 }

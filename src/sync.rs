@@ -43,16 +43,16 @@ pub(crate) fn model_thread() -> usize {
 /// Locks `mutex`, ignoring poison: no lock here is held over a step that a panic leaves half done.
 #[inline]
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    debug_assert!(safe_point::is_here(), "a lock is taken inside the allocator");
+    debug_assert!(safe_point::is_outside_allocator(), "a lock is taken inside the allocator");
     let lock = || mutex.lock().unwrap_or_else(PoisonError::into_inner);
-    // Elsewhere a mutex can allocate when it is first locked. If an account were charged for its own
-    // mutex, each would keep the other alive.
+    // On other platforms a mutex can allocate when it is first locked. Charged to its own account, that
+    // allocation would keep the account alive for ever.
     if cfg!(any(target_os = "linux", windows)) { lock() } else { crate::meter::pause(lock) }
 }
 
 /// Runs user code where unwinding is forbidden. `None` means that it panicked.
 pub(crate) fn contain<T>(user_code: impl FnOnce() -> T) -> Option<T> {
-    debug_assert!(safe_point::is_here(), "user code runs inside the allocator");
+    debug_assert!(safe_point::is_outside_allocator(), "user code runs inside the allocator");
     catch_unwind(AssertUnwindSafe(user_code))
         .map_err(|payload| {
             // Dropping a payload is user code too. Forgetting the second one ends the regress.

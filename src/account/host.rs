@@ -78,12 +78,14 @@ forward!(Box, Arc);
 ///
 /// # Invariants
 ///
-/// 1. The budget has been told of the top account's total, less `owed` and plus `freed`.
+/// 1. The bytes drawn from the budget are the top account's total, less `owed` and plus `freed`.
 /// 2. `owed` falls only after the budget has been told of those bytes, and until then each release
 ///    goes to `freed`. So the budget never gets back more than it has given.
 pub(super) struct Host {
     budget: AssertUnwindSafe<Box<dyn Budget>>,
+    /// The charges that the budget has not been told of yet.
     owed: AtomicUsize,
+    /// The releases that it has not been told of yet.
     freed: AtomicUsize,
     is_catching_up: AtomicBool,
 }
@@ -113,7 +115,7 @@ impl Host {
                 self.catch_up();
                 self.call(|budget| budget.try_grow(bytes)) == Some(true)
             }
-            Mode::Overdraft if safe_point::must_put_off() => {
+            Mode::Overdraft if safe_point::put_off_if_in_allocator() => {
                 self.owed.fetch_add(bytes, SeqCst);
                 true
             }
@@ -126,7 +128,7 @@ impl Host {
 
     #[inline(never)]
     pub(super) fn repay(&self, bytes: usize) {
-        if safe_point::must_put_off() {
+        if safe_point::put_off_if_in_allocator() {
             self.freed.fetch_add(bytes, SeqCst);
         } else if self.owed.load(SeqCst) > 0 {
             // Invariant 2.

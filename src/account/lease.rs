@@ -60,7 +60,10 @@ impl Node {
     #[inline]
     pub(super) fn extend_lease(&self) {
         let step = self.lease_step.load(SeqCst);
-        if step > 0 && safe_point::is_here() && self.may_lease(step.saturating_mul(STEPS_OF_ROOM)) {
+        if step > 0
+            && safe_point::is_outside_allocator()
+            && self.may_lease(step.saturating_mul(STEPS_OF_ROOM))
+        {
             self.take_step(step);
         }
     }

@@ -7,11 +7,12 @@
 //!
 //! # Invariants
 //!
-//! 1. Whoever raises `allocated` then pays for what the cover lacks, and whoever lowers it or has
-//!    paid then releases the surplus. Whoever lowers the cover reads `allocated` afterwards, as in
-//!    invariant 2 of `floor`. So the cover is exact at rest. Each moves no more than its own bytes, so
-//!    a thread that is held up over a small allocation cannot make a large one count twice.
-//! 2. Inside the allocator, a charge or a release puts off whatever needs a lock or user code: the
+//! 1. After `allocated` rises, the parent is charged for the part that the cover lacks. After it
+//!    falls, and after such a charge, any surplus is released. Whoever lowers the cover then reads
+//!    `allocated`, as in invariant 2 of `floor`. So the cover is exact at rest.
+//! 2. A report moves at most its own bytes, so a thread that stalls over a small allocation cannot
+//!    make another thread's large one count twice.
+//! 3. Inside the allocator, a charge or a release puts off whatever needs a lock or user code: the
 //!    alarm, serving waiters, and calling the host. `catch_up` does all three.
 
 use std::{any::Any, sync::Weak};
@@ -62,7 +63,8 @@ impl Account {
         self.meter().scope(work)
     }
 
-    /// Makes each poll of `future` a [`metering`](Self::metering) scope, on whichever thread it runs.
+    /// Makes each poll of `future`, and its drop, a [`metering`](Self::metering) scope, on whichever
+    /// thread it runs.
     ///
     /// The result needs no particular runtime, and is `Send` or `Unpin` if `future` is. A task that
     /// `future` spawns is not charged unless it is wrapped too; see [`current`](Self::current).
@@ -103,7 +105,12 @@ impl Account {
     ///
     /// This account is charged the greater of the child's total and the bytes that its own
     /// [`metering`](Self::metering) scopes have allocated. All its other charges, such as contexts,
-    /// add to that. The child is an account like any other, so each operator can have its own below it.
+    /// add to that, and so does what a descendant meters. Each operator can have its own account below
+    /// the child.
+    ///
+    /// Keep contexts out from under the child. Their blocks are not metered, so there they would hide
+    /// as many metered bytes. A limit on the child bounds only what is declared, and a floor or a
+    /// lease on it ends with the last clone that this has returned.
     ///
     /// A declaration that fits within what is allocated adds nothing, and so this account does not
     /// refuse it even when overdrawn. [`check`](Self::check) still fails.
@@ -167,7 +174,8 @@ impl Node {
 
     /// Pays for up to `most` bytes that the cover lacks, and returns how many it paid for.
     fn pay_for_allocated(&self, most: usize) -> usize {
-        // The cover is read first, or a racer's payment could pass for this one.
+        // The cover is read first. In the other order another thread could allocate and pay in
+        // between, and its payment would be taken for this one.
         let cover = self.cover.load(SeqCst);
         let due = self.allocated().saturating_sub(cover).min(most);
         // An overdraft fails only if a total would overflow, and the bytes then go uncharged.
@@ -194,7 +202,7 @@ impl Node {
 }
 
 impl Ledger for Node {
-    /// Invariant 1.
+    /// Invariants 1 and 2.
     fn add(&self, bytes: i64) {
         self.allocated.fetch_add(bytes.cast_unsigned(), SeqCst);
         store_load_fence();
@@ -203,7 +211,7 @@ impl Ledger for Node {
         self.release_surplus(if bytes > 0 { self.pay_for_allocated(size) } else { size });
     }
 
-    /// Invariant 2.
+    /// Invariant 3.
     fn catch_up(&self) {
         for node in self.chain() {
             let used = node.used();

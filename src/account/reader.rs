@@ -19,8 +19,9 @@ impl Account {
     /// The error has the kind [`io::ErrorKind::OutOfMemory`], and holds the
     /// [`OutOfMemory`](crate::OutOfMemory). A read that fails takes nothing from `reader`.
     ///
-    /// The limit can be passed by what the parser allocates between two reads. So put a `BufReader`
-    /// inside this wrapper, and not around it.
+    /// The limit can be passed by what the parser allocates between two reads, as when it doubles the
+    /// `Vec` for one long array or string. Put a `BufReader` inside this wrapper, not around it, to
+    /// keep the reads short.
     ///
     /// ```
     /// use std::{alloc::System, io::ErrorKind};
@@ -47,8 +48,8 @@ impl<R> CheckedReader<R> {
         self.inner
     }
 
-    /// A parser may read a byte at a time. So this makes no real check, which would report the thread's
-    /// batch, until a limit is within one batch.
+    /// A parser may read one byte at a time, and `Account::check` reports the thread's batch. So that
+    /// is skipped until some account is within `BATCH` bytes of its hard limit.
     #[inline]
     fn check(&self) -> io::Result<()> {
         let mut chain = self.account.node().chain();

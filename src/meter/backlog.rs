@@ -6,8 +6,9 @@
 //!
 //! # Invariants
 //!
-//! 1. The backlog is a stack of owners, each of which has its link taken and has a claim for being
-//!    there. It is only pushed to and emptied whole, so a link never changes under a reader.
+//! 1. The backlog is a stack of owners, each of which has `link.is_taken` set and holds one claim
+//!    that keeps it alive. It is only pushed to and emptied whole, so a link never changes under a
+//!    reader.
 //! 2. The helper starts before the first owner exists, and whoever pushes to an empty stack wakes it.
 
 use std::{
@@ -93,19 +94,19 @@ fn help() {
             thread::park();
         }
         thread::sleep(DELAY);
-        work_off();
+        drain();
     }
 }
 
 #[inline]
-pub(super) fn work_off_unless_helped() {
+pub(super) fn drain_unless_helped() {
     if helper().is_none() && !is_empty() {
-        pause(work_off);
+        pause(drain);
     }
 }
 
 #[cold]
-fn work_off() {
+fn drain() {
     let mut next = TOP.swap(ptr::null_mut(), SeqCst);
     while let Some(owner) = NonNull::new(next).map(Owner) {
         // SAFETY: invariant 1: the backlog's claim is now this thread's.

@@ -2,8 +2,8 @@
 //!
 //! # Invariants
 //!
-//! 1. `future` is pinned whenever the wrapper is. Nothing moves it out, and the wrapper has no
-//!    destructor and no `Unpin` of its own.
+//! 1. `future` is pinned whenever the wrapper is. Nothing moves it out, it is dropped in place,
+//!    and the wrapper has no `Unpin` of its own.
 
 use std::{
     pin::Pin,
@@ -13,8 +13,8 @@ use std::{
 use super::Meter;
 
 struct EachPoll<F, H> {
-    // Dropped first, so that what it frees finds the account as it was.
-    future: F,
+    /// `None` only while the wrapper is dropped.
+    future: Option<F>,
     holder: H,
     meter_of: fn(&H) -> &Meter,
 }
@@ -25,7 +25,7 @@ pub(crate) fn meter_each_poll<F: Future, H>(
     holder: H,
     meter_of: fn(&H) -> &Meter,
 ) -> impl Future<Output = F::Output> {
-    EachPoll { future, holder, meter_of }
+    EachPoll { future: Some(future), holder, meter_of }
 }
 
 impl<F: Future, H> Future for EachPoll<F, H> {
@@ -36,6 +36,14 @@ impl<F: Future, H> Future for EachPoll<F, H> {
         let this = unsafe { self.get_unchecked_mut() };
         // SAFETY: invariant 1.
         let future = unsafe { Pin::new_unchecked(&mut this.future) };
+        let future = future.as_pin_mut().expect("it has not been dropped");
         (this.meter_of)(&this.holder).scope(|| future.poll(cx))
+    }
+}
+
+impl<F, H> Drop for EachPoll<F, H> {
+    /// A future that is cancelled frees all that it holds, and those frees are batched only in a scope.
+    fn drop(&mut self) {
+        (self.meter_of)(&self.holder).scope(|| self.future = None);
     }
 }

@@ -75,7 +75,7 @@ impl Meter {
     #[inline]
     pub(crate) fn scope<R>(&self, work: impl FnOnce() -> R) -> R {
         // SAFETY: `self` keeps the owner open until the scope has ended.
-        unsafe { scope::run(Some(self.0), work) }
+        unsafe { scope::run(self.0, work) }
     }
 
     /// Its ledger.
@@ -115,8 +115,8 @@ impl State {
         pause(|| self.ledger.add(bytes));
     }
 
-    /// Another thread may be catching up already. This one does not wait for it and does not rely on
-    /// it, so the work has been done when this returns.
+    /// Calls the ledger even if another thread is catching up already. A scope that ends thus never
+    /// has to wait for the helper thread.
     #[inline]
     pub(super) fn catch_up(&self) {
         let put_off = self.put_off.load(SeqCst);
@@ -137,7 +137,7 @@ impl Owner {
         unsafe { self.0.as_ref() }
     }
 
-    /// Reports from inside the allocator that the owner has `bytes` more, or fewer.
+    /// Reports that the owner has `bytes` more, or fewer, in a way that is safe inside the allocator.
     ///
     /// # Safety
     ///
@@ -174,7 +174,7 @@ impl Owner {
     ///
     /// The caller has those claims, and does not use the owner again.
     pub(super) unsafe fn give_up(self, claims: u64) {
-        debug_assert!(safe_point::is_here(), "invariant 4");
+        debug_assert!(safe_point::is_outside_allocator(), "invariant 4");
         // SAFETY: the caller's claims keep it alive.
         let before = unsafe { self.state() }.claims.fetch_sub(claims, SeqCst);
         debug_assert!(before >= claims, "invariant 2");

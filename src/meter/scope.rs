@@ -52,7 +52,7 @@ fn add_to_batch(bytes: i64) -> i64 {
 #[inline(always)]
 pub(super) fn count_new(bytes: usize) {
     if add_to_batch(bytes as i64) > BATCH as i64 {
-        report_full_batch();
+        report_batch();
     }
 }
 
@@ -69,7 +69,7 @@ pub(super) unsafe fn count_freed(owner: Option<Owner>, bytes: usize) {
     let change = -(bytes as i64);
     if owner == current_owner() {
         if add_to_batch(change) < -(BATCH as i64) {
-            report_full_batch();
+            report_batch();
         }
     } else if let Some(owner) = owner {
         // SAFETY: the change is that of one of its allocations.
@@ -87,7 +87,8 @@ pub(super) unsafe fn count_resized(owner: Option<Owner>, old: usize, new: usize)
     match owner {
         // SAFETY: the allocation has lost the difference.
         _ if new <= old => unsafe { count_freed(owner, old - new) },
-        // It is adopted, or a buffer from before the scope could grow in it without bound.
+        // A buffer with no owner joins the current scope, at its full size. Otherwise one that was made
+        // before the scope could grow inside it and never be charged.
         None => {
             count_new(new);
             return current_owner();
@@ -99,10 +100,13 @@ pub(super) unsafe fn count_resized(owner: Option<Owner>, old: usize, new: usize)
     owner
 }
 
+/// Reports the batch with no lock and no user code, so this need not be a safe point.
 #[cold]
 #[inline(never)]
-fn report_full_batch() {
-    if let (Some(owner), bytes) = take_batch() {
+fn report_batch() {
+    if let (Some(owner), bytes) = take_batch()
+        && bytes != 0
+    {
         // SAFETY: the bytes are the batch of one of its scopes.
         unsafe { owner.report_in_allocator(bytes) }
     }
@@ -156,24 +160,32 @@ fn with_owner<R>(owner: Option<Owner>, work: impl FnOnce() -> R) -> R {
     work()
 }
 
-/// Runs `work` as a scope of `owner`. Its start and its end are safe points.
+/// Reports the batch of a scope that is about to be set aside, so that a thread has only one batch.
+#[inline]
+fn interrupt() {
+    if current_owner().is_some() {
+        report_batch();
+    }
+}
+
+/// Runs `work` as a scope of `owner`. Its end is a safe point.
 ///
 /// # Safety
 ///
 /// The owner's `Meter` outlives the call.
 #[inline]
-pub(super) unsafe fn run<R>(owner: Option<Owner>, work: impl FnOnce() -> R) -> R {
+pub(super) unsafe fn run<R>(owner: Owner, work: impl FnOnce() -> R) -> R {
     /// Keeps invariant 2.
     struct End;
     impl Drop for End {
         #[inline]
         fn drop(&mut self) {
             settle();
-            backlog::work_off_unless_helped();
+            backlog::drain_unless_helped();
         }
     }
-    settle();
-    with_owner(owner, || {
+    interrupt();
+    with_owner(Some(owner), || {
         let _end = End;
         work()
     })
@@ -186,7 +198,8 @@ pub(crate) fn pause<R>(work: impl FnOnce() -> R) -> R {
     with_owner(None, work)
 }
 
-/// The bytes that `work`, which has no owner, is seen to allocate. They are at most [`BATCH`].
+/// Returns the bytes that `Metered` saw `work` allocate, and charges nobody for them. `work` must
+/// allocate at most [`BATCH`] bytes, or the count starts again.
 pub(super) fn measure(work: impl FnOnce()) -> i64 {
     pause(|| {
         work();
@@ -213,6 +226,6 @@ pub(super) fn measure(work: impl FnOnce()) -> i64 {
 /// assert_eq!(query.used(), 0);
 /// ```
 pub fn unmetered<R>(work: impl FnOnce() -> R) -> R {
-    // SAFETY: there is no owner to outlive the call.
-    unsafe { run(None, work) }
+    interrupt();
+    pause(work)
 }

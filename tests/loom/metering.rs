@@ -36,7 +36,7 @@ impl Drop for Allocation {
     fn drop(&mut self) {
         // SAFETY: `allocate` got it with this layout.
         unsafe { HEAP.dealloc(self.0, self.1) };
-        memctx::unmetered(|| ());
+        Account::new("safe point", Limit::NONE).metering(|| ());
     }
 }
 

@@ -147,7 +147,7 @@ impl Node {
     /// Deals with a charge that has taken the total to `after`, which is past `alarm`.
     #[cold]
     pub(super) fn sound_alarm(&self, after: usize) {
-        if safe_point::must_put_off() {
+        if safe_point::put_off_if_in_allocator() {
             return;
         }
         if after > self.watch.load(SeqCst) {

@@ -27,7 +27,7 @@ impl Node {
     /// Serves whoever can be served at this account and above it, and asks holders to spill for the
     /// rest. With nobody waiting, this is a load for each account.
     pub(in crate::account) fn serve_waiters(&self) {
-        if self.chain().any(Self::is_waited_on) && !safe_point::must_put_off() {
+        if self.chain().any(Self::is_waited_on) && !safe_point::put_off_if_in_allocator() {
             self.serve(None, Occasion::Change);
         }
     }

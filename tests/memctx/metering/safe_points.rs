@@ -7,6 +7,7 @@ use std::{
         atomic::{AtomicUsize, Ordering::SeqCst},
     },
     thread,
+    time::Duration,
 };
 
 use memctx::{Account, Budget, Limit};
@@ -18,18 +19,35 @@ use crate::{
 };
 
 #[test]
-fn flags_and_children_can_be_made_in_an_overdrawn_scope() {
+fn the_tree_can_be_used_while_any_allocation_would_sound_its_alarm() {
     let query = Account::new("query", Limit::hard(0));
-    let mut held = Vec::with_capacity(2000);
+    let actions: [fn(&Account); 4] = [
+        |query| drop(query.spill_flag()),
+        |query| drop(query.child("operator", Limit::NONE).spill_flag()),
+        // These two allocate under a lock of the tree, or beside one.
+        |query| drop(query.report()),
+        |query| drop(query.reserve_timeout(1, Duration::ZERO)),
+    ];
+    let (flag, _child) = (query.spill_flag(), query.child("operator", Limit::NONE));
+    for action in actions {
+        let _full_batch = query.metering(|| {
+            let full_batch = bytes(LAG);
+            action(&query);
+            full_batch
+        });
+        assert!(query.used() == LAG && flag.is_requested());
+        flag.clear();
+    }
+}
+
+#[test]
+fn leaving_a_scope_for_a_while_calls_no_budget() {
+    let host = Arc::new(Strict::default());
+    let query = Account::drawing_on("query", Limit::NONE, host.clone());
     query.metering(|| {
-        for _ in 0..scaled(2000) {
-            let operator = query.child("operator", Limit::NONE);
-            held.push((query.spill_flag(), operator.spill_flag(), bytes(100)));
-        }
-        // These allocate more than a batch while they hold the locks of the tree.
-        assert!(query.report().entries().len() > 100 && query.request_spill(1) > 0);
+        let (_rows, _locked) = (bytes(100), host.drawn.lock().unwrap());
+        assert_eq!(memctx::unmetered(|| query.used()), 100);
     });
-    assert_eq!(query.used(), 100 * held.len());
 }
 
 #[test]
@@ -130,8 +148,10 @@ fn threads_never_give_a_budget_more_than_it_gave() {
         }
     };
     thread::scope(|threads| (0..3).for_each(|_| _ = threads.spawn(work)));
-    eventually(|| *host.drawn.lock().unwrap() == 0);
-    assert_eq!((query.used(), host.underflows.load(SeqCst)), (0, 0));
+    assert_eq!(query.used(), 0);
+    drop(query);
+    eventually(|| Arc::strong_count(&host) == 1);
+    assert_eq!((*host.drawn.lock().unwrap(), host.underflows.load(SeqCst)), (0, 0));
 }
 
 #[test]

@@ -152,10 +152,16 @@ fn each_poll_is_a_scope() {
 }
 
 #[test]
-fn a_cancelled_future_releases_what_it_held() {
+fn a_cancelled_future_is_dropped_in_a_scope() {
+    struct InScope;
+    impl Drop for InScope {
+        fn drop(&mut self) {
+            assert_eq!(Account::current().unwrap().name(), "query");
+        }
+    }
     let query = unlimited("query");
     let mut future = Box::pin(query.metered(async {
-        let _rows = bytes(100);
+        let _held = (bytes(100), InScope);
         std::future::pending::<()>().await;
     }));
     assert!(future.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending());

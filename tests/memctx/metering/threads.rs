@@ -71,7 +71,8 @@ fn queries_come_and_go_while_other_threads_free_their_memory() {
     let (_flag, parcels) = (server.spill_flag(), Mutex::new([const { Vec::new() }; 8]));
     let work = |thread: usize| {
         for round in 0..scaled(2000) {
-            let query = server.guaranteed_child("query", Limit::NONE, 0).unwrap();
+            let query = server.guaranteed_child("query", Limit::NONE, KIB);
+            let query = query.unwrap_or_else(|_| server.child("query", Limit::NONE));
             query.set_lease(round % 2 * KIB);
             query.metering(|| {
                 for size in [1, KIB, LAG + 1] {
@@ -108,16 +109,16 @@ fn racing_allocations_and_declarations_end_exact() {
 }
 
 #[test]
-fn spawned_tasks_inherit_an_account_on_any_worker() {
+fn a_spawned_task_is_charged_only_if_it_is_given_the_account() {
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).build().unwrap();
     let query = unlimited("query");
     let rows = runtime.block_on(query.metered(async {
-        let scan = || async {
+        let scan = |size| async move {
             tokio::task::yield_now().await;
-            bytes(MIB)
+            bytes(size)
         };
-        let inherits = tokio::spawn(Account::current().unwrap().metered(scan()));
-        (inherits.await.unwrap(), tokio::spawn(scan()).await.unwrap())
+        let inherits = tokio::spawn(Account::current().unwrap().metered(scan(MIB)));
+        (inherits.await.unwrap(), tokio::spawn(scan(2 * MIB)).await.unwrap())
     }));
     drop(runtime);
     assert_eq!(query.used() / MIB, 1);
