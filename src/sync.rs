@@ -40,6 +40,12 @@ pub(crate) fn model_thread() -> usize {
     0
 }
 
+/// A number that is not 0, and that no other live thread has.
+pub(crate) fn thread_number() -> usize {
+    thread_local!(static MARK: u8 = const { 0 });
+    MARK.with(|mark| std::ptr::from_ref(mark).addr()) + model_thread()
+}
+
 /// Locks `mutex`, ignoring poison: no lock here is held over a step that a panic leaves half done.
 #[inline]
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

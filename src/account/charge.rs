@@ -17,6 +17,7 @@ use smallvec::SmallVec;
 
 use super::{Account, Denial, OutOfMemory, Reason, fault, node::Node, total::Total};
 use crate::{
+    meter,
     name::Name,
     sync::Ordering::{Relaxed, SeqCst},
 };
@@ -110,6 +111,8 @@ impl Node {
             match funds {
                 Ok(funds) if commit(plan, funds, mode, None).0 => break,
                 Ok(_) => {}
+                // The room that is missing may be metered memory that this very thread has freed.
+                Err(_) if mode == Mode::Strict && meter::settle_frees() => {}
                 Err(denial) => match denial.account {
                     Some(short)
                         if mode == Mode::Strict

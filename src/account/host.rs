@@ -5,7 +5,10 @@ use std::{panic::AssertUnwindSafe, sync::Arc};
 use super::Mode;
 use crate::{
     meter, safe_point,
-    sync::{AtomicBool, AtomicUsize, Ordering::SeqCst, contain, store_load_fence},
+    sync::{
+        AtomicBool, AtomicU64, AtomicUsize, Mutex, Ordering::SeqCst, contain, lock, thread_number,
+    },
+    wake,
 };
 
 /// A budget outside this crate, for an account to [draw on](crate::Account::drawing_on).
@@ -17,7 +20,9 @@ use crate::{
 /// again, so its refusal also ends a request that would [wait](crate::Account::reserve_async).
 ///
 /// They are never called inside the global allocator. A budget hears of
-/// [metered](crate::Account::metering) memory a little later, and perhaps on another thread.
+/// [metered](crate::Account::metering) memory a little later, and perhaps on another thread. If it
+/// owns memory that was metered to its own accounts, each keeps the other alive; allocate that
+/// [`unmetered`](crate::unmetered).
 ///
 /// ```
 /// use std::sync::atomic::{AtomicIsize, Ordering::Relaxed};
@@ -79,24 +84,31 @@ forward!(Box, Arc);
 /// # Invariants
 ///
 /// 1. The bytes drawn from the budget are the top account's total, less `owed` and plus `freed`.
-/// 2. `owed` falls only after the budget has been told of those bytes, and until then each release
-///    goes to `freed`. So the budget never gets back more than it has given.
+/// 2. Both fall only after the budget has been told. While anything is owed, each release goes to
+///    `freed`, so the budget never gets back more than it has given.
 pub(super) struct Host {
     budget: AssertUnwindSafe<Box<dyn Budget>>,
     /// The charges that the budget has not been told of yet.
-    owed: AtomicUsize,
+    owed: AtomicU64,
     /// The releases that it has not been told of yet.
-    freed: AtomicUsize,
-    is_catching_up: AtomicBool,
+    freed: AtomicU64,
+    /// Held while the budget is told of those two.
+    turn: Mutex<()>,
+    /// The number of the thread that has the turn, or 0.
+    teller: AtomicUsize,
+    /// Whether the budget has used the account again during this turn, so that there is more to tell.
+    is_reentered: AtomicBool,
 }
 
 impl Host {
     pub(super) fn new(budget: impl Budget) -> Self {
         Self {
             budget: AssertUnwindSafe(meter::pause(|| Box::new(budget))),
-            owed: AtomicUsize::new(0),
-            freed: AtomicUsize::new(0),
-            is_catching_up: AtomicBool::new(false),
+            owed: AtomicU64::new(0),
+            freed: AtomicU64::new(0),
+            turn: Mutex::default(),
+            teller: AtomicUsize::new(0),
+            is_reentered: AtomicBool::new(false),
         }
     }
 
@@ -116,7 +128,7 @@ impl Host {
                 self.call(|budget| budget.try_grow(bytes)) == Some(true)
             }
             Mode::Overdraft if safe_point::put_off_if_in_allocator() => {
-                self.owed.fetch_add(bytes, SeqCst);
+                self.owed.fetch_add(bytes as u64, SeqCst);
                 true
             }
             Mode::Overdraft => {
@@ -129,40 +141,54 @@ impl Host {
     #[inline(never)]
     pub(super) fn repay(&self, bytes: usize) {
         if safe_point::put_off_if_in_allocator() {
-            self.freed.fetch_add(bytes, SeqCst);
+            self.freed.fetch_add(bytes as u64, SeqCst);
         } else if self.owed.load(SeqCst) > 0 {
             // Invariant 2.
-            self.freed.fetch_add(bytes, SeqCst);
+            self.freed.fetch_add(bytes as u64, SeqCst);
             self.catch_up();
         } else {
             self.call(|budget| budget.shrink(bytes));
         }
     }
 
-    /// Tells the budget what was put off. If another thread is doing so, that one does this part too.
+    /// Tells the budget what was put off. It has been told when this returns, unless this is called
+    /// from inside the budget.
     #[inline]
     pub(super) fn catch_up(&self) {
-        let is_behind = || self.owed.load(SeqCst) > 0 || self.freed.load(SeqCst) > 0;
-        while is_behind() && self.try_catching_up() {}
+        if self.owed.load(SeqCst) > 0 || self.freed.load(SeqCst) > 0 {
+            self.take_turn();
+        }
     }
 
+    /// Threads wait for their turn, or a request could be refused for bytes that another thread is in
+    /// the middle of giving back.
     #[cold]
-    fn try_catching_up(&self) -> bool {
-        store_load_fence();
-        if self.is_catching_up.compare_exchange(false, true, SeqCst, SeqCst).is_err() {
-            return false;
+    fn take_turn(&self) {
+        if self.teller.load(SeqCst) == thread_number() {
+            return self.is_reentered.store(true, SeqCst);
         }
+        // The budget may wake a task, which must not run under the lock.
+        wake::after(|| {
+            let _turn = lock(&self.turn);
+            self.teller.store(thread_number(), SeqCst);
+            self.tell();
+            while self.is_reentered.swap(false, SeqCst) {
+                self.tell();
+            }
+            self.teller.store(0, SeqCst);
+        });
+    }
+
+    fn tell(&self) {
         // Bytes are owed before they can be freed, so they are read in the opposite order.
-        let freed = self.freed.swap(0, SeqCst);
+        let freed = self.freed.load(SeqCst);
         let owed = self.owed.load(SeqCst);
         if owed > freed {
-            self.call(|budget| budget.force_grow(owed - freed));
+            self.call(|budget| budget.force_grow((owed - freed) as usize));
         } else if freed > owed {
-            self.call(|budget| budget.shrink(freed - owed));
+            self.call(|budget| budget.shrink((freed - owed) as usize));
         }
         self.owed.fetch_sub(owed, SeqCst);
-        self.is_catching_up.store(false, SeqCst);
-        store_load_fence();
-        true
+        self.freed.fetch_sub(freed, SeqCst);
     }
 }

@@ -109,8 +109,7 @@ impl Account {
     /// the child.
     ///
     /// Keep contexts out from under the child. Their blocks are not metered, so there they would hide
-    /// as many metered bytes. A limit on the child bounds only what is declared, and a floor or a
-    /// lease on it ends with the last clone that this has returned.
+    /// as many metered bytes. A limit on the child bounds only what is declared.
     ///
     /// A declaration that fits within what is allocated adds nothing, and so this account does not
     /// refuse it even when overdrawn. [`check`](Self::check) still fails.
@@ -157,7 +156,7 @@ impl Account {
     }
 }
 
-fn declarations_of(ledger: &dyn Ledger) -> &Node {
+pub(super) fn declarations_of(ledger: &dyn Ledger) -> &Node {
     (ledger as &dyn Any).downcast_ref().expect("every ledger is a node")
 }
 
@@ -214,10 +213,7 @@ impl Ledger for Node {
     /// Invariant 3.
     fn catch_up(&self) {
         for node in self.chain() {
-            let used = node.used();
-            if used > node.alarm.load(SeqCst) {
-                node.sound_alarm(used);
-            }
+            node.late_alarm.run(|| node.sound_alarm(node.used()));
         }
         if let Some(host) = &self.top().host {
             host.catch_up();

@@ -177,7 +177,8 @@ impl Account {
     ///
     /// Code that allocates through an [`Overdraft`](crate::Overdraft), or in a
     /// [`metering`](Self::metering) scope, calls this once a batch. In a scope it first brings the
-    /// totals up to date with this thread's allocations, and asks holders to spill for them.
+    /// totals up to date with this thread's allocations, and asks holders to spill for them. Like a
+    /// charge, it may then call a waker or a [`Budget`], as it may when it takes unused leases back.
     ///
     /// # Errors
     ///

@@ -7,10 +7,11 @@ use std::{
 };
 
 use super::{
-    Account, Limit, fault::Countdown, host::Host, slots::Slots, spill::Ranking, wait::Queue,
+    Account, Limit, fault::Countdown, host::Host, metering::declarations_of, slots::Slots,
+    spill::Ranking, wait::Queue,
 };
 use crate::{
-    meter::{self, Meter},
+    meter::{self, Errand, Meter},
     name::Name,
     sync::{
         AtomicBool, AtomicU32, AtomicU64, AtomicUsize, Mutex, Ordering::SeqCst, contain, lock,
@@ -67,6 +68,8 @@ pub(crate) struct Node {
     pub(super) leases: Mutex<BTreeMap<usize, Weak<Node>>>,
     /// The bytes that its parent's meter has counted, as a signed number.
     pub(super) allocated: AtomicU64,
+    /// Sounding the alarm for charges that passed it inside the allocator.
+    pub(super) late_alarm: Errand,
     pub(super) refusals: AtomicUsize,
     /// Only the top of a tree has one.
     pub(super) host: Option<Host>,
@@ -112,6 +115,7 @@ impl Node {
             has_leased: AtomicBool::new(false),
             leases: Mutex::default(),
             allocated: AtomicU64::new(0),
+            late_alarm: Errand::default(),
             refusals: AtomicUsize::new(0),
             host: None,
             name,
@@ -255,7 +259,13 @@ impl Handle {
 
     /// Ends the account, and returns the reference that kept the parent alive.
     fn close(&mut self) -> Option<Account> {
-        self.node.give_up_cover();
+        // A declarations child can be reopened, so it keeps its cover until its parent ends.
+        if let Some(meter) = self.meter.get() {
+            declarations_of(meter.ledger()).give_up_cover();
+        }
+        if !self.node.is_declarations {
+            self.node.give_up_cover();
+        }
         self.parent.take()
     }
 }

@@ -37,12 +37,9 @@ impl Node {
             let allocated = declarations().map(|child| child.allocated()).sum();
             let declared = declarations().map(|child| child.used()).sum();
             // An account that has ended is shown for as long as metered memory is charged to it.
-            children.retain(|child| child.used() > 0 || !child.has_ended());
-            let held = children.iter().fold(total, |held, child| {
-                let share =
-                    child.used().max(child.floor.load(Relaxed)).saturating_add(child.leased());
-                held.saturating_sub(share)
-            });
+            children.retain(|child| child.share() > 0 || !child.has_ended());
+            let held =
+                children.iter().fold(total, |held, child| held.saturating_sub(child.share()));
             entries.push(ReportEntry {
                 name: str::to_owned(&node.name),
                 kind: "Account",
@@ -57,6 +54,11 @@ impl Node {
             pending.extend(children.into_iter().rev().map(|child| (child, depth + 1)));
         }
         Report::new(entries)
+    }
+
+    /// Its part of its parent's total. Metered bytes beyond it are the parent's own.
+    fn share(&self) -> usize {
+        self.used().max(self.floor.load(Relaxed)).saturating_add(self.leased())
     }
 
     fn leased(&self) -> usize {

@@ -14,10 +14,10 @@
 
 use std::{any::Any, panic::AssertUnwindSafe, ptr::NonNull, sync::Arc};
 
-use super::{backlog, pause, scope};
+use super::{Errand, backlog, pause, scope};
 use crate::{
     safe_point, sanitizer,
-    sync::{AtomicU64, Ordering::SeqCst, store_load_fence},
+    sync::{AtomicU64, Ordering::SeqCst},
 };
 
 /// More than any number of bytes that can be allocated.
@@ -35,9 +35,7 @@ pub(crate) trait Ledger: Any + Send + Sync {
 pub(super) struct State {
     ledger: AssertUnwindSafe<Arc<dyn Ledger>>,
     claims: AtomicU64,
-    /// How many calls of the ledger have put work off, and how many of those have been made up for.
-    put_off: AtomicU64,
-    caught_up: AtomicU64,
+    catching_up: Errand,
     pub(super) link: backlog::Link,
 }
 
@@ -61,8 +59,7 @@ impl Meter {
         let state = State {
             ledger: AssertUnwindSafe(ledger),
             claims: AtomicU64::new(OPEN),
-            put_off: AtomicU64::new(0),
-            caught_up: AtomicU64::new(0),
+            catching_up: Errand::default(),
             link: backlog::Link::default(),
         };
         let state = NonNull::from(Box::leak(Box::new(state)));
@@ -115,15 +112,9 @@ impl State {
         pause(|| self.ledger.add(bytes));
     }
 
-    /// Calls the ledger even if another thread is catching up already. A scope that ends thus never
-    /// has to wait for the helper thread.
     #[inline]
     pub(super) fn catch_up(&self) {
-        let put_off = self.put_off.load(SeqCst);
-        if put_off > self.caught_up.load(SeqCst) {
-            pause(|| self.ledger.catch_up());
-            self.caught_up.fetch_max(put_off, SeqCst);
-        }
+        self.catching_up.run(|| pause(|| self.ledger.catch_up()));
     }
 }
 
@@ -151,8 +142,7 @@ impl Owner {
             state.claims.fetch_add(bytes.unsigned_abs(), SeqCst);
         }
         if pause(|| safe_point::in_allocator(|| state.ledger.add(bytes))) {
-            state.put_off.fetch_add(1, SeqCst);
-            store_load_fence();
+            state.catching_up.request();
             if state.link.try_take() {
                 state.claims.fetch_add(1, SeqCst);
                 // SAFETY: the link and a claim have just been taken for the backlog.

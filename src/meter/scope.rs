@@ -126,6 +126,15 @@ pub(crate) fn settle() {
     }
 }
 
+/// Settles if this thread's batch has freed more than it has allocated, and tells whether it had.
+pub(crate) fn settle_frees() -> bool {
+    let has_freed = CURRENT.with(|scope| scope.owner.get().is_some() && scope.batch.get() < 0);
+    if has_freed {
+        settle_scope();
+    }
+    has_freed
+}
+
 fn settle_scope() {
     let (Some(owner), bytes) = take_batch() else { return };
     debug_assert!(bytes.unsigned_abs() <= BATCH as u64, "invariant 3");

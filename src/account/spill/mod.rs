@@ -148,7 +148,7 @@ impl Node {
     #[cold]
     pub(super) fn sound_alarm(&self, after: usize) {
         if safe_point::put_off_if_in_allocator() {
-            return;
+            return self.late_alarm.request();
         }
         if after > self.watch.load(SeqCst) {
             self.rank_again_if_watched();

@@ -20,7 +20,7 @@ pub(crate) use queue::PATIENCE;
 pub(super) use queue::Queue;
 
 use super::{Account, Limit, Mode, OutOfMemory, Reason, Reservation, node::Node, spill::Occasion};
-use crate::name::Name;
+use crate::{meter, name::Name};
 use queue::{Outcome, Ticket};
 
 impl Account {
@@ -169,6 +169,8 @@ impl<T> Wait<T> {
     fn advance(&mut self, waker: &Waker) -> Poll<Result<T, OutOfMemory>> {
         let (account, wish) = self.request.as_ref().expect("a future is not polled after its end");
         let node = account.node();
+        // Nobody else can release what this thread has freed and not yet reported.
+        meter::settle_frees();
         let outcome = match self.ticket {
             Some(ticket) => node.poll_request(ticket, waker, Occasion::Reminder),
             None => node.try_without_waiting(wish.bytes).or_else(|| {

@@ -73,3 +73,14 @@ fn there_is_one_such_child_however_often_it_is_asked_for() {
     assert_eq!((&declarations, declarations.parent()), (&query.declarations(), Some(&query)));
     assert_eq!(declarations.reserve(11).unwrap_err().account(), Some(declarations));
 }
+
+#[test]
+fn a_floor_on_the_child_lasts_as_long_as_its_parent() {
+    let server = unlimited("server");
+    let query = server.child("query", Limit::NONE);
+    query.declarations().set_floor(KIB).unwrap();
+    let _rows = query.metering(|| bytes(100));
+    assert_eq!(server.used(), KIB);
+    drop(query);
+    assert_eq!(server.used(), 100);
+}

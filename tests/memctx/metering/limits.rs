@@ -1,12 +1,18 @@
 //! Passing a limit, and stopping at one.
 
-use std::io::{self, BufRead, ErrorKind, Read};
+use std::{
+    io::{self, BufRead, ErrorKind, Read},
+    time::Duration,
+};
 
 use memctx::{Account, Limit, OutOfMemory, Reason};
 use serde_json::Value;
 
 use super::bytes;
-use crate::support::{KIB, MIB};
+use crate::{
+    support::{KIB, MIB},
+    task::Task,
+};
 
 #[test]
 fn passing_a_limit_overdraws_and_does_not_abort() {
@@ -51,6 +57,24 @@ fn a_holder_that_frees_less_than_a_batch_is_not_taken_to_refuse() {
     });
     server.request_spill(1);
     assert!(sort_flag.is_requested() && !join_flag.is_requested());
+}
+
+#[test]
+fn a_request_gets_the_room_that_its_own_thread_has_just_freed() {
+    let query = Account::new("query", Limit::hard(20 * KIB));
+    let rows = query.metering(|| bytes(20 * KIB));
+    query.metering(|| {
+        drop(rows);
+        assert!(query.reserve(20 * KIB).is_ok());
+    });
+
+    let rows = query.metering(|| bytes(20 * KIB));
+    let earlier = Task::waiting(query.reserve_async(KIB));
+    query.metering(|| {
+        drop(rows);
+        assert!(query.reserve_timeout(KIB, Duration::ZERO).is_ok());
+    });
+    assert!(earlier.finish().is_ok());
 }
 
 #[test]

@@ -3,7 +3,7 @@
 
 use std::{
     sync::{
-        Arc, Mutex,
+        Arc, Barrier, Mutex,
         atomic::{AtomicUsize, Ordering::SeqCst},
     },
     thread,
@@ -14,7 +14,7 @@ use memctx::{Account, Budget, Limit};
 
 use super::{LAG, bytes, eventually};
 use crate::{
-    support::{KIB, MIB, scaled},
+    support::{Host, KIB, MIB, scaled},
     task::Task,
 };
 
@@ -163,4 +163,44 @@ fn a_chain_too_long_to_plan_on_the_stack_is_charged() {
     assert_eq!(top.used(), MIB);
     drop((deepest, rows));
     assert_eq!(top.used(), 0);
+}
+
+#[test]
+fn a_request_waits_for_bytes_that_the_helper_is_giving_back_to_the_budget() {
+    let (host, in_call) = (Host::with_limit(MIB), Arc::new(Barrier::new(2)));
+    let query = Account::drawing_on("query", Limit::NONE, host.clone());
+    let rows = query.metering(|| bytes(MIB));
+    assert_eq!(host.drawn(), MIB);
+    let on_the_helper = in_call.clone();
+    host.on_next_call(move || {
+        on_the_helper.wait();
+        thread::sleep(Duration::from_millis(20));
+    });
+    drop(rows);
+    in_call.wait();
+    assert_eq!(query.reserve(MIB).unwrap().size(), MIB);
+}
+
+#[test]
+fn a_budget_may_use_the_account_while_it_is_told() {
+    let host = Host::with_limit(MIB);
+    let query = Account::drawing_on("query", Limit::NONE, host.clone());
+    let cache = query.reserve(KIB).unwrap();
+    host.on_next_call(move || drop(cache));
+    let _rows = query.metering(|| bytes(MIB));
+    assert_eq!((query.used(), host.drawn()), (MIB, MIB));
+}
+
+#[test]
+fn frees_that_were_put_off_ask_nobody_to_spill() {
+    let server = Account::drawing_on("server", Limit::NONE, Host::with_limit(MIB));
+    let (sort, join) = (server.child("sort", Limit::NONE), server.child("join", Limit::NONE));
+    let (sort_flag, join_flag, _table) = (sort.spill_flag(), join.spill_flag(), join.reserve(KIB));
+    let runs = sort.metering(|| [0; 10].map(|_| bytes(KIB)));
+    server.set_limit(Limit::soft(2 * KIB));
+    for run in runs {
+        drop(run);
+        sort.check().unwrap();
+    }
+    assert!(sort_flag.is_requested() && !join_flag.is_requested());
 }
