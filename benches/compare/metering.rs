@@ -14,7 +14,8 @@ use crate::{
     process::{self, Fastest, duration, table_header},
 };
 
-const ROUNDS: usize = 15;
+/// Enough for each contender to get a quiet turn on a shared machine.
+const ROUNDS: usize = 60;
 const METERED: Malloc<Metered<MiMalloc>> = Malloc(Metered::new(MiMalloc));
 
 pub fn report(_: &[String]) {
