@@ -6,6 +6,7 @@
 
 use std::{
     alloc::{self, Layout},
+    array,
     panic::{AssertUnwindSafe, catch_unwind, resume_unwind},
     slice,
     sync::{Condvar, Mutex, MutexGuard},
@@ -265,9 +266,12 @@ pub fn run(bytes: &[u8]) {
     };
     let stage = Stage { world: Mutex::new(world), turn_changed: Condvar::new() };
     thread::scope(|threads| {
-        for thread in 0..THREADS {
-            let stage = &stage;
-            threads.spawn(move || stage.play(thread));
+        let stage = &stage;
+        let players: [_; THREADS] = array::from_fn(|at| threads.spawn(move || stage.play(at)));
+        // A scope does not wait for its threads to exit, and the leak checker can report the
+        // thread-local storage of one that is exiting. Joining does wait.
+        for player in players {
+            player.join().unwrap_or_else(|failure| resume_unwind(failure));
         }
     });
 
