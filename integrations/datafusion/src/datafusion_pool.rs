@@ -1,24 +1,26 @@
 //! An account as DataFusion's memory pool.
 
 use std::fmt;
+use std::sync::Arc;
 
-use datafusion_common::{DataFusionError, Result, human_readable_size};
-use datafusion_execution::memory_pool::{
+use datafusion::common::{Result, human_readable_size};
+use datafusion::execution::memory_pool::{
     MemoryConsumer, MemoryLimit, MemoryPool, MemoryReservation,
 };
 use memctx::Account;
 use spin::Yield;
 use spin::mutex::{SpinMutex, SpinMutexGuard};
 
-use crate::consumer::{Consumer, Refusal};
-use crate::limits;
+use crate::consumer::Consumer;
+use crate::patience::Patience;
+use crate::refusal::Refusal;
+use crate::session::Attempt;
+use crate::spill_turn::SpillTurn;
+use crate::{limits, reclaim};
 
 /// Consumer ids are consecutive, so a query's consumers seldom share a shard, and scanning one is
 /// faster than hashing.
 const SHARDS: usize = 64;
-
-/// How many of the largest holders a refusal names.
-const HOLDERS_NAMED: usize = 5;
 
 /// An [`Account`] as DataFusion's [`MemoryPool`].
 ///
@@ -26,7 +28,7 @@ const HOLDERS_NAMED: usize = 5;
 /// registered. Make one pool for each query, over that query's account.
 ///
 /// - `try_grow` is refused at the hard limit of the account or of any ancestor. It then charges
-///   nothing and returns [`ResourcesExhausted`](DataFusionError::ResourcesExhausted), naming the
+///   nothing and returns [`ResourcesExhausted`](datafusion::error::DataFusionError::ResourcesExhausted), naming the
 ///   largest holders under the account that refused.
 /// - `grow` always succeeds, and is charged even past a limit.
 /// - `reserved` is all that the account is charged, including contexts and Arrow buffers.
@@ -42,13 +44,27 @@ const HOLDERS_NAMED: usize = 5;
 /// - it is [asked to spill](Account::spill_flag), as one of the largest holders under an account
 ///   that refused someone else.
 ///
-/// A reservation is spared if it is under 1 MiB, or is only part of what its consumer holds, as
-/// while an operator merges its spills.
+/// A reservation is spared if it is under 1 MiB, or if its operator would fail instead of spilling.
+/// That is so while an operator merges its spills, when the input of a sort has ended, and always
+/// for the last stage of an aggregation of sorted keys, or a sort with no `sort_spill_reservation_bytes`. A
+/// repartition and a sort-merge join spill only the batch that is refused, so they are refused each time.
 ///
-/// DataFusion's sort declares that it can spill even when the disk manager is disabled, and then
-/// fails at such a refusal.
+/// Before an operator that cannot spill is refused, the aggregations of an
+/// [`AggregateRule`](crate::AggregateRule) under the same limit are spilled to make room for it.
+///
+/// Some operators declare that they can spill even when the disk manager is disabled, and then fail
+/// at such a refusal. Set no soft limit in that case.
+///
+/// `SET datafusion.runtime.memory_limit` replaces a session's pool with one of DataFusion's, and
+/// nothing is charged to the account from then on. To forbid it, run SQL through
+/// `sql_with_options` with `SQLOptions::new().with_allow_statements(false)`. A
+/// [`session`](crate::session) keeps its accounts, and takes the setting as a limit for each query.
 pub struct DataFusionPool {
     account: Account,
+    /// The parent of the consumers' accounts.
+    consumers: Account,
+    /// Present if the pool serves one query of a session.
+    attempt: Option<Arc<Attempt>>,
     /// By consumer id, since reservations are split and dropped without the pool being told.
     shards: Box<[Shard; SHARDS]>,
 }
@@ -66,7 +82,12 @@ impl DataFusionPool {
     /// A pool that charges `account`.
     pub fn new(account: Account) -> Self {
         let shards = Box::new(std::array::from_fn(|_| Shard::default()));
-        Self { account, shards }
+        Self { consumers: account.clone(), account, attempt: None, shards }
+    }
+
+    pub(crate) fn for_attempt(attempt: &Arc<Attempt>) -> Self {
+        let pool = Self::new(attempt.account().clone());
+        Self { consumers: attempt.declarations(), attempt: Some(Arc::clone(attempt)), ..pool }
     }
 
     /// The account that this pool charges.
@@ -83,11 +104,51 @@ impl DataFusionPool {
     /// this one need not forward `register`.
     #[inline]
     fn with<R>(&self, consumer: &MemoryConsumer, f: impl FnOnce(&mut Consumer) -> R) -> R {
+        SpillTurn::end();
         let mut shard = self.shard(consumer);
         f(match shard.iter_mut().find(|known| known.is(consumer)) {
             Some(known) => known,
-            None => shard.push_mut(Consumer::new(&self.account, consumer)),
+            None => shard.push_mut(Consumer::new(&self.consumers, consumer)),
         })
+    }
+
+    #[inline]
+    fn charge(&self, reservation: &MemoryReservation, bytes: usize) -> Result<(), Refusal> {
+        self.with(reservation.consumer(), |consumer| {
+            consumer.try_grow(reservation, bytes, self.attempt.as_deref())
+        })
+    }
+
+    /// If a refusal would fail the query, makes room and tries again.
+    #[cold]
+    fn insist(
+        &self,
+        reservation: &MemoryReservation,
+        bytes: usize,
+        refusal: Refusal,
+    ) -> Result<()> {
+        let Refusal::OutOfMemory { error, is_fatal } = &refusal else {
+            return Err(refusal.into_error(reservation));
+        };
+        self.attempt().inspect(|attempt| attempt.note_refusal(error));
+        let (is_fatal, mut outcome) = (*is_fatal, Err(refusal));
+        if is_fatal && reclaim::make_room(&self.account, bytes) {
+            outcome = self.charge(reservation, bytes);
+        }
+        // The query's other operators may take the room that has been made before this one can.
+        let mut patience = Patience::default();
+        while is_fatal
+            && outcome.is_err()
+            && self.attempt().is_some_and(|it| it.make_room(bytes, &mut patience))
+        {
+            outcome = self.charge(reservation, bytes);
+        }
+        outcome.map_err(|refusal| refusal.into_error(reservation))
+    }
+
+    /// The query of a session that the pool serves, if any.
+    pub(crate) fn attempt(&self) -> Option<&Attempt> {
+        self.attempt.as_deref()
     }
 }
 
@@ -115,10 +176,8 @@ impl MemoryPool for DataFusionPool {
     }
 
     fn try_grow(&self, reservation: &MemoryReservation, additional: usize) -> Result<()> {
-        self.with(reservation.consumer(), |consumer| {
-            consumer.try_grow(reservation.size(), additional)
-        })
-        .map_err(|refusal| exhausted(reservation, refusal))
+        self.charge(reservation, additional)
+            .or_else(|refusal| self.insist(reservation, additional, refusal))
     }
 
     fn reserved(&self) -> usize {
@@ -128,28 +187,6 @@ impl MemoryPool for DataFusionPool {
     fn memory_limit(&self) -> MemoryLimit {
         limits::tightest(&self.account).map_or(MemoryLimit::Infinite, MemoryLimit::Finite)
     }
-}
-
-/// The error for a refusal. Operators match on this variant to spill, so it cannot be wrapped.
-#[cold]
-fn exhausted(reservation: &MemoryReservation, refusal: Refusal) -> DataFusionError {
-    DataFusionError::ResourcesExhausted(match refusal {
-        Refusal::OutOfMemory(error) => {
-            let mut message = error.to_string();
-            let holders = error.largest_holders(HOLDERS_NAMED);
-            if !holders.is_empty() {
-                message.push_str("\nLargest holders:");
-                message.extend(holders.iter().map(|holder| format!("\n  {holder}")));
-            }
-            message
-        }
-        Refusal::AskedToSpill => format!(
-            "{} holds {} and is asked to spill: an account above it passed its soft limit or \
-             refused a request",
-            reservation.consumer().name(),
-            human_readable_size(reservation.size()),
-        ),
-    })
 }
 
 impl fmt::Display for DataFusionPool {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use datafusion_execution::memory_pool::{MemoryConsumer, MemoryPool, MemoryReservation};
+use datafusion::execution::memory_pool::{MemoryConsumer, MemoryPool, MemoryReservation};
 use memctx::{Account, Budget, Limit};
 
 /// An account whose charges are reserved in `pool` as `consumer`, whose name it takes.
@@ -15,7 +15,7 @@ use memctx::{Account, Budget, Limit};
 /// ```
 /// use std::sync::Arc;
 ///
-/// use datafusion_execution::memory_pool::{GreedyMemoryPool, MemoryConsumer, MemoryPool};
+/// use datafusion::execution::memory_pool::{GreedyMemoryPool, MemoryConsumer, MemoryPool};
 /// use memctx::{Bump, Limit, Reason, Root};
 /// use memctx_datafusion::account_drawing_on;
 ///

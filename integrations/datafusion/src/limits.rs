@@ -1,5 +1,6 @@
 //! The limits of an account and its ancestors, taken together.
 
+use std::cmp::Reverse;
 use std::iter;
 
 use memctx::Account;
@@ -19,6 +20,18 @@ pub(crate) fn past_soft(account: &Account) -> bool {
     levels(account)
         .find(|level| level.is_over_soft_limit() || level.used() <= level.floor())
         .is_some_and(Account::is_over_soft_limit)
+}
+
+/// The account at or above `account` that has the least room under its hard limit. It is the one that
+/// refuses, unless a floor intervenes. Of two with equal room it is the higher.
+pub(crate) fn fullest(account: &Account) -> &Account {
+    let room = |(level, limit): &(&Account, usize)| Reverse(limit.saturating_sub(level.used()));
+    hard_limits(account).max_by_key(room).map_or(account, |(level, _)| level)
+}
+
+/// Whether `account` is `top` or one of its descendants.
+pub(crate) fn is_under(account: &Account, top: &Account) -> bool {
+    levels(account).any(|level| level == top)
 }
 
 fn levels(account: &Account) -> impl Iterator<Item = &Account> {

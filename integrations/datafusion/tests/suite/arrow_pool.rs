@@ -57,3 +57,14 @@ fn the_charge_follows_a_buffer_as_it_is_resized_and_claimed_elsewhere() {
     buffer.claim(&sort);
     assert_eq!((scan.used(), sort.used()), (0, 128));
 }
+
+#[test]
+fn a_buffer_that_is_refilled_is_charged_in_full_if_it_is_claimed_after_freezing() {
+    let account = Account::new("batches", Limit::NONE);
+    let mut buffer = arrow_buffer::MutableBuffer::from_len_zeroed(8 << 20);
+    buffer.clear();
+    buffer.extend_zeros(8 << 20);
+    let frozen = Buffer::from(buffer);
+    frozen.claim(&ArrowPool::new(account.clone()));
+    assert_eq!(account.used(), 8 << 20);
+}

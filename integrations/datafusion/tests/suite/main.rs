@@ -1,12 +1,22 @@
 //! One test binary, because each links the whole of DataFusion.
 
+mod answers;
 mod arrow_pool;
 mod buffer;
 mod datafusion_pool;
+mod differential;
+mod example;
 mod host;
+mod operator;
+mod scripted;
+mod session;
+mod soft_limits;
 mod spill_requests;
 mod sql;
+mod support;
+#[path = "../tpch/mod.rs"]
 mod tpch;
+mod tpch_answers;
 
 use std::sync::Arc;
 

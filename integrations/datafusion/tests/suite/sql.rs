@@ -14,7 +14,8 @@ use futures::TryStreamExt;
 use memctx::{Account, Limit};
 use tokio::runtime::Builder;
 
-use crate::{MIB, pool_over, tpch};
+use crate::support::{BATCH_ROWS, lineitem};
+use crate::{MIB, pool_over};
 
 /// The order is total, so there is one right answer.
 const SORT: &str = "SELECT * FROM lineitem ORDER BY l_extendedprice, l_orderkey, l_linenumber";
@@ -33,11 +34,11 @@ static GROUPS: LazyLock<RecordBatch> = LazyLock::new(|| by_key(&unlimited(GROUP_
 fn session(runtime: RuntimeEnvBuilder, partitions: usize) -> SessionContext {
     let config = SessionConfig::new()
         .with_target_partitions(partitions)
-        .with_batch_size(tpch::BATCH_ROWS)
+        .with_batch_size(BATCH_ROWS)
         // The default sets 10 MiB aside for each sort, more than the limits here.
         .with_sort_spill_reservation_bytes(MIB / 2);
     let session = SessionContext::new_with_config_rt(config, runtime.build_arc().unwrap());
-    session.register_table("lineitem", tpch::lineitem()).unwrap();
+    session.register_table("lineitem", lineitem()).unwrap();
     session
 }
 

@@ -9,7 +9,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use criterion::{BenchmarkId, Criterion, criterion_group, criterion_main};
-use datafusion_execution::memory_pool::{
+use datafusion::execution::memory_pool::{
     FairSpillPool, MemoryConsumer, MemoryPool, TrackConsumersPool,
 };
 use memctx::{Account, Limit};
