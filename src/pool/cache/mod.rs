@@ -152,10 +152,13 @@ impl Cache {
             return None;
         }
         let others = self.opened().filter(|&index| index != own);
+        // A large block that is missed stays in the cache beside the one that could have served. Its
+        // page faults also take longer than a wait for the lock, and there are few such waits.
+        let if_busy = if size.bytes() >= STEAL { IfBusy::Wait } else { IfBusy::Skip };
         let rob = |index: usize, spare_millis: Option<u32>| {
             let spare = spare_millis.filter(|_| local::is_in_use(index));
             let most = STEAL.div_ceil(size.bytes()).min(8 * RUN);
-            Some(self.shard_unless(index, IfBusy::Skip)?.surrender(class, most, now, spare))
+            Some(self.shard_unless(index, if_busy)?.surrender(class, most, now, spare))
                 .filter(|batch| batch.count > 0)
         };
         let is_crowded = self.drawn.load(Relaxed) > self.cap() / 2 || self.excess(size.bytes()) > 0;
