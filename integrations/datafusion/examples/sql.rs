@@ -14,6 +14,7 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use clap::Parser;
 use datafusion::arrow::array::RecordBatch;
+use datafusion::arrow::datatypes::{Field, FieldRef, Schema};
 use datafusion::arrow::util::display::{ArrayFormatter, FormatOptions};
 use datafusion::common::TableReference;
 use datafusion::execution::SessionStateBuilder;
@@ -37,9 +38,10 @@ struct Options {
     /// Writes to standard error who held what when the query was seen to hold the most.
     #[arg(long)]
     report: bool,
-    /// The character between the fields of a .csv file.
-    #[arg(long, default_value = ",", value_parser = one_byte)]
-    delimiter: u8,
+    /// The character between the fields of CSV files. By default, the first of , ; tab and | that divides
+    /// the header.
+    #[arg(long, value_parser = one_byte)]
+    delimiter: Option<u8>,
     /// Sets one of DataFusion's options, as in datafusion.optimizer.prefer_hash_join=false.
     #[arg(long, value_name = "OPTION=VALUE")]
     set: Vec<String>,
@@ -99,7 +101,7 @@ async fn run(options: Options) -> Result<()> {
     Ok(())
 }
 
-async fn register(session: &SessionContext, table: &str, delimiter: u8) -> Result<()> {
+async fn register(session: &SessionContext, table: &str, delimiter: Option<u8>) -> Result<()> {
     let (name, path) = match table.split_once('=') {
         Some((name, path)) if !Path::new(table).exists() => (Some(name), PathBuf::from(path)),
         _ => (None, PathBuf::from(table)),
@@ -112,32 +114,50 @@ async fn register(session: &SessionContext, table: &str, delimiter: u8) -> Resul
     let url =
         url::Url::from_file_path(path.canonicalize()?).map_err(|()| "it is not a local path")?;
 
-    let delimiter = match ending.to_lowercase().as_str() {
+    match ending.to_lowercase().as_str() {
         _ if path.is_dir() => {
-            let options = ParquetReadOptions::new();
-            return Ok(session.register_parquet(name, format!("{url}/"), options).await?);
+            session.register_parquet(name, format!("{url}/"), ParquetReadOptions::new()).await?
         }
         "parquet" => {
-            let options = ParquetReadOptions::new().file_extension("");
-            return Ok(session.register_parquet(name, url, options).await?);
+            session
+                .register_parquet(name, url, ParquetReadOptions::new().file_extension(""))
+                .await?
         }
-        "csv" => delimiter,
-        "tsv" => b'\t',
+        "csv" | "tsv" => {
+            let delimiter = delimiter.map_or_else(|| delimiter_of(&path), Ok)?;
+            register_csv(session, name, url.as_str(), delimiter).await?;
+        }
         _ => return Err("its name must end in .parquet, .csv or .tsv".into()),
-    };
+    }
+    Ok(())
+}
+
+fn delimiter_of(path: &Path) -> Result<u8> {
+    for delimiter in *b",;\t|" {
+        if csv::ReaderBuilder::new().delimiter(delimiter).from_path(path)?.byte_headers()?.len() > 1
+        {
+            return Ok(delimiter);
+        }
+    }
+    Ok(b',')
+}
+
+async fn register_csv(
+    session: &SessionContext,
+    name: TableReference,
+    url: &str,
+    delimiter: u8,
+) -> Result<()> {
     // Types are chosen from the whole file, so that a late 1.5 among whole numbers is no error.
     let options = CsvReadOptions::new()
         .file_extension("")
         .delimiter(delimiter)
         .newlines_in_values(true)
         .schema_infer_max_records(usize::MAX);
-    session.register_csv(name.clone(), url, options).await?;
-    match &session.table_provider(name).await?.schema().fields()[..] {
-        [only] if only.name().contains([';', '\t', '|', ',']) => {
-            Err(format!("its only column is {:?}; is --delimiter right?", only.name()).into())
-        }
-        _ => Ok(()),
-    }
+    let found = session.read_csv(url, options.clone()).await?;
+    let trim = |field: &FieldRef| Field::clone(field).with_name(field.name().trim());
+    let schema = Schema::new(Vec::from_iter(found.schema().fields().iter().map(trim)));
+    Ok(session.register_csv(name, url, options.schema(&schema)).await?)
 }
 
 fn write_batch(output: &mut csv::Writer<impl Write>, batch: &RecordBatch) -> Result<()> {

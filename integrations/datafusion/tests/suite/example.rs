@@ -47,11 +47,11 @@ fn it_reads_files_as_they_are_saved_or_says_what_is_wrong() {
         ("mark.csv", "\u{feff}a,b\r\n1.5,\"two\r\nlines\"\r\n2,x", &[][..]),
         ("copy [1].CSV", &late_fraction, &[]),
         ("tabs.tsv", "a\tb\n3.5\tx\n", &[]),
-        ("semicolons.csv", "a;b\n3.5;x\n", &["--delimiter", ";"]),
+        ("semicolons.csv", "b; a \nx;3.5\n", &[]),
+        ("colons.csv", "a:b\n3.5:x\n", &["--delimiter", ":"]),
     ] {
         assert_eq!(sum_of(name, text, more), (Ok("a\n3.5\n".to_owned()), String::new()), "{name}");
     }
-    assert!(sum_of("semicolons.csv", "a;b\n1;x\n", &[]).1.contains("--delimiter"));
     assert!(sum_of("notes.txt", "a\n1\n", &[]).1.contains("must end in"));
     assert!(sql(folder.path(), &["SELECT 1", "absent.csv"]).1.contains("absent.csv: "));
 }
