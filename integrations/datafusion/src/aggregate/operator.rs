@@ -54,9 +54,6 @@ struct Engine {
     /// The engine's account is the only child of this one, whose hard limit is the operator's share.
     share: Account,
     pool: Arc<dyn MemoryPool>,
-    /// The engine takes a host's refusal as final if nothing else is charged to its parent. With this
-    /// charge for the operator itself, it reports a shortage, which can be waited out.
-    _own_size: Reservation,
 }
 
 impl Reclaimable for Engine {
@@ -86,6 +83,16 @@ pub(super) struct Operator {
     query: Arc<Query>,
     context: Arc<TaskContext>,
     pool_limit: usize,
+    /// The engine takes a host's refusal as final if nothing else is charged to its parent. With this
+    /// charge for the operator itself, it reports a shortage, which can be waited out.
+    _own_size: Reservation,
+}
+
+impl Drop for Operator {
+    /// A neighbour that is looking for memory may keep the `Engine` a moment longer, but not its memory.
+    fn drop(&mut self) {
+        self.close();
+    }
 }
 
 impl Operator {
@@ -123,11 +130,11 @@ impl Operator {
         }
         let (phase, pool) = (Mutex::new(Phase::Idle), Arc::clone(pool));
         // The list of operators keeps this allocation for a while after the query has ended.
-        let engine = unmetered(|| Arc::new(Engine { phase, share, pool, _own_size: own_size }));
+        let engine = unmetered(|| Arc::new(Engine { phase, share, pool }));
         if !query.gives_states {
             reclaim::register(Arc::downgrade(&engine) as _);
         }
-        Self { engine, query, context, pool_limit }
+        Self { engine, query, context, pool_limit, _own_size: own_size }
     }
 
     /// Raises the operator's share if it is too small for a row of `largest_row` bytes.
@@ -196,7 +203,7 @@ impl Operator {
         };
     }
 
-    /// Drops an engine that has given out all its groups. The next row starts a new one.
+    /// Drops the engine, with any groups that it has not given out. The next row starts a new one.
     pub(super) fn close(&self) {
         *lock(&self.engine.phase) = Phase::Idle;
     }
