@@ -3,8 +3,8 @@
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use datafusion::common::{DataFusionError, Result, internal_err};
-use datafusion::execution::TaskContext;
 use datafusion::execution::memory_pool::{MemoryConsumer, MemoryLimit, MemoryPool};
+use datafusion::execution::{DiskManager, TaskContext};
 use futures::FutureExt;
 use memctx::aggregate::columns::{Aggregator, Batch, Column, Groups, PartialAggregator};
 use memctx::aggregate::{Error, MIN_LIMIT, Stats};
@@ -81,7 +81,7 @@ impl Reclaimable for Engine {
 pub(super) struct Operator {
     engine: Arc<Engine>,
     query: Arc<Query>,
-    context: Arc<TaskContext>,
+    disk: Arc<DiskManager>,
     pool_limit: usize,
     /// The engine takes a host's refusal as final if nothing else is charged to its parent. With this
     /// charge for the operator itself, it reports a shortage, which can be waited out.
@@ -98,7 +98,7 @@ impl Drop for Operator {
 impl Operator {
     pub(super) fn new(
         query: Arc<Query>,
-        context: Arc<TaskContext>,
+        context: &TaskContext,
         partition: usize,
         partitions: usize,
     ) -> Self {
@@ -134,7 +134,8 @@ impl Operator {
         if !query.gives_states {
             reclaim::register(Arc::downgrade(&engine) as _);
         }
-        Self { engine, query, context, pool_limit, _own_size: own_size }
+        let disk = Arc::clone(&context.runtime_env().disk_manager);
+        Self { engine, query, disk, pool_limit, _own_size: own_size }
     }
 
     /// Raises the operator's share if it is too small for a row of `largest_row` bytes.
@@ -182,12 +183,11 @@ impl Operator {
     }
 
     fn start(&self) -> Result<Phase, Error> {
-        let disk = Disk(Arc::clone(&self.context.runtime_env().disk_manager));
         // Most of a plan's aggregations stay small, and their full floors would starve its joins.
         let builder = self.query.group_by.builder().parent(&self.engine.share).minimal_floor();
         match self.query.gives_states {
             true => builder.build_partial().map(Box::new).map(Phase::Partial),
-            false => builder.storage(disk).build().map(Phase::Taking),
+            false => builder.storage(Disk(Arc::clone(&self.disk))).build().map(Phase::Taking),
         }
     }
 
@@ -260,7 +260,7 @@ impl Operator {
 
     /// The error for a lack of memory, with who holds it.
     pub(super) fn exhausted(&self, why: &str) -> DataFusionError {
-        let pool = self.context.memory_pool();
+        let pool = &self.engine.pool;
         let holders = match pool.downcast_ref::<DataFusionPool>() {
             Some(pool) => {
                 pool.attempt().inspect(|attempt| attempt.note_shortage());

@@ -40,7 +40,7 @@ pub(super) fn execute(
     let partitions = node.input().output_partitioning().partition_count();
     let driver = Driver {
         input: Some(node.input().execute(partition, Arc::clone(&context))?),
-        operator: Operator::new(Arc::clone(query), Arc::clone(&context), partition, partitions),
+        operator: Operator::new(Arc::clone(query), &context, partition, partitions),
         batch_size: context.session_config().batch_size().clamp(1, query.most_rows()),
         bypass: Bypass::new(node)?,
         pending: None,

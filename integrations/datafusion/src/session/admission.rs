@@ -52,7 +52,9 @@ pub(super) async fn admit(
     let mut admitted = pin!(server.admit(name.to_owned(), limit, floor));
     let mut patience = Patience::default();
     loop {
-        if let Either::Left((account, _)) = select(&mut admitted, Delay::new(TICK)).await {
+        // Most queries are admitted at once, and for those no timer is made.
+        let tick = pin!(async { Delay::new(TICK).await });
+        if let Either::Left((account, _)) = select(&mut admitted, tick).await {
             return account.map_err(|error| refusal::exhausted(&error));
         }
         let fullest = limits::fullest(server);

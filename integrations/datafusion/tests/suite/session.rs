@@ -10,13 +10,9 @@ use tokio::task::JoinHandle;
 
 use crate::MIB;
 use crate::scripted::{Script, Step::*};
-use crate::support::{Ran, eventually, exhausted, lineitem, nodes, run, state, stock};
+use crate::support::{JOIN, Ran, eventually, exhausted, lineitem, nodes, run, state, stock};
 
 const ROOT: &str = "MemctxQueryExec";
-
-/// A hash join cannot spill, and this one builds on the whole table.
-const JOIN: &str = "SELECT max(a.l_comment), max(b.l_comment) FROM lineitem a JOIN lineitem b \
-    ON a.l_orderkey = b.l_orderkey";
 
 fn session_under(mib: usize) -> (Account, SessionContext) {
     let server = Account::new("server", Limit::hard(mib * MIB));

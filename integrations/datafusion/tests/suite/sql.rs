@@ -6,15 +6,15 @@ use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::compute::{
     SortColumn, concat_batches, lexsort_to_indices, take_record_batch,
 };
-use datafusion::error::{DataFusionError, Result};
+use datafusion::error::Result;
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
-use datafusion::physical_plan::{ExecutionPlan, collect};
+use datafusion::physical_plan::ExecutionPlan;
 use datafusion::prelude::{SessionConfig, SessionContext};
 use futures::TryStreamExt;
 use memctx::{Account, Limit};
 use tokio::runtime::Builder;
 
-use crate::support::{BATCH_ROWS, lineitem};
+use crate::support::{self, BATCH_ROWS, JOIN, Ran, exhausted, lineitem};
 use crate::{MIB, pool_over};
 
 /// The order is total, so there is one right answer.
@@ -23,10 +23,6 @@ const SORT: &str = "SELECT * FROM lineitem ORDER BY l_extendedprice, l_orderkey,
 /// Nearly every row is a group.
 const GROUP_BY: &str = "SELECT l_orderkey, l_partkey, count(*), sum(l_quantity), \
     max(l_extendedprice) FROM lineitem GROUP BY l_orderkey, l_partkey";
-
-/// A hash join cannot spill, and this one builds on the whole table.
-const JOIN: &str = "SELECT max(a.l_comment), max(b.l_comment) FROM lineitem a JOIN lineitem b \
-    ON a.l_orderkey = b.l_orderkey";
 
 static SORTED: LazyLock<RecordBatch> = LazyLock::new(|| unlimited(SORT));
 static GROUPS: LazyLock<RecordBatch> = LazyLock::new(|| by_key(&unlimited(GROUP_BY)));
@@ -56,8 +52,7 @@ struct Answer {
 }
 
 async fn run(session: &SessionContext, sql: &str) -> Result<Answer> {
-    let plan = session.sql(sql).await?.create_physical_plan().await?;
-    let batches = collect(Arc::clone(&plan), session.task_ctx()).await?;
+    let Ran { plan, batches } = support::run(session, sql).await?;
     Ok(Answer { rows: concat_batches(&plan.schema(), &batches)?, spills: spills(&plan) })
 }
 
@@ -136,9 +131,7 @@ fn of_two_queries_the_one_that_cannot_fit_fails_naming_the_holders_and_the_other
         (concat_batches(&batches[0].schema(), &batches).unwrap(), error)
     });
 
-    let DataFusionError::ResourcesExhausted(message) = error.find_root() else {
-        panic!("{error}");
-    };
+    let message = exhausted(&error);
     let (refusal, holders) = message.split_once("Largest holders:").unwrap();
     assert!(refusal.contains("server"), "{message}");
     for (query, operator) in [("joining", "HashJoinInput"), ("sorting", "ExternalSorter")] {

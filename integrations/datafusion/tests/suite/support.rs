@@ -16,6 +16,10 @@ use crate::tpch;
 
 pub const BATCH_ROWS: usize = 1024;
 
+/// A hash join cannot spill, and this one builds on the whole table.
+pub const JOIN: &str = "SELECT max(a.l_comment), max(b.l_comment) FROM lineitem a JOIN lineitem b \
+    ON a.l_orderkey = b.l_orderkey";
+
 /// Six columns of TPC-H's `lineitem` at scale factor 0.03: about 180,000 rows.
 pub fn lineitem() -> Arc<MemTable> {
     static BATCHES: LazyLock<Vec<RecordBatch>> = LazyLock::new(|| {
