@@ -19,9 +19,9 @@ impl Account {
     /// The error has the kind [`io::ErrorKind::OutOfMemory`], and holds the
     /// [`OutOfMemory`](crate::OutOfMemory). A read that fails takes nothing from `reader`.
     ///
-    /// The limit can be passed by what the parser allocates between two reads, as when it doubles the
-    /// `Vec` for one long array or string. Put a `BufReader` inside this wrapper, not around it, to
-    /// keep the reads short.
+    /// The limit can be passed by what the parser allocates between two reads. One that doubles the
+    /// `Vec` for a long array or string can thus reach twice the limit. Put a `BufReader` inside this
+    /// wrapper, not around it, to keep the reads short.
     ///
     /// ```
     /// use std::{alloc::System, io::ErrorKind};

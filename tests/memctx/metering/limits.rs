@@ -89,18 +89,32 @@ fn an_unused_lease_does_not_fail_a_check() {
     assert_eq!(server.used(), 8 * MIB);
 }
 
-#[test]
-fn a_parser_stops_at_the_limit_with_an_error() {
-    let record = r#"{"id": 1234567, "name": "Ada Example", "tags": ["a", "b"], "score": 0.5},"#;
-    let document = format!("[{}null]", record.repeat(16_000_000 / record.len() + 1));
+/// Parses a document that does not fit in a mebibyte, and returns the peak.
+fn peak_of_failed_parse(document: &str) -> usize {
     let query = Account::new("query", Limit::hard(MIB));
     let parse = || serde_json::from_reader::<_, Value>(query.checked_reader(document.as_bytes()));
     let error = io::Error::from(query.metering(parse).unwrap_err());
 
     assert_eq!(error.kind(), ErrorKind::OutOfMemory);
     assert_eq!(error.downcast::<OutOfMemory>().unwrap().refused_by(), Some("query"));
-    assert!((MIB..MIB + MIB / 5).contains(&query.peak()), "the peak is {}", query.peak());
     assert_eq!(query.used(), 0);
+    query.peak()
+}
+
+#[test]
+fn a_parser_stops_at_the_limit_with_an_error() {
+    let record = r#"{"id": 1234567, "name": "steel bolts", "tags": ["a", "b"], "score": 0.5},"#;
+    let document = format!("[{}null]", record.repeat(16_000_000 / record.len() + 1));
+    let peak = peak_of_failed_parse(&document);
+    assert!((MIB..MIB + MIB / 5).contains(&peak), "the peak is {peak}");
+}
+
+#[test]
+fn one_long_array_or_string_passes_the_limit_by_a_single_doubling() {
+    for document in [format!("[{}0]", "1,".repeat(2 * MIB)), format!("{:?}", "x".repeat(4 * MIB))] {
+        let peak = peak_of_failed_parse(&document);
+        assert!((MIB..2 * MIB + KIB).contains(&peak), "the peak is {peak}");
+    }
 }
 
 #[test]
