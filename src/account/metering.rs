@@ -24,6 +24,10 @@ use crate::{
     sync::{Ordering::SeqCst, store_load_fence},
 };
 
+/// The count of a meter that has been stopped. It is so far below zero that the memory which can exist
+/// at one time neither brings it back nor wraps it, so the allocator needs no flag to test.
+const STOPPED: i64 = i64::MIN / 2;
+
 impl Account {
     /// Charges this account for what `work` allocates on this thread, if [`Metered`](crate::Metered)
     /// is the global allocator.
@@ -136,6 +140,38 @@ impl Account {
         declarations_of(self.meter().ledger()).reopen(self)
     }
 
+    /// Stops charging this account for metered memory, for good, and releases what it is charged for
+    /// that now. The memory itself is untouched, as are the account's other charges and its descendants.
+    ///
+    /// Work that has ended can leave memory behind for others, such as an entry in a library's cache or
+    /// a thread's scratch buffer. Call this when the work has dropped all that was its own, so that
+    /// such memory does not keep the account in its server's reports and totals.
+    ///
+    /// ```
+    /// use std::{alloc::System, sync::OnceLock};
+    /// use memctx::{Account, Limit, Metered};
+    ///
+    /// #[global_allocator]
+    /// static HEAP: Metered<System> = Metered::new(System);
+    /// static TABLE: OnceLock<Vec<u8>> = OnceLock::new();
+    ///
+    /// let server = Account::new("server", Limit::NONE);
+    /// let query = server.child("query", Limit::NONE);
+    /// query.metering(|| TABLE.get_or_init(|| vec![0; 1000]));
+    /// assert_eq!(server.used(), 1000);
+    ///
+    /// query.stop_metering();
+    /// assert_eq!(server.used(), 0);
+    /// ```
+    pub fn stop_metering(&self) {
+        let declarations = declarations_of(self.meter().ledger());
+        meter::pause(|| {
+            declarations.allocated.swap(STOPPED.cast_unsigned(), SeqCst);
+            store_load_fence();
+            declarations.release_surplus(usize::MAX);
+        });
+    }
+
     #[inline]
     fn meter(&self) -> &Meter {
         self.0.meter.get_or_init(|| {
@@ -167,7 +203,8 @@ impl Node {
         if !self.is_declarations {
             return 0;
         }
-        // The count is negative while a free has been reported and its allocation has not.
+        // The count is negative while a free has been reported and its allocation has not, and once
+        // it is `STOPPED`.
         self.allocated.load(SeqCst).cast_signed().max(0) as usize
     }
 

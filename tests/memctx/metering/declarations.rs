@@ -1,5 +1,7 @@
 //! Memory that is both declared and allocated.
 
+use std::time::Duration;
+
 use memctx::{Account, Limit};
 
 use super::{bytes, unlimited};
@@ -83,4 +85,41 @@ fn a_floor_on_the_child_lasts_as_long_as_its_parent() {
     assert_eq!(server.used(), KIB);
     drop(query);
     assert_eq!(server.used(), 100);
+}
+
+#[test]
+fn a_stopped_meter_charges_nothing_again_and_declarations_still_count() {
+    let server = unlimited("server");
+    let query = server.child("query", Limit::NONE);
+    let declared = query.declarations().reserve(KIB).unwrap();
+    let (mut kept, freed) = query.metering(|| (bytes(10 * KIB), bytes(20 * KIB)));
+
+    query.stop_metering();
+    assert_eq!(server.used(), KIB);
+    drop(freed);
+    kept.reserve_exact(500 * KIB);
+    let _later = query.metering(|| bytes(100 * KIB));
+    query.stop_metering();
+    assert_eq!(server.used(), KIB);
+
+    drop((declared, query));
+    assert_eq!((server.used(), server.report().entries().len()), (0, 1));
+}
+
+#[test]
+fn stopping_a_meter_admits_a_waiter_while_other_threads_allocate() {
+    for _ in 0..200 {
+        let server = Account::new("server", Limit::hard(100 * KIB));
+        let query = server.child("query", Limit::NONE);
+        let _left = query.metering(|| bytes(80 * KIB));
+        std::thread::scope(|threads| {
+            let waiter = threads
+                .spawn(|| server.reserve_timeout(90 * KIB, Duration::from_secs(60)).map(drop));
+            let busy = threads.spawn(|| query.metering(|| [(); 8].map(|()| bytes(40 * KIB))));
+            query.stop_metering();
+            let _kept = busy.join().unwrap();
+            waiter.join().unwrap().unwrap();
+            assert_eq!(server.used(), 0);
+        });
+    }
 }
