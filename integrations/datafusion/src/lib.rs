@@ -23,7 +23,7 @@ pub use arrow_pool::ArrowPool;
 pub use buffer::into_buffer;
 pub use datafusion_pool::DataFusionPool;
 pub use host::account_drawing_on;
-pub use session::{session, session_from};
+pub use session::{Admitted, Ticket, metered_runtime, session, session_from};
 
 /// No lock here guards anything that a panic could leave half changed. An engine that has panicked
 /// refuses all further calls by itself.

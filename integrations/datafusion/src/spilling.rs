@@ -14,7 +14,7 @@ pub(crate) enum Spilling {
     /// It cannot spill, or not always. The last stage of an aggregation of sorted keys declares that it
     /// can, but fails if no group is complete.
     Never,
-    /// It writes only the batch that was refused, and releases nothing, as a merge join does.
+    /// It can always write the batch that was refused, and may release nothing, as a merge join does.
     EachBatch,
     /// A repartition is as `EachBatch`, but several threads grow the consumer.
     Repartition(SpillTurn),
@@ -60,6 +60,8 @@ impl Spilling {
             }
             // In DataFusion 55 the merge join spills without declaring that it can.
             "SMJStream" => Self::EachBatch,
+            // Ballista's writer takes a batch before it asks, so it has something to spill at any refusal.
+            "SortShuffleWriter" => Self::EachBatch,
             _ if !consumer.can_spill() => Self::Never,
             "ExternalSorter" => {
                 let sort = memctx::unmetered(Arc::<Sort>::default);

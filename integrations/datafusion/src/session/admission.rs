@@ -35,8 +35,8 @@ pub(super) fn first_floor(plan: &Arc<dyn ExecutionPlan>, most: usize) -> usize {
 
 /// The floor for the next attempt, after one that asked for `floor` and had the account `last` was
 /// starved. It at least doubles, so the query soon has all that it could have alone.
-pub(super) fn next_floor(floor: usize, last: &Account, most: usize) -> usize {
-    floor.max(last.peak()).max(1).saturating_mul(2).min(most)
+pub(super) fn next_floor(floor: usize, last: &Account) -> usize {
+    floor.max(last.peak()).max(1).saturating_mul(2)
 }
 
 /// Waits for an account with `floor`, in turn with the other queries.

@@ -27,7 +27,7 @@ pub(super) fn any_under(account: &Account) -> bool {
 }
 
 /// While a query runs, only `Repeatable` changes. So it is never both stopped and giving out rows.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 enum State {
     Repeatable,
     /// It has given out rows, or it writes.
@@ -36,6 +36,7 @@ enum State {
     Stopped,
 }
 
+#[derive(Debug)]
 pub(crate) struct Attempt {
     /// Queries are numbered as they arrive, and keep their number when they are repeated.
     number: u64,
@@ -50,6 +51,7 @@ pub(crate) struct Attempt {
 }
 
 /// Keeps an attempt on the list of running ones.
+#[derive(Debug)]
 pub(super) struct Running(pub(super) Arc<Attempt>);
 
 impl Running {

@@ -1,25 +1,36 @@
 //! Charges a query for what its tasks allocate, when `Metered` is the global allocator.
 
 use std::any::Any;
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 
 use datafusion::arrow::array::{RecordBatch, RecordBatchOptions};
 use datafusion::common::Result;
 use datafusion::common::runtime::{JoinSetTracer, set_join_set_tracer};
+use datafusion::execution::runtime_env::RuntimeEnv;
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use memctx::{Account, Metered, unmetered};
 
+use super::local_files;
 use crate::copy;
 
 pub(super) static IS_ON: LazyLock<bool> = LazyLock::new(Metered::is_installed);
 
-/// Has each task that DataFusion spawns metered to the account of the task that spawned it.
-pub(super) fn charge_spawned_tasks() {
+/// Prepares `runtime` for the plans of a [`Ticket`](crate::Ticket), if [`Metered`] is the global allocator.
+///
+/// A plan is then also charged for the tasks that DataFusion spawns for it, and for what it reads from local
+/// Parquet files. A scan finds its files' store when it is planned, so call this first, and only once for a
+/// runtime. A [`session`](crate::session) calls it by itself.
+pub fn metered_runtime(runtime: Arc<RuntimeEnv>) -> Arc<RuntimeEnv> {
+    if !*IS_ON {
+        return runtime;
+    }
     // A process has one tracer. It is either this one already, or the host's, which is left in place.
     let _ = set_join_set_tracer(&InheritAccount);
+    Arc::new(local_files::charging_reads(&runtime))
 }
 
+/// Has each task that DataFusion spawns metered to the account of the task that spawned it.
 struct InheritAccount;
 
 type Output = Box<dyn Any + Send>;

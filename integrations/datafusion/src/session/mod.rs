@@ -1,7 +1,8 @@
 //! A session whose queries share one account, and wait for each other instead of failing.
 //!
-//! The `planner` puts a node from `exec` at the root of each plan. When that is executed, `run` waits
-//! for `admission` and drives an `attempt`, and repeats both if the query is starved.
+//! The `planner` puts a node from `exec` at the root of each plan. When that is executed, `run` takes a
+//! `ticket`, with which it waits for `admission` and drives an `attempt`. It repeats both if the query
+//! is starved.
 
 mod admission;
 mod attempt;
@@ -10,6 +11,7 @@ mod local_files;
 mod metering;
 mod planner;
 mod run;
+mod ticket;
 
 use std::sync::Arc;
 
@@ -18,7 +20,9 @@ use datafusion::prelude::SessionContext;
 use memctx::Account;
 
 pub(crate) use attempt::Attempt;
+pub use metering::metered_runtime;
 use planner::Planner;
+pub use ticket::{Admitted, Ticket};
 
 use crate::AggregateRule;
 
@@ -72,11 +76,8 @@ pub fn session(server: &Account) -> SessionContext {
 /// # Ok::<(), datafusion::error::DataFusionError>(())
 /// ```
 pub fn session_from(server: &Account, mut state: SessionStateBuilder) -> SessionContext {
-    if *metering::IS_ON {
-        metering::charge_spawned_tasks();
-        let runtime = state.runtime_env().get_or_insert_default();
-        *runtime = Arc::new(local_files::charging_reads(runtime));
-    }
+    let runtime = state.runtime_env().get_or_insert_default();
+    *runtime = metered_runtime(Arc::clone(runtime));
     let planner = Planner::new(server.clone(), state.query_planner().take());
     let state = state
         .with_physical_optimizer_rule(Arc::new(AggregateRule::new()))

@@ -63,6 +63,15 @@ pub const TABLES: [&str; 8] =
 
 /// The rows of one table, in batches of `batch_rows`.
 pub fn batches(table: &str, scale: f64, batch_rows: usize) -> Vec<RecordBatch> {
+    generate(table, scale, batch_rows).collect()
+}
+
+/// As [`batches`], one at a time.
+pub fn generate(
+    table: &str,
+    scale: f64,
+    batch_rows: usize,
+) -> Box<dyn Iterator<Item = RecordBatch>> {
     let (distributions, text) = (Distributions::static_default(), &*TEXT);
     macro_rules! rows {
         ($csv:ident, $generator:ident $(, $scale:expr)?) => {{
@@ -96,12 +105,12 @@ pub fn table(batches: &[RecordBatch], partitions: usize) -> Arc<MemTable> {
 
 fn parse(
     header: &str,
-    mut rows: impl Iterator<Item = impl Display>,
+    mut rows: impl Iterator<Item = impl Display> + 'static,
     batch_rows: usize,
-) -> Vec<RecordBatch> {
+) -> Box<dyn Iterator<Item = RecordBatch>> {
     let fields = header.split(',').map(|name| Field::new(name, data_type(name), false));
     let schema = Arc::new(Schema::new(Vec::from_iter(fields)));
-    let next_batch = || {
+    let next_batch = move || {
         let mut text = String::new();
         for row in rows.by_ref().take(batch_rows) {
             write!(text, "{row}").unwrap();
@@ -111,7 +120,7 @@ fn parse(
         let reader = ReaderBuilder::new(Arc::clone(&schema)).with_delimiter(b'|');
         reader.with_batch_size(batch_rows).build(text.as_bytes()).unwrap().next()
     };
-    std::iter::from_fn(next_batch).map(Result::unwrap).collect()
+    Box::new(std::iter::from_fn(next_batch).map(Result::unwrap))
 }
 
 fn data_type(column: &str) -> DataType {
