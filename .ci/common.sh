@@ -35,3 +35,16 @@ need_rust_src() {
         micromamba create -q -y -p "$prefix" --override-channels -c conda-forge --no-deps "rust-src=$version"
     export __CARGO_TESTS_ONLY_SRC_ROOT=$prefix/$library
 }
+
+# Lints, tests and documents the named crate of `integrations`. They share one folder of the cache, and
+# so the dependencies that they have in common.
+check_integration() {
+    build_in datafusion
+    cd "integrations/$1"
+    cargo fmt --check -p "memctx-$1"
+    # Clippy compiles our own packages here, since `cargo clippy` would go through all of DataFusion a second time.
+    export RUSTC_WORKSPACE_WRAPPER=clippy-driver RUSTFLAGS='-D warnings' RUSTDOCFLAGS='-D warnings'
+    cargo build --locked --all-targets
+    cargo test --locked
+    RUSTDOC=$checkout/.ci/document cargo test --locked --doc
+}

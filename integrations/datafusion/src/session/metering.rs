@@ -19,8 +19,8 @@ pub(super) static IS_ON: LazyLock<bool> = LazyLock::new(Metered::is_installed);
 /// Prepares `runtime` for the plans of a [`Ticket`](crate::Ticket), if [`Metered`] is the global allocator.
 ///
 /// A plan is then also charged for the tasks that DataFusion spawns for it, and for what it reads from local
-/// Parquet files. A scan finds its files' store when it is planned, so call this first, and only once for a
-/// runtime. A [`session`](crate::session) calls it by itself.
+/// Parquet files. A scan finds its files' store when it is planned, so call this first. A second call would
+/// have reads charged twice, and [`session_from`](crate::session_from) makes one by itself.
 pub fn metered_runtime(runtime: Arc<RuntimeEnv>) -> Arc<RuntimeEnv> {
     if !*IS_ON {
         return runtime;

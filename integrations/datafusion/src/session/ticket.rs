@@ -35,7 +35,9 @@ static TICKETS: AtomicU64 = AtomicU64::new(0);
 ///
 /// The plan [shares a limit](crate#sharing-a-limit) as the queries of a [`session`](crate::session) do.
 /// A session repeats a query that had to give way, whereas here that is left to you. The ticket
-/// remembers how old the work is and how much memory it has needed, so use the same one again.
+/// remembers how old the work is and how much memory it has needed, so use the same one again. A clone serves
+/// for other work of the same kind. It has the same age, so neither is stopped for the other, and each gives
+/// way by itself when it is starved.
 ///
 /// With metering, make the plan and run it in a [`metered_runtime`](crate::metered_runtime).
 ///
