@@ -11,11 +11,11 @@ use crate::support::*;
 #[cfg_attr(not(target_os = "linux"), ignore = "it reads the table of sockets in /proc")]
 async fn it_listens_on_loopback_only() {
     let cluster = cluster("", 1, "").await;
-    let proc = cluster.executors[0].process.proc();
-    let open = fs::read_dir(proc.join("fd")).unwrap().flatten();
-    let open = Vec::from_iter(open.filter_map(|descriptor| fs::read_link(descriptor.path()).ok()));
+    let process = &cluster.executors[0].process;
+    let proc = process.proc();
 
     crate::local::eventually(async || {
+        let open = process.open_files();
         let read = |table| fs::read_to_string(proc.join(table)).unwrap_or_default();
         let tables = read("net/tcp") + &read("net/tcp6");
         let sockets = tables.lines().map(|line| Vec::from_iter(line.split_whitespace()));

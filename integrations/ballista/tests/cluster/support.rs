@@ -123,8 +123,7 @@ pub fn named_spill_files(executor: &Executor) -> Vec<PathBuf> {
 
 /// The files of the work directory that the executor has open and that have no name.
 pub fn unnamed_spill_files(executor: &Executor) -> Vec<PathBuf> {
-    let open = fs::read_dir(executor.process.proc().join("fd")).into_iter().flatten().flatten();
-    let files = open.filter_map(|descriptor| fs::read_link(descriptor.path()).ok());
+    let files = executor.process.open_files().into_iter();
     files.filter(|file| file.starts_with(&executor.work_dir) && !file.exists()).collect()
 }
 

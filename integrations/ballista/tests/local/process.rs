@@ -52,6 +52,12 @@ impl Process {
         PathBuf::from(format!("/proc/{}", self.child.id()))
     }
 
+    /// What its descriptors refer to, as Linux names them. Elsewhere the list is empty.
+    pub fn open_files(&self) -> Vec<PathBuf> {
+        let descriptors = fs::read_dir(self.proc().join("fd")).into_iter().flatten().flatten();
+        descriptors.filter_map(|descriptor| fs::read_link(descriptor.path()).ok()).collect()
+    }
+
     /// Ends it with no chance to clean up.
     pub fn kill(&mut self) {
         self.child.kill().unwrap();
