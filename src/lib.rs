@@ -7,6 +7,7 @@ mod hint;
 mod raw;
 mod safe_point;
 mod sanitizer;
+mod spare;
 mod sync;
 
 mod meter;

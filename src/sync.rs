@@ -15,7 +15,7 @@ use crate::safe_point;
 
 pub(crate) use imp::{
     Arc, Mutex, MutexGuard,
-    atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, Ordering},
+    atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, Ordering, fence},
 };
 
 /// Goes between a `SeqCst` write and a `SeqCst` read of another atomic that must not overtake it.
@@ -25,7 +25,7 @@ pub(crate) use imp::{
 #[inline(always)]
 pub(crate) fn store_load_fence() {
     #[cfg(memctx_loom)]
-    imp::atomic::fence(Ordering::SeqCst);
+    fence(Ordering::SeqCst);
 }
 
 /// Numbers the threads of a loom model, which share one real thread and so its thread-locals.

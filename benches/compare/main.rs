@@ -1,7 +1,7 @@
 //! Measures memctx beside its peers, each in a fresh process, and prints Markdown tables.
 //!
 //! `cargo bench --bench compare [-- SECTION [WORKLOAD...]]`, where a section is `allocation` (which
-//! also draws `docs/allocation.svg`), `threads`, `budgets`, `metering`, `slab`, `space` or
+//! also draws `docs/allocation.svg`), `threads`, `pool`, `budgets`, `metering`, `slab`, `space` or
 //! `instructions`. It needs Linux.
 
 mod allocation;
@@ -11,6 +11,7 @@ mod chart;
 mod common;
 mod instructions;
 mod metering;
+mod pool;
 mod process;
 mod slab_suite;
 mod space;
@@ -19,9 +20,10 @@ mod threads;
 /// A section's name, what prints it, and what its child processes run.
 type Section = (&'static str, fn(&[String]), fn(&[String]) -> Vec<f64>);
 
-const SECTIONS: [Section; 7] = [
+const SECTIONS: [Section; 8] = [
     ("allocation", allocation::report, allocation::child),
     ("threads", threads::report, threads::child),
+    ("pool", pool::report, pool::child),
     ("budgets", budgets::report, budgets::child),
     ("metering", metering::report, metering::child),
     ("slab", slab_suite::report, slab_suite::child),

@@ -7,11 +7,12 @@ use std::{
 };
 
 use memctx::{Account, AllocSet, Limit, Pool};
+use mimalloc::MiMalloc;
 
 use crate::{
     allocation,
     common::{
-        contenders::{Ours, nested_account},
+        contenders::{Malloc, Ours, nested_account},
         workloads::Timer,
     },
     process::{self, duration, table_header, verdict},
@@ -78,14 +79,15 @@ pub fn child(args: &[String]) -> Vec<f64> {
     let root = Account::new("server", Limit::hard(usize::MAX / 2));
     let (warm, done, stop) = (&AtomicUsize::new(0), &AtomicUsize::new(0), &AtomicBool::new(false));
     let work = || {
+        let timer = &mut Counting { warm, done, stop };
         let account = match &*args[1] {
+            "mimalloc" => return workload.run(&Malloc(MiMalloc), timer),
             "separate accounts" => nested_account(),
             "floors under one shared root" => allocation::floored(&root),
             "leases under one shared root" => allocation::leased(&root),
             _ => root.child("query", Limit::hard(1 << 30)),
         };
-        workload
-            .run(&Ours::under(Some(&account), AllocSet::new()), &mut Counting { warm, done, stop });
+        workload.run(&Ours::under(Some(&account), AllocSet::new()), timer);
     };
     thread::scope(|scope| {
         (0..threads).for_each(|_| drop(scope.spawn(work)));

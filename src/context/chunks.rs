@@ -9,11 +9,11 @@ use std::{
     ptr::{self, NonNull},
 };
 
-use super::Context;
+use super::{Context, shortage};
 use crate::{
     Kind, OutOfMemory, Reason,
-    account::{Denial, Mode, Refusal},
-    kind::{State, large},
+    account::{Denial, Mode},
+    kind::{Attempt, State, large},
     raw, sanitizer,
 };
 
@@ -73,12 +73,12 @@ impl<K: Kind> Context<K> {
         zeroed: bool,
     ) -> Option<NonNull<u8>> {
         let padded = sanitizer::pad(layout);
-        let (chunk, not_zero) = self.persist(layout, || {
+        let (chunk, not_zero) = self.obtain(layout, mode, |attempt| {
             if self.state().suits(padded) {
                 // SAFETY: the layout suits.
-                Ok((unsafe { self.state().refill(self.store(), padded, mode) }?, layout.size()))
+                Ok((unsafe { self.state().refill(self.store(), padded, attempt) }?, layout.size()))
             } else {
-                large::take(self.store(), padded, mode)
+                large::take(self.store(), padded, attempt)
             }
         })?;
         // SAFETY: the chunk is new.
@@ -105,14 +105,17 @@ impl<K: Kind> Context<K> {
         }
     }
 
-    /// Runs `attempt`, and again without spare blocks. If it still fails, records the refusal.
+    /// Tries to get memory for `layout` until nothing spare is left. If that fails, records the refusal.
     #[inline(always)]
-    fn persist<'s, T>(
+    fn obtain<'s, T>(
         &'s self,
         layout: Layout,
-        attempt: impl Fn() -> Result<T, Denial<'s>>,
+        mode: Mode,
+        try_once: impl Fn(&Attempt) -> Result<T, Denial<'s>>,
     ) -> Option<T> {
-        persist(layout.size(), attempt, || self.release_any_spare())
+        let padded = sanitizer::pad(layout);
+        let cut_up = || self.state().suits(padded) && self.state().cut_up_free_chunk(padded);
+        shortage::obtain(layout.size(), mode, try_once, cut_up, || self.release_any_spare())
             .map_err(|refusal| self.node.refusal.set(Some(refusal)))
             .ok()
     }
@@ -245,10 +248,10 @@ impl<K: Kind> Context<K> {
         unsafe {
             let relabel =
                 |to, not_zero| self.relabel(chunk, to, old, new, dirty(new, zeroed).min(not_zero));
-            let resize = || large::resize(self.store(), chunk, padded, mode, relabel);
+            let resize = |attempt: &_| large::resize(self.store(), chunk, padded, attempt, relabel);
             let is_shrink = new.size() <= old.size();
             if may_stay {
-                match self.persist(new, resize) {
+                match self.obtain(new, mode, resize) {
                     Some(Some(resized)) => return Some(resized),
                     None if !is_shrink => return None,
                     _ => {}
@@ -295,25 +298,6 @@ impl<K: Kind> Context<K> {
                 chunk.add(old.size()).write_bytes(0, zero_to - old.size());
             }
             chunk
-        }
-    }
-}
-
-/// Makes `attempt` for `requested` bytes, once more if `make_room` helps, and then gives up aloud.
-#[inline(always)]
-pub(super) fn persist<'s, T>(
-    requested: usize,
-    attempt: impl Fn() -> Result<T, Denial<'s>>,
-    make_room: impl Fn() -> bool,
-) -> Result<T, Refusal> {
-    let mut is_retry = false;
-    loop {
-        match attempt() {
-            Ok(value) => return Ok(value),
-            Err(denial) if is_retry || denial.is_final() || !make_room() => {
-                return Err(denial.announce(requested));
-            }
-            Err(_) => is_retry = true,
         }
     }
 }

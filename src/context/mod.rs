@@ -19,6 +19,7 @@ mod cleanup;
 mod owned;
 mod root;
 mod shared;
+mod shortage;
 mod snapshot;
 mod tree;
 mod typed;

@@ -17,12 +17,12 @@ use std::{
 
 use super::{
     Context,
-    chunks::persist,
     cleanup::{Cleanups, FirstPanic},
+    shortage,
 };
 use crate::{
     Account, AllocSet, Bump, Kind, OutOfMemory, Pool,
-    account::Refusal,
+    account::{Mode, Refusal},
     kind::{HOME_OFFSET, Header, KindInfo, State, Store, Tie},
     name::Name,
     pool::{BlockSize, MIN_BLOCK},
@@ -83,7 +83,8 @@ pub(super) fn take_home(
         pool: &Pool,
         make_room: &dyn Fn() -> bool,
     ) -> Result<usize, Refusal> {
-        persist(MIN_BLOCK, || Store::take_home(account, pool), make_room)
+        let try_once = |_: &_| Store::take_home(account, pool);
+        shortage::obtain(MIN_BLOCK, Mode::Strict, try_once, || false, make_room)
     }
     // Nothing here unwinds. Without a drop to prepare for, the name stays in registers.
     let name = ManuallyDrop::new(name);

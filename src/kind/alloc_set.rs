@@ -15,16 +15,13 @@
 use std::{alloc::Layout, cell::Cell, hint, ops::Range};
 
 use super::{
-    GRAIN, Kind, Sealed, State, Store, Visit,
+    Attempt, GRAIN, Kind, Sealed, State, Store, Visit,
     class::{self, CLASSES, MAX_CHUNK},
     is_within,
     runway::Runway,
     span::room_for,
 };
-use crate::{
-    account::{Denial, Mode},
-    raw, sanitizer,
-};
+use crate::{account::Denial, raw, sanitizer};
 
 /// hashbrown's alignment. Its chunks have lists of their own, so that others need no padding.
 const MAX_ALIGN: usize = 16;
@@ -248,12 +245,18 @@ impl AllocSetState {
         }
     }
 
-    /// Makes the span of a free chunk of at least `room` bytes, since no block is to be had.
-    fn split_free_chunk(&self, room: usize) -> Option<Range<usize>> {
-        let mut large_enough = (0..LISTS).rev().filter(|&list| chunk_size(list) >= room);
-        let chunk =
-            large_enough.find_map(|list| self.pop(list).map(|at| at..at + chunk_size(list)));
-        chunk.map(|chunk| self.runway.span.replace(chunk))
+    /// Follows a move of the span to where it has `room` bytes, which left `rest` of the old one.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::salvage`].
+    unsafe fn settle_span(&self, room: usize, rest: Range<usize>) {
+        self.reserve_table(room);
+        // A context that has freed nothing is spared the table, at the cost of this remnant.
+        if self.has_table() {
+            // SAFETY: the caller's promise.
+            unsafe { self.salvage(rest) };
+        }
     }
 }
 
@@ -288,7 +291,7 @@ unsafe impl State for AllocSetState {
         &self,
         store: &'s Store,
         layout: Layout,
-        mode: Mode,
+        attempt: &Attempt,
     ) -> Result<usize, Denial<'s>> {
         let (list, size) = classify(layout);
         if let Some(chunk) = self.take_waiting(list) {
@@ -296,23 +299,26 @@ unsafe impl State for AllocSetState {
         }
         let room = room_for(size, layout.align());
         loop {
-            let wants_table = self.table_room.get() == 0 && self.runway.taken() >= TABLE_FROM;
-            let rest =
-                match self.runway.extend(store, room + usize::from(wants_table) * TABLE, mode) {
-                    Ok(rest) => rest,
-                    Err(denial) if denial.is_final() => return Err(denial),
-                    Err(denial) => self.split_free_chunk(room).ok_or(denial)?,
-                };
-            self.reserve_table(room);
-            // A context that has freed nothing is spared the table, at the cost of this remnant.
-            if self.has_table() {
-                // SAFETY: the span has moved on from it.
-                unsafe { self.salvage(rest) };
-            }
             if let Some(chunk) = self.runway.span.take(size, layout.align()) {
                 return Ok(chunk);
             }
+            let wants_table = self.table_room.get() == 0 && self.runway.taken() >= TABLE_FROM;
+            let rest =
+                self.runway.extend(store, room + usize::from(wants_table) * TABLE, attempt)?;
+            // SAFETY: the span has moved on from it.
+            unsafe { self.settle_span(room, rest) };
         }
+    }
+
+    fn cut_up_free_chunk(&self, layout: Layout) -> bool {
+        let room = room_for(classify(layout).1, layout.align());
+        let mut large_enough = (0..LISTS).rev().filter(|&list| chunk_size(list) >= room);
+        let chunk =
+            large_enough.find_map(|list| self.pop(list).map(|at| at..at + chunk_size(list)));
+        let Some(chunk) = chunk else { return false };
+        // SAFETY: the span moves on from what it had left.
+        unsafe { self.settle_span(room, self.runway.span.replace(chunk)) };
+        true
     }
 
     #[inline(always)]

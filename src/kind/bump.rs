@@ -3,9 +3,10 @@
 use std::alloc::Layout;
 
 use super::{
-    Kind, Sealed, State, Store, Visit, is_within, round_to_grain, runway::Runway, span::room_for,
+    Attempt, Kind, Sealed, State, Store, Visit, is_within, round_to_grain, runway::Runway,
+    span::room_for,
 };
-use crate::account::{Denial, Mode};
+use crate::account::Denial;
 
 const MAX_CHUNK: usize = 16 << 10;
 const MAX_ALIGN: usize = 256;
@@ -72,11 +73,11 @@ unsafe impl State for BumpState {
         &self,
         store: &'s Store,
         layout: Layout,
-        mode: Mode,
+        attempt: &Attempt,
     ) -> Result<usize, Denial<'s>> {
         let size = round_to_grain(layout.size());
         loop {
-            self.0.extend(store, room_for(size, layout.align()), mode)?;
+            self.0.extend(store, room_for(size, layout.align()), attempt)?;
             if let Some(chunk) = self.0.span.take(size, layout.align()) {
                 return Ok(chunk);
             }

@@ -10,13 +10,10 @@
 use std::{alloc::Layout, cell::Cell};
 
 use super::{
-    DEFAULT_BLOCK, GRAIN, Kind, Sealed, State, Store, Visit, block::Block, is_within,
+    Attempt, DEFAULT_BLOCK, GRAIN, Kind, Sealed, State, Store, Visit, block::Block, is_within,
     reserve::Reserve, round_to_grain, span::Span,
 };
-use crate::{
-    account::{Denial, Mode},
-    pool::BlockSize,
-};
+use crate::{account::Denial, pool::BlockSize};
 
 const MAX_ALIGN: usize = 256;
 /// A chunk larger than this fraction of a block has a block of its own.
@@ -185,7 +182,7 @@ unsafe impl State for GenerationState {
         &self,
         store: &'s Store,
         layout: Layout,
-        mode: Mode,
+        attempt: &Attempt,
     ) -> Result<usize, Denial<'s>> {
         // SAFETY: the caller's promise for `take`, and `move_on` gets a block from the reserve.
         unsafe {
@@ -195,7 +192,7 @@ unsafe impl State for GenerationState {
                 }
                 match self.reserve.take() {
                     Some(block) => self.move_on(store, Some(block)),
-                    None => self.reserve.stock(store, self.block_size, mode)?,
+                    None => self.reserve.stock(store, self.block_size, attempt.mode)?,
                 }
                 if let Some(chunk) = self.take(layout) {
                     return Ok(chunk);

@@ -12,7 +12,7 @@
 use std::{alloc::Layout, cell::Cell, iter};
 
 use super::{
-    Store, Visit,
+    Attempt, Store, Visit,
     block::{BLOCK_HEADER, Block},
 };
 use crate::{
@@ -90,13 +90,13 @@ pub(crate) fn take_spare(store: &Store, layout: Layout) -> Option<usize> {
 }
 
 /// A chunk in a new block, and how many of its first bytes may not be zero.
-pub(crate) fn take(
-    store: &Store,
+pub(crate) fn take<'s>(
+    store: &'s Store,
     layout: Layout,
-    mode: Mode,
-) -> Result<(usize, usize), Denial<'_>> {
-    let (block, zero_from) = with_size_for(need(layout), |size| store.take(size, mode))?;
-    claim(block, mode);
+    attempt: &Attempt,
+) -> Result<(usize, usize), Denial<'s>> {
+    let (block, zero_from) = store.take(size_for(need(layout), attempt)?, attempt.mode)?;
+    claim(block, attempt.mode);
     // SAFETY: the block is new, claimed and large enough.
     let chunk = unsafe { place(block, layout) };
     if own(&block).may_be_spare {
@@ -105,16 +105,16 @@ pub(crate) fn take(
     Ok((chunk, zero_from.saturating_sub(chunk - block.addr())))
 }
 
-/// Tries the class that holds `need` bytes, and if that is denied, no more pages than they fill.
-fn with_size_for<'s, T>(
-    need: usize,
-    attempt: impl Fn(BlockSize) -> Result<T, Denial<'s>>,
-) -> Result<T, Denial<'s>> {
-    let class = BlockSize::at_least(need).ok_or(Denial::new(Reason::Overflow))?;
-    attempt(class).or_else(|denial| match BlockSize::tightest(need) {
-        Some(tightest) if tightest != class && !denial.is_final() => attempt(tightest),
-        _ => Err(denial),
-    })
+/// The class that holds `need` bytes, or once that has been denied, no more pages than they fill.
+#[inline(always)]
+fn size_for(need: usize, attempt: &Attempt) -> Result<BlockSize, Denial<'static>> {
+    let size = match attempt.reductions() {
+        0 => BlockSize::at_least(need),
+        _ => BlockSize::tightest(need),
+    };
+    let size = size.ok_or(Denial::new(Reason::Overflow))?;
+    attempt.set_could_be_smaller(size.bytes() - need >= PAGE);
+    Ok(size)
 }
 
 /// Stocks spares of `size`, if the last two blocks had that size and the context is large.
@@ -217,13 +217,13 @@ pub(crate) fn visit_free(store: &Store, visit: Visit<'_>) {
 /// # Safety
 ///
 /// `chunk` is live, from this module and `store`, and aligned for `new`, which is not empty.
-pub(crate) unsafe fn resize<T>(
-    store: &Store,
+pub(crate) unsafe fn resize<'s, T>(
+    store: &'s Store,
     chunk: usize,
     new: Layout,
-    mode: Mode,
+    attempt: &Attempt,
     relabel: impl Fn(usize, usize) -> T,
-) -> Result<Option<T>, Denial<'_>> {
+) -> Result<Option<T>, Denial<'s>> {
     // SAFETY: the caller's promise.
     let block = unsafe { block_of(chunk) };
     let (offset, old) = (chunk - block.addr(), block.size());
@@ -243,5 +243,5 @@ pub(crate) unsafe fn resize<T>(
         relabel(chunk, zero_from - offset)
     };
     // SAFETY: the block is ours and can be resized. Only `chunk` refers to it.
-    with_size_for(need, |size| unsafe { store.resize(block, size, mode, moved) }).map(Some)
+    unsafe { store.resize(block, size_for(need, attempt)?, attempt.mode, moved) }.map(Some)
 }

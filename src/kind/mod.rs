@@ -10,11 +10,13 @@
 //! 3. Chunks start and end at multiples of [`GRAIN`], so a freed one can hold a link.
 
 mod alloc_set;
+mod attempt;
 mod block;
 mod bump;
 mod class;
 mod free_slots;
 mod generation;
+mod header;
 pub(crate) mod large;
 mod reserve;
 mod runway;
@@ -28,12 +30,14 @@ use std::{
     panic::{RefUnwindSafe, UnwindSafe},
 };
 
-use crate::account::{Denial, Mode};
+use crate::account::Denial;
 pub use alloc_set::AllocSet;
+pub(crate) use attempt::Attempt;
 pub use bump::Bump;
 pub use generation::Generation;
+pub(crate) use header::{Header, KindInfo, Link, Tie};
 pub use slab::Slab;
-pub(crate) use store::{HOME_OFFSET, Header, KindInfo, Link, Store, Tie};
+pub(crate) use store::{HOME_OFFSET, Store};
 
 const GRAIN: usize = 8;
 
@@ -117,8 +121,14 @@ pub unsafe trait State: Sized {
         &self,
         store: &'s Store,
         layout: Layout,
-        mode: Mode,
+        attempt: &Attempt,
     ) -> Result<usize, Denial<'s>>;
+
+    /// When a new block is refused, makes room for `layout` out of a larger free chunk, for the next
+    /// `refill` to use. `false` if the kind has no such chunk.
+    fn cut_up_free_chunk(&self, _layout: Layout) -> bool {
+        false
+    }
 
     /// Takes a chunk back. This never charges.
     ///

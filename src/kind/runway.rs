@@ -15,7 +15,7 @@
 use std::{cell::Cell, ops::Range};
 
 use super::{
-    Store,
+    Attempt, Store,
     block::{BLOCK_HEADER, Block},
     span::Span,
 };
@@ -63,21 +63,19 @@ impl Runway {
         &self,
         store: &'s Store,
         room: usize,
-        mode: Mode,
+        attempt: &Attempt,
     ) -> Result<Range<usize>, Denial<'s>> {
         let least = BLOCK_HEADER + room;
-        let mut bytes = next_block(self.taken(), self.expected.get() as usize);
-        let block = loop {
-            let is_last = bytes <= least.max(MIN_BLOCK);
-            // An overdraft too takes a block that fits the limits, for as long as one does.
-            let mode = if mode == Mode::Overdraft && !is_last { Mode::Optional } else { mode };
-            let size = BlockSize::at_least(bytes.max(least)).unwrap_or(BlockSize::MIN);
-            match store.take(size, mode) {
-                Ok((block, _)) => break block,
-                Err(denial) if is_last || denial.is_final() => return Err(denial),
-                Err(_) => bytes /= 2,
-            }
+        let bytes = next_block(self.taken(), self.expected.get() as usize) >> attempt.reductions();
+        let could_be_smaller = bytes > least.max(MIN_BLOCK);
+        attempt.set_could_be_smaller(could_be_smaller);
+        // An overdraft too takes a block that fits the limits, for as long as one does.
+        let mode = match attempt.mode {
+            Mode::Overdraft if could_be_smaller => Mode::Optional,
+            mode => mode,
         };
+        let size = BlockSize::at_least(bytes.max(least)).unwrap_or(BlockSize::MIN);
+        let (block, _) = store.take(size, mode)?;
         self.newest.set(Some(block));
         self.taken.set(self.taken.get().saturating_add(block.size().bytes() as u32));
         self.held_at_rest.set(0);

@@ -14,18 +14,14 @@
 use std::{alloc::Layout, cell::Cell};
 
 use super::{
-    DEFAULT_BLOCK, GRAIN, Kind, Sealed, State, Store, Visit,
+    Attempt, DEFAULT_BLOCK, GRAIN, Kind, Sealed, State, Store, Visit,
     block::{BLOCK_HEADER, Block, BlockList, Links},
     free_slots::FreeSlots,
     is_within,
     reserve::Reserve,
     span::Span,
 };
-use crate::{
-    account::{Denial, Mode},
-    pool::BlockSize,
-    sanitizer,
-};
+use crate::{account::Denial, pool::BlockSize, sanitizer};
 
 /// Buckets of partly used blocks, by the quarter of their slots that is free.
 const PARTIAL: usize = 4;
@@ -253,7 +249,7 @@ unsafe impl State for SlabState {
         &self,
         store: &'s Store,
         _: Layout,
-        mode: Mode,
+        attempt: &Attempt,
     ) -> Result<usize, Denial<'s>> {
         loop {
             if let Some(slot) = self.take_slot() {
@@ -271,7 +267,7 @@ unsafe impl State for SlabState {
                 let end = block.room().end;
                 self.fresh.replace(end - self.capacity * self.slot_size..end);
             } else {
-                self.reserve.stock(store, self.block_size, mode)?;
+                self.reserve.stock(store, self.block_size, attempt.mode)?;
             }
         }
     }

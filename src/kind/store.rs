@@ -1,4 +1,4 @@
-//! What every kind shares: the header, and the blocks that a context holds and is charged for.
+//! What every kind shares: the blocks that a context holds and is charged for.
 //!
 //! # Invariants
 //!
@@ -9,10 +9,10 @@
 //! 3. `account` and `pool` are uncounted copies of handles that this context or an ancestor owns,
 //!    as its [`Tie`] says. An ancestor outlives its descendants.
 
-use std::{cell::Cell, hint, mem::ManuallyDrop, ops::Range, ptr::NonNull};
+use std::{cell::Cell, hint, mem::ManuallyDrop, ops::Range};
 
 use super::{
-    Visit,
+    Header, KindInfo, Link, Tie,
     block::{Block, BlockList},
 };
 use crate::{
@@ -25,42 +25,6 @@ use crate::{
 pub(crate) const HOME_OFFSET: usize = 256;
 
 const HUGE_CHARGE: usize = 1 << 30;
-
-pub(crate) type Link = Cell<Option<NonNull<Header>>>;
-
-/// What tree operations need to know of a kind that they cannot name.
-pub(crate) struct KindInfo {
-    pub(crate) name: &'static str,
-    /// [`State::visit_free`](super::State::visit_free), for a live context of this kind.
-    pub(crate) visit_free: unsafe fn(NonNull<Header>, Visit<'_>) -> usize,
-}
-
-/// How a context is tied to its account and its pool.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Tie {
-    /// It owns a handle to each.
-    Root,
-    /// It owns an account of its own, and uses its parent's pool.
-    Tracked,
-    /// It uses its parent's.
-    Inherited,
-}
-
-/// What linking and accounting touch.
-#[repr(C)]
-pub(crate) struct Header {
-    pub(crate) kind: &'static KindInfo,
-    pub(crate) parent: Link,
-    pub(crate) first_child: Link,
-    pub(crate) prev_sibling: Link,
-    pub(crate) next_sibling: Link,
-    /// The account of the nearest tracked context at or above this one.
-    pub(crate) account: ManuallyDrop<Option<Account>>,
-    pub(crate) held: Cell<usize>,
-    pub(crate) tie: Tie,
-}
-
-static_assertions::const_assert!(size_of::<Header>() <= 64);
 
 #[repr(C)]
 #[allow(missing_debug_implementations)]
@@ -184,13 +148,20 @@ impl Store {
     pub(super) fn take_several(&self, size: BlockSize, count: usize, keep: impl Fn(Block)) {
         let missing = charged(self.account(), count * size.bytes(), Mode::Optional, || {
             let mut missing = count;
-            self.pool.take_run(size, count, |addr| {
-                // SAFETY: the pool has just given us the block.
-                keep(unsafe { self.adopt(addr, size) });
+            while missing > 0 {
+                for addr in self.pool.take_run(size, missing) {
+                    // SAFETY: the pool has just given us the block.
+                    keep(unsafe { self.adopt(addr, size) });
+                    missing -= 1;
+                }
+                // A block that is taken singly also has the pool get the next run ready.
+                match (missing > 0).then(|| self.take_charged(size, Mode::Optional)) {
+                    Some(Ok((block, _))) => keep(block),
+                    _ => break,
+                }
                 missing -= 1;
-            });
-            let rest = (0..missing).map_while(|_| self.take_charged(size, Mode::Optional).ok());
-            Ok(missing - rest.map(|(block, _)| keep(block)).count())
+            }
+            Ok(missing)
         });
         self.release(missing.unwrap_or(0) * size.bytes());
     }
@@ -281,7 +252,9 @@ impl Store {
         self.spare.set(None);
         let blocks = self.blocks.drain(Block::links).filter(|&block| Some(block) != keep);
         // SAFETY: the caller's promise, and `drain` reads a block's link before it yields the block.
-        unsafe { self.pool.give_all(blocks.map(|block| (block.addr(), block.size()))) };
+        unsafe {
+            self.pool.give_all(blocks.map(|block| (block.addr(), block.size())), self.held())
+        };
         let mut held = MIN_BLOCK;
         if let Some(block) = keep {
             self.blocks.push(block, Block::links);

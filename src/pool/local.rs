@@ -1,107 +1,110 @@
-//! Each thread's own small cache of the global pool's blocks, with no lock and no atomic.
+//! What a thread keeps for itself: the number of its shard, and its cache of the global pool's blocks.
 //!
 //! # Invariants
 //!
-//! 1. `lists[class]` owns blocks of that class from the global pool. No context points into it.
-//! 2. `room` plus the bytes on the lists is `CAPACITY` while the cache is open. Otherwise both are 0.
-//! 3. It opens only after its destructor is registered, and never after that has run. The cache
-//!    itself needs no destructor, so the fast paths test nothing and work in any thread-local's drop.
+//! 1. `cache`, if set, is this thread's own, and the thread has a reference to it.
+//! 2. `cache` is set only while [`end_thread`] is still to be called. The thread-local itself needs no
+//!    destructor, so it works in any other one.
 
 use std::{
     cell::Cell,
+    ptr::NonNull,
     sync::atomic::{AtomicUsize, Ordering::Relaxed},
 };
 
-use super::{BlockSize, GLOBAL, PAGE, cache::SHARDS, list::List, shard::Pace, size::CLASSES};
+use super::{BlockSize, global, platform, shard::THREAD_SHARDS, thread_cache::ThreadCache};
 
-const CAPACITY: usize = 256 << 10;
-const MAX_BLOCK: usize = (64 << 10) + PAGE;
-/// Thread caches together get at most this fraction of the pool's cap, however many threads idle.
-const SHARE_OF_CAP: usize = 4;
-/// And this fraction of its limit, as a request on another thread cannot evict them.
-const SHARE_OF_LIMIT: usize = 16;
+/// After its cache could not be opened, a thread frees this many blocks before it tries again.
+const FREES_BETWEEN_TRIES: u32 = 64;
 
-static OPEN_CACHES: AtomicUsize = AtomicUsize::new(0);
 /// How many live threads use each shard.
-static SHARD_USERS: [AtomicUsize; SHARDS] = [const { AtomicUsize::new(0) }; SHARDS];
+static SHARD_USERS: [AtomicUsize; THREAD_SHARDS] = [const { AtomicUsize::new(0) }; _];
 
 struct Local {
-    room: Cell<usize>,
-    pace: Cell<Pace>,
-    hits: Cell<u64>,
-    lists: [List; CLASSES],
-    is_open: Cell<bool>,
-    /// The pool's generation when the cache last tried to open.
-    generation: Cell<Option<usize>>,
+    cache: Cell<Option<NonNull<ThreadCache>>>,
     shard: Cell<Option<usize>>,
+    /// Whether [`end_thread`] is still to be called.
+    is_watched: Cell<bool>,
+    frees_until_try: Cell<u32>,
 }
-
-/// A thread's claim on a shard. Dropping it, as the thread ends, closes the thread's cache.
-struct Membership(usize);
 
 thread_local! {
     static LOCAL: Local = const {
         Local {
-            room: Cell::new(0),
-            pace: Cell::new(Pace::new()),
-            hits: Cell::new(0),
-            lists: [const { List::new() }; CLASSES],
-            is_open: Cell::new(false),
-            generation: Cell::new(None),
+            cache: Cell::new(None),
             shard: Cell::new(None),
+            is_watched: Cell::new(false),
+            frees_until_try: Cell::new(0),
         }
-    };
-    static MEMBERSHIP: Membership = {
-        let quietest = (0..SHARDS).min_by_key(|&i| SHARD_USERS[i].load(Relaxed)).unwrap_or(0);
-        SHARD_USERS[quietest].fetch_add(1, Relaxed);
-        Membership(quietest)
     };
 }
 
-impl Drop for Membership {
-    fn drop(&mut self) {
-        flush();
-        SHARD_USERS[self.0].fetch_sub(1, Relaxed);
+impl Local {
+    #[inline(always)]
+    fn cache(&self) -> Option<&ThreadCache> {
+        // SAFETY: invariant 1.
+        self.cache.get().map(|cache| unsafe { cache.as_ref() })
+    }
+
+    #[inline]
+    fn shard(&self) -> usize {
+        self.shard.get().unwrap_or_else(|| self.join_shard())
+    }
+
+    #[cold]
+    fn join_shard(&self) -> usize {
+        let quietest =
+            (0..THREAD_SHARDS).min_by_key(|&i| SHARD_USERS[i].load(Relaxed)).unwrap_or(0);
+        self.shard.set(Some(quietest));
+        self.is_watched.set(platform::watch_for_thread_end());
+        SHARD_USERS[quietest].fetch_add(usize::from(self.is_watched.get()), Relaxed);
+        quietest
+    }
+
+    #[cold]
+    fn open_cache(&self) -> bool {
+        if let Some(left) = self.frees_until_try.get().checked_sub(1) {
+            self.frees_until_try.set(left);
+            return false;
+        }
+        let shard = self.shard();
+        if self.cache.get().is_none() && self.is_watched.get() && global().allows_thread_caches() {
+            self.cache.set(ThreadCache::create(shard));
+        }
+        // SAFETY: invariant 1, and the caller has found the cache closed.
+        let is_open = self.cache.get().is_some_and(|cache| unsafe { global().open(cache) });
+        self.frees_until_try.set(if is_open { 0 } else { FREES_BETWEEN_TRIES });
+        is_open
     }
 }
 
-/// The shard that this thread uses, in every pool.
+/// The number of the shard that this thread uses, in every pool.
 #[inline]
 pub(super) fn shard() -> usize {
     if cfg!(memctx_loom) {
-        return crate::sync::model_thread() % SHARDS;
+        return crate::sync::model_thread() % THREAD_SHARDS;
     }
-    let join = |local: &Local| {
-        let shard = MEMBERSHIP.try_with(|membership| membership.0).unwrap_or(0);
-        local.shard.set(Some(shard));
-        shard
-    };
-    LOCAL.try_with(|local| local.shard.get().unwrap_or_else(|| join(local))).unwrap_or(0)
+    LOCAL.try_with(Local::shard).unwrap_or(0)
 }
 
-/// Whether any live thread uses this shard.
-pub(super) fn is_in_use(shard: usize) -> bool {
-    SHARD_USERS[shard].load(Relaxed) > 0
-}
-
-#[inline]
+#[inline(always)]
 pub(super) fn take(size: BlockSize) -> Option<usize> {
-    let take = |local: &Local| {
-        let addr = local.lists[size.class()?].pop()?;
-        local.room.set(local.room.get() + size.bytes());
-        local.hits.set(local.hits.get() + 1);
-        let mut pace = local.pace.get();
-        let due = pace.is_due_after(size);
-        local.pace.set(pace);
-        if due {
-            local.keep_time();
-        }
-        Some(addr)
-    };
-    LOCAL.try_with(take).ok().flatten()
+    let (addr, should_look) = LOCAL.try_with(|local| local.cache()?.take(size)).ok()??;
+    if should_look {
+        look_at_clock();
+    }
+    Some(addr)
 }
 
-/// Keeps a block if there is room.
+#[cold]
+fn look_at_clock() {
+    if let Some(cache) = cache() {
+        // SAFETY: invariant 1.
+        unsafe { global().age_for(cache) };
+    }
+}
+
+/// Keeps a block if the thread's cache is open and has room.
 ///
 /// # Safety
 ///
@@ -109,82 +112,41 @@ pub(super) fn take(size: BlockSize) -> Option<usize> {
 /// returns `true`.
 #[inline(always)]
 pub(super) unsafe fn give(addr: usize, size: BlockSize) -> bool {
-    let Some(class) = size.class().filter(|_| size.bytes() <= MAX_BLOCK) else { return false };
-    let give = |local: &Local| {
-        let fits = size.bytes() <= local.room.get() || (!local.is_open.get() && local.open());
-        if fits {
-            local.room.set(local.room.get() - size.bytes());
-            // SAFETY: the caller's promise, which keeps invariant 1.
-            unsafe { local.lists[class].push(addr) };
-        }
-        fits
-    };
+    // SAFETY: the caller's promise.
+    let give = |local: &Local| local.cache().is_some_and(|cache| unsafe { cache.give(addr, size) });
     LOCAL.try_with(give).unwrap_or(false)
 }
 
-/// Moves this thread's blocks to the shared lists. `true` if it had any.
-pub(super) fn flush() -> bool {
-    LOCAL.try_with(Local::close).unwrap_or(false)
+/// Opens the thread's cache if it is closed and the pool allows that. `true` if it did.
+#[inline]
+pub(super) fn open_cache() -> bool {
+    let open =
+        |local: &Local| local.cache().is_none_or(ThreadCache::is_closed) && local.open_cache();
+    LOCAL.try_with(open).unwrap_or(false)
 }
 
-/// This thread's cached bytes, and its hits that the pool has not been told of.
-pub(super) fn stats() -> (usize, u64) {
-    LOCAL.try_with(|local| (local.cached(), local.hits.get())).unwrap_or((0, 0))
+/// Moves the blocks in this thread's cache to the shards, and lets the next free open it again.
+pub(super) fn close_cache() {
+    if let Some(cache) = cache() {
+        // SAFETY: invariant 1.
+        unsafe { global().close_own(cache) };
+    }
+    _ = LOCAL.try_with(|local| local.frees_until_try.set(0));
 }
 
-impl Local {
-    fn cached(&self) -> usize {
-        if self.is_open.get() { CAPACITY - self.room.get() } else { 0 }
-    }
+/// This thread's cache, if it has one.
+pub(super) fn cache() -> Option<NonNull<ThreadCache>> {
+    LOCAL.try_with(|local| local.cache.get()).ok()?
+}
 
-    /// Tries, once in each of the pool's generations, to get an allowance.
-    #[cold]
-    fn open(&self) -> bool {
-        let generation = Some(GLOBAL.generation());
-        if self.generation.replace(generation) == generation
-            || MEMBERSHIP.try_with(|_| ()).is_err()
-            || GLOBAL.excess(0) > 0
-        {
-            return false;
+/// Gives up the thread's cache and its place in a shard. Later frees go straight to the shards.
+pub(super) fn end_thread() {
+    close_cache();
+    _ = LOCAL.try_with(|local| {
+        SHARD_USERS[local.shard()].fetch_sub(usize::from(local.is_watched.take()), Relaxed);
+        if let Some(cache) = local.cache.take() {
+            // SAFETY: invariant 1, and the thread has just forgotten the cache.
+            unsafe { ThreadCache::release(cache) };
         }
-        let most = (GLOBAL.cap() / SHARE_OF_CAP).min(GLOBAL.limit() / SHARE_OF_LIMIT) / CAPACITY;
-        if OPEN_CACHES.fetch_add(1, Relaxed) >= most || !GLOBAL.claim(CAPACITY) {
-            OPEN_CACHES.fetch_sub(1, Relaxed);
-            return false;
-        }
-        self.is_open.set(true);
-        self.room.set(CAPACITY);
-        true
-    }
-
-    #[cold]
-    fn close(&self) -> bool {
-        let had_blocks = self.cached() > 0;
-        if !self.is_open.replace(false) {
-            return false;
-        }
-        self.room.set(0);
-        self.generation.set(None);
-        let lists: [List; CLASSES] = std::array::from_fn(|class| self.lists[class].take_all());
-        OPEN_CACHES.fetch_sub(1, Relaxed);
-        GLOBAL.undraw(CAPACITY);
-        GLOBAL.count_hits(self.hits.take());
-        for (class, list) in lists.iter().enumerate() {
-            while let Some(addr) = list.pop() {
-                // SAFETY: invariant 1, and the block has left its list.
-                unsafe { GLOBAL.give(addr, BlockSize::of_class(class)) };
-            }
-        }
-        had_blocks
-    }
-
-    /// Ages the pool. Once a second, or after a trim, this cache empties into the shared lists,
-    /// where what the thread no longer asks for decays.
-    #[cold]
-    fn keep_time(&self) {
-        GLOBAL.tick();
-        if self.generation.get() != Some(GLOBAL.generation()) {
-            self.close();
-        }
-    }
+    });
 }

@@ -1,52 +1,101 @@
 //! The pool of blocks under every context.
 //!
-//! A request passes through up to three layers: the thread's own cache (`local`), the shared lists
-//! (`cache`, in `shard`s), and the system (`source`).
+//! | Term | Means | File |
+//! |---|---|---|
+//! | Unit | 2 MiB at a multiple of that size, which the kernel can back with one huge page | `size` |
+//! | Region | One mapping of one or more units | `cache/units` |
+//! | Area | A unit or a region, with bitmaps of its free and cached *granules* | `area` |
+//! | Shard | A lock, and the units that its threads carve small blocks from | `shard`, `stock` |
+//! | Front | The few runs of free memory that a shard serves first | `front` |
+//! | Depot | The shard that owns the regions. It lends units, and carves large blocks | `shard` |
+//! | Cached | Free, and used since it was last purged. Other free memory is *clean* | `area` |
+//! | Spare unit | One that is wholly free and has cached memory | `stock` |
+//! | Purge | To give cached memory back to the system, and keep its addresses | `cache/retention` |
+//! | Loose block | One that is an allocation of the global allocator | `loose` |
+//!
+//! A request goes to the thread's cache (`local`, `thread_cache`), then to the shards (`cache`), and
+//! then to the system (`source`, `platform`). `policy` has the thresholds.
 //!
 //! # Invariants
 //!
-//! 1. A block has one owner at a time: a context, one list, or the source. It goes back to the
+//! 1. A block has one owner at a time: a context, a thread's cache, or a shard. It goes back to the
 //!    pool that it came from, with the size that it was taken with.
-//! 2. No shard is locked while the source is called, since a system call can take long.
+//! 2. Every block ends at least [`HEADROOM`] below the top of the address space.
 
+mod area;
 mod cache;
-#[cfg(memctx_mmap)]
-mod heap;
-mod list;
+mod front;
+mod ledger;
 mod local;
-#[cfg(memctx_mmap)]
-mod os;
-#[cfg(memctx_mmap)]
-mod region;
+mod lock;
+mod loose;
+mod platform;
+mod policy;
+mod ring;
 mod shard;
 mod size;
 mod source;
-#[cfg(all(test, not(memctx_loom)))]
-mod tests;
+mod stack;
+mod stats;
+mod stock;
+mod table;
+#[cfg(any(test, memctx_pool_model))]
+pub(crate) mod tests;
+mod thread_cache;
 
 use std::{
     fmt, iter,
-    sync::{Arc, LazyLock},
+    sync::{Arc, OnceLock},
 };
 
 use crate::{meter, sanitizer};
 use cache::Cache;
+use policy::DEFAULT_CAP;
 pub(crate) use size::{BLOCK_ALIGN, BlockSize, MIN_BLOCK, PAGE};
 use source::Source;
+pub use stats::PoolStats;
 
-const DEFAULT_CACHE_CAP: usize = 256 << 20;
+/// More than any chunk that is cut from a block, so that the fast paths can add before they compare.
+const HEADROOM: usize = 2 * size::MAX_ALIGNED;
 
-static GLOBAL: LazyLock<Cache> = LazyLock::new(|| {
-    // The sanitizer's quarantine catches a late use of a block that a cache would have reused.
-    let cap = if sanitizer::ENABLED { 0 } else { DEFAULT_CACHE_CAP };
-    Cache::new(Source::best(), cap)
-});
+/// Whether memory that ends at `end` keeps invariant 2.
+fn has_headroom(end: usize) -> bool {
+    end <= usize::MAX - HEADROOM
+}
+
+#[inline]
+fn global() -> &'static Cache {
+    static GLOBAL: OnceLock<Cache> = OnceLock::new();
+    #[cold]
+    fn create() -> &'static Cache {
+        // The sanitizer's quarantine catches a late use of a block that a cache would have reused.
+        let cap = if sanitizer::ENABLED { 0 } else { DEFAULT_CAP };
+        let source = platform::source();
+        // SAFETY: a static is live, and where it is, for good.
+        unsafe {
+            platform::protect_from_forks(|| {
+                GLOBAL.get_or_init(|| Cache::new(source, cap, platform::now))
+            })
+        }
+    }
+    GLOBAL.get().unwrap_or_else(create)
+}
+
+/// Owns a private pool's cache. The handlers for `fork` refer to the cache too, so it has an
+/// allocation of its own, which nobody has exclusive access to until they have forgotten it.
+struct Private(Arc<Cache>);
+
+impl Drop for Private {
+    fn drop(&mut self) {
+        platform::unprotect(&self.0);
+    }
+}
 
 /// Where contexts get their blocks: a cache in front of the system.
 ///
-/// A freed block is kept for the next request of its size, so a repeated query faults in no
-/// pages. A block that nobody has needed for about four seconds goes back to the system. No thread
-/// runs in the background: that happens as the pool is used, or when the host calls
+/// Freed memory is kept for later requests of any size, so a repeated query faults in no pages.
+/// Memory that nobody has needed for about five seconds goes back to the system. No thread runs in
+/// the background: that happens a little at a time as the pool is used, or when the host calls
 /// [`tick`](Self::tick).
 ///
 /// Contexts use the [global](Self::global) pool unless their root is
@@ -69,7 +118,7 @@ static GLOBAL: LazyLock<Cache> = LazyLock::new(|| {
 #[derive(Clone)]
 pub struct Pool(
     /// `None` is the global pool, which needs no reference count.
-    Option<Arc<Cache>>,
+    Option<Arc<Private>>,
 );
 
 /// A block on its way to a context.
@@ -98,79 +147,96 @@ impl Pool {
     /// Its cache is emptied when the last clone, and the last root that uses it, is dropped.
     #[allow(clippy::new_without_default)] // The default pool is the global one.
     pub fn new() -> Self {
-        Self::over(Source::best())
+        Self::over(platform::source())
     }
 
     /// Creates a private pool that takes its blocks from the global allocator, where a leak checker
-    /// or heap profiler can see them.
+    /// or heap profiler can see them. A block that it caches serves only requests of the same size.
     ///
-    /// Every pool does so under a sanitizer, and anywhere but on Linux with 4 KiB pages.
+    /// Every pool does so under a sanitizer, and anywhere but on Linux.
     pub fn over_global_allocator() -> Self {
-        Self::over(Source::GlobalAllocator)
+        Self::over(None)
     }
 
-    fn over(source: Source) -> Self {
-        Self(Some(meter::pause(|| Arc::new(Cache::new(source, DEFAULT_CACHE_CAP)))))
+    fn over(source: Option<Source>) -> Self {
+        let cache = Cache::new(source, DEFAULT_CAP, platform::now);
+        let private = meter::pause(|| Arc::new(Private(Arc::new(cache))));
+        // SAFETY: the cache is in an allocation that `Private` unprotects before it frees.
+        unsafe { platform::protect_from_forks(|| &private.0) };
+        Self(Some(private))
+    }
+
+    /// The most that may be cached.
+    pub fn cache_cap(&self) -> usize {
+        self.cache().ledger().cap()
     }
 
     /// Sets the most that may be cached, returning any excess now. The default is 256 MiB, and 0
     /// turns caching off.
     pub fn set_cache_cap(&self, bytes: usize) {
-        self.with_own_thread_flushed(|cache| cache.set_cap(bytes));
+        self.with_own_cache_closed().set_cap(bytes);
+    }
+
+    /// The limit on bytes in use plus bytes cached, if there is one.
+    pub fn limit(&self) -> Option<usize> {
+        Some(self.cache().ledger().limit()).filter(|&limit| limit < usize::MAX)
     }
 
     /// Sets a hard limit on bytes in use plus bytes cached. The default is none.
     ///
-    /// At the limit the cache is evicted, and then the request is refused with
-    /// [`Reason::PoolLimit`](crate::Reason::PoolLimit). An [`Overdraft`](crate::Overdraft) may
-    /// pass it, which [`is_over_limit`](Self::is_over_limit) tells. Other threads' caches cannot be evicted
-    /// at once; together they are kept to a sixteenth of the limit.
+    /// At the limit cached memory is returned to the system, with what any thread has cached, and
+    /// then the request is refused with [`Reason::PoolLimit`](crate::Reason::PoolLimit). An
+    /// [`Overdraft`](crate::Overdraft) may pass it, which [`is_over_limit`](Self::is_over_limit) tells.
     pub fn set_limit(&self, bytes: Option<usize>) {
-        self.with_own_thread_flushed(|cache| cache.set_limit(bytes.unwrap_or(usize::MAX)));
+        self.with_own_cache_closed().set_limit(bytes.unwrap_or(usize::MAX));
     }
 
     /// Whether an overdraft, or a lowered limit, has left the pool past its limit.
     pub fn is_over_limit(&self) -> bool {
-        self.cache().excess(0) > 0
+        self.cache().ledger().excess(0) > 0
     }
 
-    /// Returns every cached block to the system.
+    /// Sets whether the pool asks Linux for transparent huge pages, as it does by default.
     ///
-    /// Other threads' caches, of at most 256 KiB each, follow as those threads use the pool or end.
+    /// Huge pages make new memory much quicker to get and to use. Without them the resident size
+    /// follows what is touched more closely, and a write after `fork` copies less. Memory that is in
+    /// use or cached stays as it is, so call this before the pool is used.
+    ///
+    /// ```
+    /// let pool = memctx::Pool::new();
+    /// pool.set_huge_pages(false);
+    /// ```
+    pub fn set_huge_pages(&self, enabled: bool) {
+        self.cache().set_huge_pages(enabled);
+    }
+
+    /// Returns all cached memory to the system, with what any thread has cached.
     pub fn trim(&self) {
-        self.with_own_thread_flushed(Cache::trim);
+        self.with_own_cache_closed().trim();
     }
 
     /// Returns to the system what has been idle long enough.
     ///
     /// A host that may stop allocating altogether calls this from a timer, about once a second.
     pub fn tick(&self) {
-        self.with_own_thread_flushed(Cache::tick);
+        self.with_own_cache_closed().tick();
     }
 
-    /// The pool's figures now. Another thread's cache counts as in use, and its hits arrive about
-    /// once a second.
+    /// The pool's figures now. They are exact unless other threads are using the pool meanwhile.
     pub fn stats(&self) -> PoolStats {
-        let mut stats = self.cache().stats();
-        if self.0.is_none() {
-            let (cached, hits) = local::stats();
-            stats.in_use = stats.in_use.saturating_sub(cached);
-            stats.cached += cached;
-            stats.hits += hits;
-        }
-        stats
+        self.cache().stats()
     }
 
-    fn with_own_thread_flushed(&self, action: impl FnOnce(&Cache)) {
+    fn with_own_cache_closed(&self) -> &Cache {
         if self.0.is_none() {
-            local::flush();
+            local::close_cache();
         }
-        action(self.cache());
+        self.cache()
     }
 
     #[inline]
     fn cache(&self) -> &Cache {
-        self.0.as_deref().unwrap_or_else(|| &GLOBAL)
+        self.0.as_deref().map_or_else(|| global(), |private| &*private.0)
     }
 
     /// Takes a block, poisoned throughout. `overdraft` lets it pass the limit.
@@ -192,11 +258,15 @@ impl Pool {
 
     #[inline(never)]
     fn take_shared(&self, size: BlockSize, overdraft: bool) -> Result<Taken, Shortage> {
-        let cache = self.cache();
-        let attempt = || cache.take(size, overdraft);
-        attempt().or_else(|shortage| {
-            if self.0.is_none() && local::flush() { attempt() } else { Err(shortage) }
-        })
+        self.cache().take(local::shard(), size, overdraft)
+    }
+
+    /// Takes up to `most` blocks, if they can be had at once, and returns their addresses.
+    #[inline]
+    pub(crate) fn take_run(&self, size: BlockSize, most: usize) -> impl Iterator<Item = usize> {
+        let run = self.cache().take_run(local::shard(), size, most).unwrap_or_default();
+        sanitizer::poison(run.start, run.len());
+        run.step_by(size.bytes())
     }
 
     /// Gives a block back.
@@ -210,7 +280,7 @@ impl Pool {
         // SAFETY: the caller's promise. Thread caches get only the global pool's blocks.
         unsafe {
             if self.0.is_some() || !local::give(addr, size) {
-                self.give_shared(addr, size);
+                self.give_slowly(addr, size);
             }
         }
     }
@@ -219,56 +289,66 @@ impl Pool {
     ///
     /// As for [`Self::give`].
     #[inline(never)]
-    unsafe fn give_shared(&self, addr: usize, size: BlockSize) {
+    unsafe fn give_slowly(&self, addr: usize, size: BlockSize) {
         // SAFETY: the caller's promise.
-        unsafe { self.cache().give(addr, size) }
-    }
-
-    /// Gives back many blocks. Each taking of a lock waits for the processor's pending stores, so
-    /// those that the thread's cache has no room for go in runs.
-    ///
-    /// # Safety
-    ///
-    /// As for [`Self::give`], for each block. `blocks` does not use any pool.
-    #[inline]
-    pub(crate) unsafe fn give_all(&self, blocks: impl Iterator<Item = (usize, BlockSize)>) {
-        let mut blocks = blocks.inspect(|&(addr, size)| sanitizer::poison(addr, size.bytes()));
-        // SAFETY: the caller's promise. Thread caches get only the global pool's blocks.
         unsafe {
-            if let Some(first) =
-                blocks.find(|&(addr, size)| self.0.is_some() || !local::give(addr, size))
-            {
-                self.cache().give_all(iter::once(first).chain(blocks));
+            if !self.open_cache_for(addr, size) {
+                self.cache().give(local::shard(), iter::once((addr, size)));
             }
         }
     }
 
-    /// Takes up to `count` cached blocks at once. `keep` does not use any pool.
-    pub(crate) fn take_run(&self, size: BlockSize, count: usize, mut keep: impl FnMut(usize)) {
-        self.cache().take_run(size, count, |addr| {
-            sanitizer::poison(addr, size.bytes());
-            keep(addr);
-        });
+    /// Keeps a block in the thread's cache, if that was closed and can be opened.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::give`], if this returns `true`.
+    #[inline]
+    unsafe fn open_cache_for(&self, addr: usize, size: BlockSize) -> bool {
+        self.0.is_none()
+            && size.bytes() <= policy::MAX_IN_THREAD_CACHE
+            && local::open_cache()
+            // SAFETY: the caller's promise.
+            && unsafe { local::give(addr, size) }
+    }
+
+    /// Gives back many blocks, of about `bytes` in all. From the first that the thread's cache refuses,
+    /// they go to the shards together.
+    ///
+    /// A large context's blocks all go there. Its units are then wholly free, so a query that is run
+    /// again gets the same addresses, which are still in the processor's caches.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::give`], for each block.
+    #[inline]
+    pub(crate) unsafe fn give_all(
+        &self,
+        blocks: impl Iterator<Item = (usize, BlockSize)>,
+        bytes: usize,
+    ) {
+        let mut blocks = blocks.inspect(|&(addr, size)| sanitizer::poison(addr, size.bytes()));
+        let is_for_thread = self.0.is_none() && bytes <= policy::MAX_CONTEXT_FOR_THREAD_CACHE;
+        // SAFETY: the caller's promise. Thread caches get only the global pool's blocks.
+        unsafe {
+            let is_kept = |addr, size| {
+                is_for_thread && (local::give(addr, size) || self.open_cache_for(addr, size))
+            };
+            if let Some(first) = blocks.find(|&(addr, size)| !is_kept(addr, size)) {
+                self.cache().give(local::shard(), iter::once(first).chain(blocks));
+            }
+        }
     }
 
     /// Sees whether the system would grant `bytes`, without touching or keeping them.
     #[cold]
     pub(crate) fn probe(&self, bytes: usize) -> Result<(), Shortage> {
-        let (source, size) =
-            (self.cache().source, BlockSize::tightest(bytes).ok_or(Shortage::System)?);
-        let trim_and_take = || {
-            self.trim();
-            source.take(size)
-        };
-        let taken = source.take(size).or_else(trim_and_take).ok_or(Shortage::System)?;
-        // SAFETY: the source has just given the block.
-        unsafe { source.give(taken.addr, size) };
-        Ok(())
+        self.cache().probe(BlockSize::tightest(bytes).ok_or(Shortage::System)?)
     }
 
     /// Whether [`Self::resize`] applies, so that the old and the new block never coexist.
     pub(crate) fn can_resize(&self, old: BlockSize, new: BlockSize) -> bool {
-        self.cache().source.can_remap(old, new)
+        self.cache().can_resize(old, new)
     }
 
     /// Exchanges a block for one of another size with the same contents, as far as they fit. Its
@@ -285,7 +365,7 @@ impl Pool {
         overdraft: bool,
     ) -> Result<Taken, Shortage> {
         // SAFETY: the caller's promise.
-        unsafe { self.cache().resize(addr, old, new, overdraft) }
+        unsafe { self.cache().resize(local::shard(), addr, old, new, overdraft) }
     }
 }
 
@@ -295,43 +375,5 @@ impl fmt::Debug for Pool {
             .field("global", &self.0.is_none())
             .field("stats", &self.stats())
             .finish()
-    }
-}
-
-/// A pool's figures at one moment, from [`Pool::stats`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[cfg_attr(feature = "serde", derive(serde::Serialize))]
-pub struct PoolStats {
-    in_use: usize,
-    cached: usize,
-    hits: u64,
-    misses: u64,
-    returned: u64,
-}
-
-impl PoolStats {
-    /// Bytes in blocks that contexts hold.
-    pub fn in_use(&self) -> usize {
-        self.in_use
-    }
-
-    /// Bytes in blocks kept for reuse.
-    pub fn cached(&self) -> usize {
-        self.cached
-    }
-
-    /// Requests so far that the cache served.
-    pub fn hits(&self) -> u64 {
-        self.hits
-    }
-
-    /// Requests so far that the system served.
-    pub fn misses(&self) -> u64 {
-        self.misses
-    }
-
-    /// Bytes so far returned to the system.
-    pub fn returned(&self) -> u64 {
-        self.returned
     }
 }

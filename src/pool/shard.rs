@@ -1,227 +1,355 @@
-//! One partition of a pool's shared lists, and the record of demand that decides what they keep.
+//! The shards of a pool, each of which owns part of its free memory behind a lock of its own.
 //!
-//! A list is a stack, so the least that it has held over some time is the number of blocks that
-//! nobody needed in that time. That many go back to the system; the rest are recent demand.
+//! A thread takes blocks from one shard, so threads on their own shards share no cache line, and get
+//! back the memory that is warm in their own core. A block is freed to the shard that owns its unit.
+//! The last shard is the depot, which owns the regions and belongs to no thread.
+//!
+//! # Invariants
+//!
+//! 1. No lock is held across a system call or a call to the global allocator. Nor does a thread wait
+//!    for one lock while it holds another, so the locks need no order.
+//! 2. While a shard is unlocked, its [`Summary`] is true, and its allowance covers what it has cached.
+//! 3. `stocked` has a bit for each shard that has an allowance.
+#![forbid(unsafe_code)]
 
-use super::{BlockSize, list::List, size::CLASSES};
-use crate::meter;
+use std::{
+    iter, mem,
+    ops::{Deref, DerefMut},
+    sync::OnceLock,
+};
 
-/// A block goes back once it has been idle for this many whole seconds.
-pub(super) const IDLE_SECONDS: usize = 4;
+use allocator_api2::boxed::Box;
 
-/// A thread that has asked for a class within this many milliseconds is probably running.
-pub(super) const RUNNING: u32 = 10;
-/// And within this many, probably waiting for a core.
-pub(super) const RUNNABLE: u32 = 200;
+use super::{
+    area::Granule,
+    front::{Front, Run},
+    ledger::Ledger,
+    lock::Lock,
+    loose::Shelf,
+    policy::{self, Millis, NEVER},
+    stock::{AreaRef, Stock},
+};
+use crate::{
+    meter,
+    sync::{AtomicU64, MutexGuard, Ordering::Relaxed},
+};
 
-/// The present, by two clocks that need only a load to read.
-#[derive(Clone, Copy)]
-pub(super) struct Now {
-    /// The pool's count of misses.
-    pub(super) misses: usize,
-    /// The time when the pool last looked, wrapping.
-    pub(super) millis: u32,
-}
+/// How many shards threads are spread over. With the depot they fill a word of bits.
+pub(super) const THREAD_SHARDS: usize = if cfg!(memctx_loom) { 2 } else { 63 };
+pub(super) const DEPOT: usize = THREAD_SHARDS;
 
-/// Tells when enough has happened that the clock is worth reading.
-#[derive(Clone, Copy)]
-pub(super) struct Pace(usize);
-
-impl Pace {
-    const BYTES: usize = 256 << 10;
-    /// So at least every 64th operation reads the clock.
-    const PER_OPERATION: usize = Self::BYTES / 64;
-
-    pub(super) const fn new() -> Self {
-        Self(0)
-    }
-
-    #[inline]
-    pub(super) fn is_due_after(&mut self, size: BlockSize) -> bool {
-        let left = self.0.checked_sub(size.bytes() + Self::PER_OPERATION);
-        self.0 = left.unwrap_or(Self::BYTES);
-        left.is_none()
-    }
-}
-
-#[derive(Default)]
-struct Class {
-    list: List,
-    len: usize,
-    /// `idle[n]` blocks have gone untouched in this second and the `n` before it.
-    idle: [usize; IDLE_SECONDS],
-    /// The pool's count of misses when the class was last used.
-    last_used: usize,
-    /// The millisecond in which the shard's own threads last asked for the class.
-    last_wanted: u32,
-    /// Blocks that they have asked for and not given back, and those that they have given back.
-    lent: usize,
-    working: usize,
-}
-
-impl Class {
-    /// How many of the blocks the shard's own threads will probably want again at once.
-    #[inline]
-    fn working_set(&self, now: Now, within_millis: u32) -> usize {
-        // Another thread's `now` may be a little later than ours.
-        let age = (now.millis.wrapping_sub(self.last_wanted) as i32).unsigned_abs();
-        if age <= within_millis { self.working } else { 0 }
-    }
-
-    fn pop(&mut self) -> Option<usize> {
-        let addr = self.list.pop()?;
-        self.len -= 1;
-        self.idle = self.idle.map(|idle| idle.min(self.len));
-        Some(addr)
-    }
-
-    /// Ends a second, and returns how many blocks have now been idle long enough.
-    fn end_second(&mut self) -> usize {
-        self.idle.rotate_right(1);
-        std::mem::replace(&mut self.idle[0], self.len)
-    }
-}
-
-/// Blocks of one class on their way between shards.
-pub(super) struct Batch {
-    list: List,
-    pub(super) count: usize,
-}
-
-pub(super) struct Shard {
-    /// Empty until the first block arrives.
-    classes: Vec<Class>,
-    pub(super) cached: usize,
-    /// The part of the pool's cap that this shard has drawn: at least `cached`.
-    pub(super) allowance: usize,
+/// What a shard's lock guards.
+pub(super) struct Holdings {
+    pub(super) front: Front,
+    /// For each [`Granule`].
+    stocks: [Stock; 2],
+    shelf: Shelf,
+    /// Whether the stocks or the shelf may have changed since the summary was updated.
+    may_be_reordered: bool,
     pub(super) hits: u64,
-    pub(super) pace: Pace,
-    /// The second in which its blocks were last aged.
-    pub(super) second: usize,
+    /// When one of its threads last took or freed a block.
+    pub(super) used_at: Millis,
+    allowance: usize,
+}
+
+impl Holdings {
+    #[inline]
+    pub(super) fn stock(&mut self, granule: Granule) -> &mut Stock {
+        &mut self.stocks()[granule as usize]
+    }
+
+    #[inline]
+    pub(super) fn stocks(&mut self) -> &mut [Stock; 2] {
+        self.may_be_reordered = true;
+        &mut self.stocks
+    }
+
+    #[inline]
+    pub(super) fn shelf(&mut self) -> &mut Shelf {
+        self.may_be_reordered = true;
+        &mut self.shelf
+    }
+
+    #[inline]
+    pub(super) fn stock_of(&mut self, entry: AreaRef) -> &mut Stock {
+        let granule = entry.area().granule();
+        self.stock(granule)
+    }
+
+    #[inline]
+    pub(super) fn cached(&self) -> usize {
+        self.front.cached + self.stocks[0].cached + self.stocks[1].cached + self.shelf.cached
+    }
+
+    /// Marks a run of one of the shard's areas as free.
+    #[inline]
+    pub(super) fn give(&mut self, Run { area, range, freed_at, .. }: Run) {
+        self.stock_of(area).change(area, |area| area.give(range, freed_at));
+    }
+
+    /// The unit that has been spare for longest.
+    pub(super) fn oldest_spare(&self) -> Option<AreaRef> {
+        self.stocks.iter().min_by_key(|stock| stock.spare_since)?.oldest_spare()
+    }
+
+    pub(super) fn next_to_purge(&self) -> Option<AreaRef> {
+        self.stocks.iter().min_by_key(|stock| stock.purge_rank())?.next_to_purge()
+    }
+}
+
+/// What other threads can learn of a shard without locking it. It only guides their choice of a shard
+/// to lock, so these are plain atomics in the loom models too.
+#[derive(Default)]
+pub(super) struct Summary {
+    cached: std::sync::atomic::AtomicUsize,
+    used_at: std::sync::atomic::AtomicU64,
+    purge_rank: std::sync::atomic::AtomicU64,
+    spare_since: std::sync::atomic::AtomicU64,
+}
+
+impl Summary {
+    pub(super) fn cached(&self) -> usize {
+        self.cached.load(Relaxed)
+    }
+
+    pub(super) fn used_at(&self) -> Millis {
+        self.used_at.load(Relaxed)
+    }
+
+    /// The [rank](policy::purge_rank) of the memory that the shard would purge next. Its front goes
+    /// by when the shard was last used.
+    pub(super) fn purge_rank(&self) -> Option<Millis> {
+        match self.purge_rank.load(Relaxed) {
+            NEVER => (self.cached() > 0).then(|| policy::purge_rank(self.used_at(), false)),
+            rank => Some(rank),
+        }
+    }
+
+    /// When its oldest spare unit was freed.
+    pub(super) fn spare_since(&self) -> Option<Millis> {
+        Some(self.spare_since.load(Relaxed)).filter(|&time| time != NEVER)
+    }
+
+    #[inline]
+    fn update(&self, holdings: &mut Holdings) {
+        self.cached.store(holdings.cached(), Relaxed);
+        self.used_at.store(holdings.used_at, Relaxed);
+        if mem::take(&mut holdings.may_be_reordered) {
+            self.update_order(holdings);
+        }
+    }
+
+    fn update_order(&self, holdings: &Holdings) {
+        let [pieces, pages] = &holdings.stocks;
+        let rank = holdings.shelf.oldest().unwrap_or(pieces.purge_rank().min(pages.purge_rank()));
+        self.purge_rank.store(rank, Relaxed);
+        self.spare_since.store(pieces.spare_since.min(pages.spare_since), Relaxed);
+    }
+}
+
+/// The alignment keeps a shard off its neighbours' cache lines.
+#[repr(align(128))]
+pub(super) struct Shard {
+    number: usize,
+    pub(super) summary: Summary,
+    pub(super) holdings: Lock<Holdings>,
 }
 
 impl Shard {
-    pub(super) fn new() -> Self {
-        Self { classes: Vec::new(), cached: 0, allowance: 0, hits: 0, pace: Pace::new(), second: 0 }
+    fn new(number: usize) -> Self {
+        let holdings = Holdings {
+            front: Front::default(),
+            stocks: [Stock::new(number), Stock::new(number)],
+            shelf: Shelf::new(),
+            may_be_reordered: true,
+            hits: 0,
+            used_at: 0,
+            allowance: 0,
+        };
+        Self { number, summary: Summary::default(), holdings: Lock::new(holdings) }
     }
 
-    /// Gets the lists ready. `false` if there is no memory for them.
-    pub(super) fn open(&mut self) -> bool {
-        if self.classes.is_empty()
-            && meter::pause(|| self.classes.try_reserve_exact(CLASSES)).is_ok()
-        {
-            self.classes.resize_with(CLASSES, Class::default);
+    pub(super) fn is_depot(&self) -> bool {
+        self.number == DEPOT
+    }
+}
+
+pub(super) struct Shards {
+    pub(super) ledger: Ledger,
+    stocked: AtomicU64,
+    /// Each is created when a thread first needs it.
+    for_threads: [OnceLock<Box<Shard>>; THREAD_SHARDS],
+    pub(super) depot: Shard,
+}
+
+impl Shards {
+    pub(super) fn new(cap: usize) -> Self {
+        Self {
+            ledger: Ledger::new(cap),
+            stocked: AtomicU64::new(0),
+            for_threads: [const { OnceLock::new() }; _],
+            depot: Shard::new(DEPOT),
         }
-        !self.classes.is_empty()
     }
 
-    /// Takes a block for one of the shard's own threads, which gets one elsewhere if this fails.
     #[inline]
-    pub(super) fn take(&mut self, size: BlockSize, now: Now) -> Option<usize> {
-        let class = self.classes.get_mut(size.class()?)?;
-        class.working = class.working_set(now, RUNNABLE).saturating_sub(1);
-        class.lent += 1;
-        class.last_wanted = now.millis;
-        let addr = class.pop()?;
-        class.last_used = now.misses;
-        self.cached -= size.bytes();
-        self.hits += 1;
-        Some(addr)
+    fn get(&self, number: usize) -> Option<&Shard> {
+        self.for_threads.get(number).map_or(Some(&self.depot), |shard| Some(shard.get()?))
     }
 
-    /// Gives up to `most` blocks, and their allowance, to a thread of another shard. It keeps those
-    /// that its own threads have worked with in the last `spare_millis`.
-    pub(super) fn surrender(
-        &mut self,
-        class: usize,
-        most: usize,
-        now: Now,
-        spare_millis: Option<u32>,
-    ) -> Batch {
-        let working = |(class, millis): (&Class, u32)| class.working_set(now, millis);
-        let kept = self.classes.get(class).zip(spare_millis).map_or(0, working);
-        let count = self.len(class).saturating_sub(kept).min(most);
-        self.allowance -= count * BlockSize::of_class(class).bytes();
-        Batch { list: self.evict(class, count), count }
-    }
-
-    /// Takes over what another shard has surrendered, and returns one block of it. The shard is
-    /// [open](Self::open).
-    pub(super) fn receive(&mut self, class: usize, batch: Batch, now: Now) -> Option<usize> {
-        let (first, size) = (batch.list.pop()?, BlockSize::of_class(class).bytes());
-        let to = &mut self.classes[class];
-        while let Some(addr) = batch.list.pop() {
-            // SAFETY: the block has just left the list that owned it.
-            unsafe { to.list.push(addr) };
-        }
-        to.len += batch.count - 1;
-        to.working += batch.count - 1;
-        to.last_used = now.misses;
-        self.cached += (batch.count - 1) * size;
-        self.allowance += batch.count * size;
-        self.hits += 1;
-        Some(first)
-    }
-
-    /// Keeps a block, if it has a class and the allowance covers it.
-    ///
-    /// # Safety
-    ///
-    /// The caller owns the block, which has this size, and gives it up if this returns `true`.
+    /// The shard with this number. `None` if it is new and there is no memory for it.
     #[inline]
-    pub(super) unsafe fn keep(&mut self, addr: usize, size: BlockSize, now: Now) -> bool {
-        let covered = size.bytes() <= self.allowance - self.cached;
-        let class = size.class().and_then(|class| self.classes.get_mut(class));
-        let Some(class) = class.filter(|_| covered) else { return false };
-        // SAFETY: the caller's promise.
-        unsafe { class.list.push(addr) };
-        class.len += 1;
-        if class.lent > 0 {
-            class.lent -= 1;
-            class.working += 1;
+    pub(super) fn get_or_create(&self, number: usize) -> Option<&Shard> {
+        self.get(number).or_else(|| self.create(number))
+    }
+
+    #[cold]
+    fn create(&self, number: usize) -> Option<&Shard> {
+        let shard = meter::pause(|| Box::try_new(Shard::new(number))).ok()?;
+        // A fork locks the depot before it looks for the other shards, so it misses none.
+        let depot = self.depot.holdings.lock();
+        let _raced = self.for_threads[number].set(shard);
+        drop(depot);
+        self.get(number)
+    }
+
+    /// Every shard that exists, with the depot last.
+    pub(super) fn all(&self) -> impl Iterator<Item = &Shard> {
+        (0..=DEPOT).filter_map(|number| self.get(number))
+    }
+
+    /// The shards that may have cached memory.
+    pub(super) fn stocked(&self) -> impl Iterator<Item = &Shard> + Clone {
+        let mut left = self.stocked.load(Relaxed);
+        iter::from_fn(move || {
+            let number = (left != 0).then(|| left.trailing_zeros())?;
+            left &= left - 1;
+            self.get(number as usize)
+        })
+    }
+
+    /// The stocked shards for which `time` gives one, earliest first.
+    pub(super) fn earliest(
+        &self,
+        time: impl Fn(&Shard) -> Option<Millis>,
+    ) -> impl Iterator<Item = &Shard> {
+        let mut seen = 0u64;
+        iter::from_fn(move || {
+            let unseen = self.stocked().filter(|shard| seen & (1 << shard.number) == 0);
+            let (_, shard) =
+                unseen.filter_map(|s| Some((time(s)?, s))).min_by_key(|&(time, _)| time)?;
+            seen |= 1 << shard.number;
+            Some(shard)
+        })
+    }
+
+    /// The bytes that the shards have cached.
+    pub(super) fn cached(&self) -> usize {
+        self.stocked().map(|shard| shard.summary.cached()).sum()
+    }
+
+    #[inline]
+    pub(super) fn lock<'a>(&'a self, shard: &'a Shard) -> Locked<'a> {
+        Locked { shards: self, shard, holdings: shard.holdings.lock() }
+    }
+
+    /// Locks a shard unless another thread has. That thread may have lost its core, so work that can
+    /// be done elsewhere or later does not wait for it.
+    pub(super) fn try_lock<'a>(&'a self, shard: &'a Shard) -> Option<Locked<'a>> {
+        Some(Locked { shards: self, shard, holdings: shard.holdings.try_lock()? })
+    }
+
+    /// Locks two different shards, and keeps invariant 1.
+    pub(super) fn lock_both<'a>(&'a self, a: &'a Shard, b: &'a Shard) -> (Locked<'a>, Locked<'a>) {
+        let in_turn = |first, second| {
+            let first = self.lock(first);
+            Some((first, self.try_lock(second)?))
+        };
+        loop {
+            if let Some(both) = in_turn(a, b).or_else(|| in_turn(b, a).map(|(b, a)| (a, b))) {
+                return both;
+            }
+            #[cfg(memctx_loom)]
+            loom::thread::yield_now();
         }
-        class.last_used = now.misses;
-        self.cached += size.bytes();
-        true
     }
 
-    pub(super) fn len(&self, class: usize) -> usize {
-        self.classes.get(class).map_or(0, |class| class.len)
-    }
-
-    /// The last use, and the index, of the stocked class that has waited longest.
-    pub(super) fn stalest(&self) -> Option<(usize, usize)> {
-        let stocked = self.classes.iter().enumerate().filter(|(_, class)| class.len > 0);
-        stocked.map(|(index, class)| (class.last_used, index)).min()
-    }
-
-    /// Removes up to `count` blocks of a class, for the caller to return to the system.
-    pub(super) fn evict(&mut self, class: usize, count: usize) -> List {
-        let evicted = List::new();
-        let Some(from) = self.classes.get_mut(class) else { return evicted };
-        let count = count.min(from.len);
-        for addr in std::iter::from_fn(|| from.list.pop()).take(count) {
-            // SAFETY: the block has just left the list that owned it.
-            unsafe { evicted.push(addr) };
+    /// Locks the shard that owns an area. The area may change hands until then.
+    #[inline]
+    pub(super) fn lock_owner(&self, entry: AreaRef) -> Locked<'_> {
+        loop {
+            let owner = entry.owner();
+            if let Some(locked) = self.get(owner).map(|shard| self.lock(shard))
+                && entry.owner() == owner
+            {
+                return locked;
+            }
         }
-        // The blocks that go stand for the idlest ones.
-        from.idle = from.idle.map(|idle| idle.saturating_sub(count));
-        from.len -= count;
-        self.cached -= count * BlockSize::of_class(class).bytes();
-        evicted
+    }
+}
+
+/// A locked shard. Unlocking it restores invariants 2 and 3.
+pub(super) struct Locked<'a> {
+    shards: &'a Shards,
+    pub(super) shard: &'a Shard,
+    holdings: MutexGuard<'a, Holdings>,
+}
+
+impl Locked<'_> {
+    pub(super) fn is_depot(&self) -> bool {
+        self.shard.is_depot()
     }
 
-    /// Lets `seconds` pass for a class, and removes what has then been idle long enough.
-    pub(super) fn decay(&mut self, class: usize, seconds: usize) -> List {
-        let Some(aging) = self.classes.get_mut(class) else { return List::new() };
-        // What was lent for good, to a thread that frees it elsewhere, is forgotten by halves.
-        aging.lent /= 2;
-        let expired = (0..seconds.min(IDLE_SECONDS + 1)).map(|_| aging.end_second()).max();
-        self.evict(class, expired.unwrap_or(0))
+    pub(super) fn owns(&self, entry: AreaRef) -> bool {
+        entry.owner() == self.shard.number
     }
 
-    /// Gives up the allowance that no block uses, and returns how much that was.
-    pub(super) fn shed_allowance(&mut self) -> usize {
-        std::mem::replace(&mut self.allowance, self.cached) - self.cached
+    /// Gives up the allowance that no cached memory uses.
+    pub(super) fn shed_allowance(&mut self) {
+        self.set_allowance(self.allowance.min(self.cached()));
+    }
+
+    #[cold]
+    fn extend_allowance(&mut self) {
+        let ledger = &self.shards.ledger;
+        self.set_allowance(self.cached() + policy::allowance_ahead(ledger.cap(), ledger.drawn()));
+    }
+
+    fn set_allowance(&mut self, new: usize) {
+        let (old, bit) = (mem::replace(&mut self.allowance, new), 1 << self.shard.number);
+        if (old == 0) != (new == 0) {
+            self.shards.stocked.fetch_xor(bit, Relaxed);
+        }
+        if new > old {
+            self.shards.ledger.draw(new - old);
+        } else if new < old {
+            self.shards.ledger.undraw(old - new);
+        }
+    }
+}
+
+impl Drop for Locked<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.shard.summary.update(&mut self.holdings);
+        if self.cached() > self.allowance {
+            self.extend_allowance();
+        }
+    }
+}
+
+impl Deref for Locked<'_> {
+    type Target = Holdings;
+
+    #[inline]
+    fn deref(&self) -> &Holdings {
+        &self.holdings
+    }
+}
+
+impl DerefMut for Locked<'_> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut Holdings {
+        &mut self.holdings
     }
 }

@@ -5,6 +5,8 @@ use std::fmt;
 
 /// Blocks of this size and more are whole pages, and aligned to a page where they are mapped.
 pub(crate) const PAGE: usize = 4096;
+/// The size and alignment of a huge page on x86-64, and on Arm with pages of 4 KiB.
+pub(super) const UNIT: usize = 2 << 20;
 /// The smallest block.
 pub(crate) const MIN_BLOCK: usize = 512;
 /// Every block has at least this alignment.
@@ -15,7 +17,7 @@ pub(crate) const MAX_ALIGNED: usize = 1 << 20;
 
 // The classes, in order: 512, 1,024 and 2,048 bytes; 1 to 16 pages; then to 128 MiB in eighths of
 // a doubling; and last the aligned sizes. Each doubling also has a class of one page past its
-// start, so that a power-of-two chunk pays a page for its header and not an eighth.
+// start, since a power of two and a few bytes more is the commonest request.
 const SUB_PAGE: usize = 3;
 const LINEAR_PAGES: usize = 16;
 const PER_DOUBLING: usize = 9;
@@ -25,12 +27,21 @@ const FIRST_ALIGNED: usize =
     FIRST_STEPPED + PER_DOUBLING * (MAX_PAGES / LINEAR_PAGES).ilog2() as usize;
 pub(super) const CLASSES: usize = FIRST_ALIGNED + (MAX_ALIGNED / MIN_ALIGNED).ilog2() as usize + 1;
 
-/// The size of a block, with in its low byte the class that it is cached in, or [`CLASSES`] if none.
+/// One more than the highest [`rank`].
+pub(super) const RANKS: usize = FIRST_ALIGNED + 1;
+
+/// How many of the unaligned classes fit in `bytes`.
+#[inline]
+pub(super) fn rank(bytes: usize) -> usize {
+    BlockSize::at_least(bytes + 1).and_then(BlockSize::class).unwrap_or(FIRST_ALIGNED)
+}
+
+/// The size of a block, with in its low byte its class, or [`CLASSES`] if none.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct BlockSize(usize);
 
 const CLASS_BITS: usize = 0xFF;
-const _: () = assert!(CLASSES <= CLASS_BITS && CLASS_BITS < MIN_BLOCK);
+const _: () = assert!(CLASSES <= CLASS_BITS && CLASS_BITS < MIN_BLOCK && RANKS <= 128);
 
 impl fmt::Debug for BlockSize {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -73,7 +84,7 @@ impl BlockSize {
             let step = if past == 1 { 0 } else { ((past - 1) >> (log - 3)) + 1 };
             FIRST_STEPPED + (log - LINEAR_PAGES.ilog2()) as usize * PER_DOUBLING + step
         } else {
-            return Self::uncached(pages);
+            return Self::without_class(pages);
         };
         Some(Self::of_class(class))
     }
@@ -84,11 +95,11 @@ impl BlockSize {
         if class.bytes() - bytes < PAGE {
             Some(class)
         } else {
-            Self::uncached(bytes.div_ceil(PAGE))
+            Self::without_class(bytes.div_ceil(PAGE))
         }
     }
 
-    fn uncached(pages: usize) -> Option<Self> {
+    fn without_class(pages: usize) -> Option<Self> {
         let bytes = pages.checked_mul(PAGE).filter(|&bytes| bytes <= isize::MAX as usize - PAGE)?;
         Some(Self(bytes | CLASSES))
     }
@@ -131,6 +142,7 @@ mod tests {
             assert!(class.bytes() > below);
             assert_eq!(BlockSize::at_least(below + 1), Some(class));
             assert_eq!(BlockSize::at_least(class.bytes()), Some(class));
+            assert_eq!(rank(class.bytes()), rank(class.bytes() - 1) + 1);
             assert!(below < 32 << 10 || class.bytes() - below <= below / 8);
             below = class.bytes();
         }

@@ -1,128 +1,174 @@
-//! Where a pool gets memory that it does not have.
+//! Mappings from the operating system, in the pool's terms: any range of granules, whatever the size of
+//! the system's pages. Nothing here is called with a lock held.
 
 use std::{
-    alloc::{self, Layout},
-    time::Duration,
+    ops::Range,
+    panic::{RefUnwindSafe, UnwindSafe},
 };
 
-use super::{BlockSize, Taken, size::MAX_ALIGNED};
-#[cfg(memctx_mmap)]
-use super::{heap, os};
-use crate::{meter, raw, sanitizer};
+use super::{
+    area::{Advice, Method, Purge},
+    size::{PAGE, UNIT},
+};
+use crate::raw;
 
-/// More than any chunk that is cut from a block, so that the fast paths can add before they compare.
-const HEADROOM: usize = 2 * MAX_ALIGNED;
+/// The calls that the pool makes. Every address and length is a multiple of the page size.
+///
+/// # Safety
+///
+/// Each method does what it says. Memory that is mapped is readable and writable, overlaps nothing else,
+/// has its provenance exposed, and leaves the pool's `HEADROOM` above it.
+pub(super) unsafe trait Os: Send + Sync + UnwindSafe + RefUnwindSafe {
+    /// A power of two from 4 to 64 KiB.
+    fn page_size(&self) -> usize;
 
-#[derive(Clone, Copy, Debug)]
-pub(super) enum Source {
-    /// Small blocks carved from shared regions, and a mapping each for large ones.
-    #[cfg(memctx_mmap)]
-    Mappings,
-    GlobalAllocator,
+    /// Maps zeroes at a multiple of [`UNIT`].
+    fn map(&self, len: usize) -> Option<usize>;
+
+    /// # Safety
+    ///
+    /// The pages are the caller's, and are not used again.
+    unsafe fn unmap(&self, pages: Range<usize>);
+
+    /// Gives the pages' memory back. They stay mapped, and if this returns `true` they are zeroes.
+    ///
+    /// # Safety
+    ///
+    /// The pages are the caller's, and nobody needs their contents.
+    unsafe fn drop_pages(&self, pages: Range<usize>) -> bool;
+
+    /// Extends a mapping with zeroes, perhaps moving it, and perhaps to no multiple of [`UNIT`]. On
+    /// failure it is intact.
+    ///
+    /// # Safety
+    ///
+    /// The pages are the caller's, and on success their old addresses are not used again.
+    unsafe fn remap(&self, pages: Range<usize>, new_len: usize) -> Option<usize>;
+
+    /// Advises for or against huge pages. This changes the contents of no memory.
+    fn advise(&self, pages: Range<usize>, is_huge: bool);
+
+    /// Splits the huge page around `page`, if there is one. This changes the contents of no memory.
+    fn split(&self, page: Range<usize>);
 }
 
-/// A clock that never goes back, good to a few milliseconds.
-pub(super) fn time() -> Duration {
-    #[cfg(memctx_mmap)]
-    return os::coarse_time();
-    #[cfg(all(not(memctx_mmap), not(memctx_loom)))]
-    {
-        use std::{sync::LazyLock, time::Instant};
-        static START: LazyLock<Instant> = LazyLock::new(Instant::now);
-        START.elapsed()
-    }
-    // A model must do the same thing each time that it runs.
-    #[cfg(memctx_loom)]
-    Duration::ZERO
-}
-
-fn layout(size: BlockSize) -> Layout {
-    // SAFETY: the alignment is a power of two that divides the size, which is below `isize::MAX`.
-    unsafe { Layout::from_size_align_unchecked(size.bytes(), size.align()) }
+pub(super) struct Source {
+    os: Box<dyn Os>,
+    page_size: usize,
 }
 
 impl Source {
-    pub(super) fn best() -> Self {
-        #[cfg(memctx_mmap)]
-        if os::page_size() == super::PAGE {
-            return Self::Mappings;
-        }
-        Self::GlobalAllocator
+    #[cfg_attr(not(memctx_mmap), allow(dead_code))]
+    pub(super) fn new(os: Box<dyn Os>) -> Self {
+        Self { page_size: os.page_size(), os }
     }
 
-    /// A new block, with its provenance exposed, that ends at least [`HEADROOM`] below the top of
-    /// the address space.
-    pub(super) fn take(self, size: BlockSize) -> Option<Taken> {
-        // The context that asks is charged for the block, and the pool may cache it afterwards.
-        let taken = meter::pause(|| self.take_anywhere(size))?;
-        if taken.addr > usize::MAX - HEADROOM - size.bytes() {
-            // SAFETY: the block was just taken.
-            unsafe { self.give(taken.addr, size) };
-            return None;
-        }
-        Some(taken)
+    pub(super) fn page_size(&self) -> usize {
+        self.page_size
     }
 
-    fn take_anywhere(self, size: BlockSize) -> Option<Taken> {
-        match self {
-            #[cfg(memctx_mmap)]
-            Self::Mappings if size.bytes() >= os::HUGE_PAGE => {
-                let addr = os::map(size.bytes())?;
-                os::use_huge_pages(addr, size.bytes(), true);
-                Some(Taken { addr, zero_from: 0 })
-            }
-            #[cfg(memctx_mmap)]
-            Self::Mappings => heap::take(size),
-            Self::GlobalAllocator => {
-                // SAFETY: no block is empty.
-                let addr = unsafe { alloc::alloc(layout(size)) }.expose_provenance();
-                (addr != 0).then_some(Taken { addr, zero_from: size.bytes() })
-            }
-        }
+    /// With larger pages, a huge page is 32 or 512 MiB. One touch must not bring in that much.
+    pub(super) fn has_huge_pages(&self) -> bool {
+        self.page_size == PAGE
     }
 
+    fn round_up(&self, bytes: usize) -> usize {
+        bytes.next_multiple_of(self.page_size)
+    }
+
+    /// Maps `len` zeroes at a multiple of [`UNIT`].
+    pub(super) fn map(&self, len: usize, is_huge: bool) -> Option<usize> {
+        let addr = self.os.map(self.round_up(len))?;
+        debug_assert!(addr.is_multiple_of(UNIT) && super::has_headroom(addr + len));
+        // Advice against matters too, since a system can make every mapping huge by default.
+        self.advise(Advice { range: addr..addr + len, is_huge });
+        Some(addr)
+    }
+
+    /// Unmaps the pages that start in `range`.
+    ///
     /// # Safety
     ///
-    /// The caller owns the block, which this source gave with this size, and gives it up.
-    pub(super) unsafe fn give(self, addr: usize, size: BlockSize) {
-        sanitizer::unpoison(addr, size.bytes());
-        // SAFETY: the caller's promise, and the arms match those of `take`.
+    /// Those pages are the caller's, and are not used again.
+    pub(super) unsafe fn unmap(&self, range: Range<usize>) {
+        let pages = self.round_up(range.start)..self.round_up(range.end);
+        if !pages.is_empty() {
+            // SAFETY: the caller's promise.
+            unsafe { self.os.unmap(pages) };
+        }
+    }
+
+    /// Extends a whole mapping, and returns its new address and the offset from which it is zeroes.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Os::remap`].
+    pub(super) unsafe fn remap(
+        &self,
+        range: Range<usize>,
+        new_len: usize,
+    ) -> Option<(usize, usize)> {
+        let (old_pages, new_pages) = (self.round_up(range.len()), self.round_up(new_len));
+        let addr = match old_pages < new_pages {
+            // SAFETY: the caller's promise.
+            true => unsafe { self.os.remap(range.start..range.start + old_pages, new_pages) }?,
+            false => range.start,
+        };
+        Some((addr, old_pages.min(new_len)))
+    }
+
+    #[cold]
+    pub(super) fn advise(&self, Advice { range, is_huge }: Advice) {
+        self.os.advise(range.start..self.round_up(range.end), is_huge);
+    }
+
+    /// Makes the granules that `purge` holds clean.
+    ///
+    /// # Safety
+    ///
+    /// They are still held.
+    pub(super) unsafe fn purge(&self, purge: &Purge) {
+        if purge.method == Method::Split {
+            // Without the advice, the kernel would in time fill the holes to make the huge page again.
+            self.advise(Advice { range: purge.unit.clone(), is_huge: false });
+            // Dropping part of a huge page frees nothing until the page is split.
+            if let Some(pages) =
+                purge.ranges(self.page_size).find_map(|range| self.pages_in(&range))
+            {
+                self.os.split(pages.start..pages.start + self.page_size);
+            }
+        }
+        for range in purge.ranges(self.page_size) {
+            // SAFETY: the caller's promise.
+            unsafe { if purge.method == Method::Zero { zero(range) } else { self.clean(range) } };
+        }
+    }
+
+    /// Drops the pages that lie wholly in `range`, and zeroes the rest of it.
+    ///
+    /// # Safety
+    ///
+    /// The range is the caller's, and nobody needs its contents.
+    pub(super) unsafe fn clean(&self, range: Range<usize>) {
+        // SAFETY: the caller's promise.
         unsafe {
-            match self {
-                #[cfg(memctx_mmap)]
-                Self::Mappings if size.bytes() >= os::HUGE_PAGE => os::unmap(addr, size.bytes()),
-                #[cfg(memctx_mmap)]
-                Self::Mappings => heap::give(addr, size),
-                Self::GlobalAllocator => alloc::dealloc(raw::pointer(addr).as_ptr(), layout(size)),
-            }
+            let dropped = self.pages_in(&range).filter(|pages| self.os.drop_pages(pages.clone()));
+            let dropped = dropped.unwrap_or(range.end..range.end);
+            zero(range.start..dropped.start);
+            zero(dropped.end..range.end);
         }
     }
 
-    #[cfg_attr(not(memctx_mmap), allow(unused_variables))]
-    pub(super) fn can_remap(self, old: BlockSize, new: BlockSize) -> bool {
-        match self {
-            // Below this a copy is cheap, and leaves the old block for the next query to reuse.
-            #[cfg(memctx_mmap)]
-            Self::Mappings => old.bytes().min(new.bytes()) >= 2 * os::HUGE_PAGE,
-            Self::GlobalAllocator => false,
-        }
+    fn pages_in(&self, range: &Range<usize>) -> Option<Range<usize>> {
+        let pages = self.round_up(range.start)..range.end - range.end % self.page_size;
+        Some(pages).filter(|pages| !pages.is_empty())
     }
+}
 
-    /// Resizes a block without copying it. On failure it is intact.
-    ///
-    /// # Safety
-    ///
-    /// As for [`Self::give`], and [`Self::can_remap`] holds.
-    #[cfg_attr(not(memctx_mmap), allow(unused_variables))]
-    pub(super) unsafe fn remap(self, addr: usize, old: BlockSize, new: BlockSize) -> Option<Taken> {
-        match self {
-            #[cfg(memctx_mmap)]
-            Self::Mappings => {
-                // SAFETY: the caller's promise; a block this large is a mapping of its own.
-                let addr = unsafe { os::remap(addr, old.bytes(), new.bytes()) }?;
-                Some(Taken { addr, zero_from: old.bytes() })
-            }
-            Self::GlobalAllocator => None,
-        }
-    }
+/// # Safety
+///
+/// As for [`Source::clean`].
+unsafe fn zero(range: Range<usize>) {
+    // SAFETY: the caller's promise.
+    unsafe { raw::pointer::<u8>(range.start).write_bytes(0, range.len()) };
 }

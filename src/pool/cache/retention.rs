@@ -1,156 +1,202 @@
-//! What a cache may keep: sharing out its cap, and evicting for the cap, the limit and age.
+//! Giving cached memory back to the system: for the cap, for the limit, for its age, and on request.
+//!
+//! All of it is done in steps of at most one unit, each with no lock held over its system calls.
 
-use std::array;
+use smallvec::SmallVec;
 
-use super::{Cache, IfBusy};
+use super::Cache;
 use crate::{
-    pool::{BlockSize, list::List, shard::Shard, size::CLASSES},
-    sync::{MutexGuard, Ordering::Relaxed},
+    pool::{
+        area::Selection,
+        front::Tier,
+        loose,
+        policy::{
+            self, MAX_IDLE, Millis, NEVER, PURGE_FOR_OTHERS, SWEEP_PERIOD, THREAD_CACHE_GRACE,
+            THREAD_CACHE_PERIOD,
+        },
+        shard::Locked,
+        size::UNIT,
+        source::Source,
+        stock::AreaRef,
+    },
+    sync::Ordering::Relaxed,
 };
 
-/// A shard draws this much allowance ahead, so that it seldom touches the shared counter.
-const ALLOWANCE_STEP: usize = 4 << 20;
+/// The most loose blocks that one step frees.
+const LOOSE_PER_STEP: usize = 32;
 
 impl Cache {
-    #[cold]
-    pub(super) fn extend_allowance(&self, index: usize, bytes: usize) -> bool {
-        let step = ALLOWANCE_STEP.min(self.cap.load(Relaxed) / 64);
-        let drawn = if !self.open(index) {
-            return false;
-        } else if self.draw(bytes + step) {
-            bytes + step
-        } else if self.claim(bytes) {
-            bytes
-        } else {
-            return false;
-        };
-        self.shard(index).allowance += drawn;
-        true
-    }
-
-    fn draw(&self, bytes: usize) -> bool {
-        let cap = self.cap.load(Relaxed);
-        let raised = |drawn: usize| drawn.checked_add(bytes).filter(|&drawn| drawn <= cap);
-        self.drawn.fetch_update(Relaxed, Relaxed, raised).is_ok()
-    }
-
-    pub(in crate::pool) fn undraw(&self, bytes: usize) {
-        self.drawn.fetch_sub(bytes, Relaxed);
-    }
-
-    /// Draws `bytes` of allowance, if need be at the cost of classes unused since the last miss, so
-    /// that what an earlier workload left does not keep the present one out.
-    pub(in crate::pool) fn claim(&self, bytes: usize) -> bool {
-        if bytes > self.cap() {
-            return false;
-        }
-        if self.draw(bytes) {
-            return true;
-        }
-        loop {
-            self.reclaim_allowances(IfBusy::Skip);
-            if self.draw(bytes) {
-                return true;
-            }
-            if !self.evict(bytes, self.misses.load(Relaxed), IfBusy::Skip) {
-                return false;
-            }
-        }
-    }
-
-    /// The opened shards in turn, each locked.
-    fn each_shard(&self, busy: IfBusy) -> impl Iterator<Item = (usize, MutexGuard<'_, Shard>)> {
-        self.opened().filter_map(move |index| Some((index, self.shard_unless(index, busy)?)))
-    }
-
-    /// Takes back the allowances that no block uses.
-    fn reclaim_allowances(&self, busy: IfBusy) {
-        self.undraw(self.each_shard(busy).map(|(_, mut shard)| shard.shed_allowance()).sum());
-    }
-
-    /// Evicts about `bytes` of the class that has waited longest, if it was last used before
-    /// `before`. `false` if there is no such class.
-    pub(super) fn evict(&self, bytes: usize, before: usize, busy: IfBusy) -> bool {
-        let stalest = self
-            .each_shard(busy)
-            .filter_map(|(index, shard)| Some((shard.stalest()?, index)))
-            .min();
-        let Some(((_, class), index)) = stalest.filter(|&((last_used, _), _)| last_used < before)
-        else {
-            return false;
-        };
-        let Some(mut shard) = self.shard_unless(index, busy) else { return false };
-        let evicted = shard.evict(class, bytes.div_ceil(BlockSize::of_class(class).bytes()));
-        self.discard(shard, [(class, evicted)]);
-        true
-    }
-
-    /// Unlocks a shard, and returns to the source these blocks, by class, that have just left it.
-    fn discard(
-        &self,
-        mut shard: MutexGuard<'_, Shard>,
-        lists: impl IntoIterator<Item = (usize, List)>,
-    ) {
-        self.undraw(shard.shed_allowance());
-        drop(shard);
-        for (class, list) in lists {
-            while let Some(addr) = list.pop() {
-                // SAFETY: the block has just left a list for `class`, which owned it.
-                unsafe { self.return_to_source(addr, BlockSize::of_class(class)) };
-            }
-        }
-    }
-
-    /// Discards what `choose` takes out of each shard, and tells thread caches to join the shards.
-    fn sweep(&self, busy: IfBusy, choose: impl Fn(&mut Shard) -> [List; CLASSES]) {
-        self.generation.fetch_add(1, Relaxed);
-        for (_, mut shard) in self.each_shard(busy) {
-            let chosen = choose(&mut shard);
-            self.discard(shard, chosen.into_iter().enumerate());
-        }
-    }
-
-    /// Ages the cache by the time that has passed.
-    pub(in crate::pool) fn tick(&self) {
-        let time = (self.clock)();
-        if self.millis.load(Relaxed) != time.as_millis() as u32 {
-            self.millis.store(time.as_millis() as u32, Relaxed);
-        }
-        let (last, now) = (self.second.load(Relaxed), time.as_secs() as usize);
-        if now > last && self.second.compare_exchange(last, now, Relaxed, Relaxed).is_ok() {
-            self.sweep(IfBusy::Skip, |shard| {
-                let seconds = now.saturating_sub(shard.second);
-                shard.second += seconds;
-                array::from_fn(|class| shard.decay(class, seconds))
-            });
-        }
-    }
-
-    pub(in crate::pool) fn trim(&self) {
-        self.sweep(IfBusy::Wait, |shard| array::from_fn(|class| shard.evict(class, usize::MAX)));
-    }
-
-    pub(in crate::pool) fn cap(&self) -> usize {
-        self.cap.load(Relaxed)
-    }
-
-    pub(in crate::pool) fn limit(&self) -> usize {
-        self.limit.load(Relaxed)
-    }
-
     pub(in crate::pool) fn set_cap(&self, bytes: usize) {
-        self.cap.store(bytes, Relaxed);
-        self.reclaim_allowances(IfBusy::Wait);
-        self.evict_while(|| self.drawn.load(Relaxed).saturating_sub(bytes));
+        self.ledger().cap.store(bytes, Relaxed);
+        self.apply_new_bounds();
     }
 
     pub(in crate::pool) fn set_limit(&self, bytes: usize) {
-        self.limit.store(bytes, Relaxed);
-        self.evict_while(|| self.excess(0));
+        self.ledger().limit.store(bytes, Relaxed);
+        self.apply_new_bounds();
     }
 
-    fn evict_while(&self, excess: impl Fn() -> usize) {
-        self.generation.fetch_add(1, Relaxed);
-        while excess() > 0 && self.evict(excess(), usize::MAX, IfBusy::Wait) {}
+    fn apply_new_bounds(&self) {
+        self.recall_all();
+        self.enforce_bounds(self.ledger().total(), (self.clock)());
+    }
+
+    /// Brings the pool within its cap and its limit, after `freed` bytes were cached. It purges little
+    /// more than that, so that no small free pays for another thread's large one.
+    #[inline]
+    pub(super) fn enforce_bounds(&self, freed: usize, now: Millis) {
+        if self.ledger().drawn() > self.ledger().cap() || self.ledger().excess(0) > 0 {
+            self.shrink(freed, now);
+        }
+    }
+
+    #[cold]
+    fn shrink(&self, freed: usize, now: Millis) {
+        for shard in self.shards.stocked() {
+            self.shards.try_lock(shard).iter_mut().for_each(Locked::shed_allowance);
+        }
+        let excess = || {
+            let cached = self.shards.cached() + self.threads.allowance();
+            cached.saturating_sub(self.ledger().cap()).max(self.ledger().excess(0))
+        };
+        // Before each step, a batch of idle threads gives up its allowances, and its blocks to be purged.
+        self.purge_while(freed + PURGE_FOR_OTHERS, || match excess() {
+            1.. if self.recall_some(now.saturating_sub(THREAD_CACHE_GRACE)) => excess(),
+            unchanged => unchanged,
+        });
+    }
+
+    /// Purges until `bytes` more would fit the limit. `false` if that neither fits nor made any room.
+    pub(super) fn make_room(&self, bytes: usize) -> bool {
+        let excess = || self.ledger().excess(bytes);
+        self.purge_while(excess(), excess) > 0 || excess() == 0
+    }
+
+    /// Gives back all that the shards have, and every free unit's addresses. `false` if that was nothing.
+    pub(super) fn purge_all(&self) -> bool {
+        self.empty_fronts();
+        let purged = self.purge_while(self.shards.cached(), || usize::MAX);
+        self.unmap_free_units() || purged > 0
+    }
+
+    fn empty_fronts(&self) {
+        self.shards
+            .all()
+            .for_each(|shard| drop(self.empty_front(self.shards.lock(shard), &Tier::ALL)));
+    }
+
+    pub(in crate::pool) fn trim(&self) {
+        self.recall_all();
+        self.purge_all();
+    }
+
+    /// Purges the oldest memory while there is an `excess`, but stops once it has reached `quota`.
+    /// Returns the bytes purged.
+    fn purge_while(&self, quota: usize, excess: impl Fn() -> usize) -> usize {
+        let bound = self.ledger().cap().min(self.ledger().limit());
+        let mut purged = 0;
+        while purged < quota
+            && let excess @ 1.. = excess()
+            && let Some(locked) = self.lock_next_to_purge()
+        {
+            let selection =
+                Selection { freed_before: NEVER, enough: policy::purge_len(excess, bound) };
+            let locked = self.empty_front(locked, &Tier::ALL);
+            purged += match (&self.source, locked.next_to_purge()) {
+                (Some(source), Some(entry)) => self.purge(source, locked, entry, selection),
+                _ => self.free_loose(locked, Selection { enough: excess, ..selection }),
+            };
+        }
+        purged
+    }
+
+    /// Locks the shard with the oldest cached memory. It waits only if all that have any are locked.
+    fn lock_next_to_purge(&self) -> Option<Locked<'_>> {
+        let in_order = || self.shards.earliest(|shard| shard.summary.purge_rank());
+        in_order()
+            .find_map(|shard| self.shards.try_lock(shard))
+            .or_else(|| Some(self.shards.lock(in_order().next()?)))
+    }
+
+    /// Purges what is selected in one unit of an area that `locked` owns, and returns the bytes.
+    fn purge(
+        &self,
+        source: &Source,
+        mut locked: Locked<'_>,
+        entry: AreaRef,
+        selection: Selection,
+    ) -> usize {
+        let Some(purge) = locked.stock_of(entry).change(entry, |area| area.start_purge(selection))
+        else {
+            return 0;
+        };
+        self.ledger().count_returned(purge.bytes);
+        locked.shed_allowance();
+        drop(locked);
+        // SAFETY: the granules are held until `finish_purge`, which also keeps the area alive.
+        unsafe { source.purge(&purge) };
+        let mut locked = self.shards.lock_owner(entry);
+        locked.stock_of(entry).change(entry, |area| area.finish_purge(&purge));
+        self.retire_if_finished(locked, entry);
+        purge.bytes
+    }
+
+    /// Frees the oldest selected blocks on a shard's shelf, and returns the bytes.
+    fn free_loose(&self, mut locked: Locked<'_>, selection: Selection) -> usize {
+        let (mut blocks, mut bytes) = (SmallVec::<[_; LOOSE_PER_STEP]>::new(), 0);
+        while blocks.len() < LOOSE_PER_STEP
+            && bytes < selection.enough
+            && locked.shelf().oldest().is_some_and(|freed_at| freed_at < selection.freed_before)
+            && let Some((addr, size)) = locked.shelf().take_oldest()
+        {
+            blocks.push((addr, size));
+            bytes += size.bytes();
+        }
+        self.ledger().count_returned(bytes);
+        locked.shed_allowance();
+        drop(locked);
+        // SAFETY: each block has just left the shelf that owned it.
+        blocks.into_iter().for_each(|(addr, size)| unsafe { loose::free(addr, size) });
+        bytes
+    }
+
+    /// Takes one step of purging idle memory, if it is time to. `true` if there may be more to do.
+    #[inline]
+    pub(super) fn age(&self, now: Millis) -> bool {
+        now >= self.next_sweep.load(Relaxed) && self.sweep(now)
+    }
+
+    #[cold]
+    fn sweep(&self, now: Millis) -> bool {
+        let mut shards = self.shards.all().filter_map(|shard| self.shards.try_lock(shard));
+        let has_more = shards.any(|locked| self.purge_idle(locked, now));
+        if !has_more {
+            self.next_sweep.store(now + SWEEP_PERIOD, Relaxed);
+        }
+        has_more
+    }
+
+    /// Takes one step of purging a shard's idle memory. `false` if it has none.
+    fn purge_idle(&self, locked: Locked<'_>, now: Millis) -> bool {
+        let mut locked = self.empty_front(locked, &Tier::ALL);
+        let selection = Selection { freed_before: now.saturating_sub(MAX_IDLE), enough: UNIT };
+        let Some(source) = &self.source else { return self.free_loose(locked, selection) > 0 };
+        let found =
+            locked.stocks().iter().find_map(|stock| stock.find_older(selection.freed_before));
+        match found {
+            Some(entry) => _ = self.purge(source, locked, entry, selection),
+            None => locked.shed_allowance(),
+        }
+        found.is_some()
+    }
+
+    /// Purges all idle memory, and empties the caches of threads that are idle.
+    pub(in crate::pool) fn tick(&self) {
+        let now = (self.clock)();
+        while self.recall_some(now.saturating_sub(THREAD_CACHE_PERIOD)) {}
+        self.empty_fronts();
+        for shard in self.shards.stocked() {
+            while self.purge_idle(self.shards.lock(shard), now) {}
+        }
     }
 }

@@ -1,5 +1,9 @@
 //! The pool, through its public API. Its policy over time is tested beside its code.
 
+mod idle_threads;
+#[cfg(memctx_mmap)]
+mod kernel;
+
 use std::{cell::RefCell, thread};
 
 use memctx::{AllocSet, Bump, Pool, Reason, Root, allocator_api2::vec::Vec as CxVec};
@@ -38,6 +42,40 @@ fn a_repeated_query_takes_nothing_more_from_the_system() {
     }
 }
 
+/// About 32 MiB, in blocks of many sizes.
+fn large_query(pool: &Pool) -> Root {
+    let cx = on(pool);
+    for row in 0..1000 {
+        cx.alloc_layout(layout(27_312, 8));
+        (0..10)
+            .for_each(|column| _ = cx.alloc_layout(layout(16 + (row * 7 + column * 31) % 999, 8)));
+    }
+    cx
+}
+
+#[test]
+fn a_query_over_many_units_is_served_from_the_cache_the_second_time() {
+    for pool in private_pools() {
+        let held = large_query(&pool).held();
+        let cold = pool.stats().misses();
+        for _ in 0..3 {
+            drop(large_query(&pool));
+            assert_eq!((pool.stats().misses(), pool.stats().cached()), (cold, held));
+        }
+    }
+}
+
+#[test]
+fn the_cap_and_the_limit_can_be_read_back() {
+    let pool = Pool::new();
+    assert_eq!((pool.cache_cap(), pool.limit()), (256 * MIB, None));
+    pool.set_cache_cap(3 * MIB);
+    pool.set_limit(Some(0));
+    assert_eq!((pool.cache_cap(), pool.limit()), (3 * MIB, Some(0)));
+    pool.set_limit(None);
+    assert_eq!(pool.limit(), None);
+}
+
 #[test]
 fn the_cache_stays_within_its_cap() {
     for pool in private_pools() {
@@ -51,15 +89,18 @@ fn the_cache_stays_within_its_cap() {
 }
 
 #[test]
-fn a_full_cache_makes_room_for_the_sizes_now_in_demand() {
-    let pool = Pool::new();
-    pool.set_cache_cap(2 * MIB);
-    let run = |size| {
-        let (cx, before) = (on(&pool), pool.stats().misses());
-        (0..16).for_each(|_| _ = cx.alloc_layout(layout(size, 8)));
-        pool.stats().misses() - before
-    };
-    assert_eq!([run(110 * KIB), run(90 * KIB), run(90 * KIB)], [16, 16, 0]);
+fn a_full_cache_serves_the_sizes_now_in_demand() {
+    // Blocks from the global allocator cannot be cut up, so the old ones make way for new ones.
+    let misses_for_new_size = [if cfg!(memctx_mmap) { 0 } else { 16 }, 16];
+    for (pool, expected) in private_pools().into_iter().zip(misses_for_new_size) {
+        pool.set_cache_cap(2 * MIB);
+        let run = |size| {
+            let (cx, before) = (on(&pool), pool.stats().misses());
+            (0..16).for_each(|_| _ = cx.alloc_layout(layout(size, 8)));
+            pool.stats().misses() - before
+        };
+        assert_eq!([run(110 * KIB), run(90 * KIB), run(90 * KIB)], [16, expected, 0]);
+    }
 }
 
 #[test]
@@ -128,54 +169,6 @@ fn the_global_limit_and_cap_cover_the_thread_cache() {
         drop(cx);
         assert_eq!((pool.stats().in_use(), pool.stats().cached()), (0, 0));
     });
-}
-
-#[cfg(memctx_mmap)]
-mod mapped {
-    use super::*;
-    use crate::support::limited;
-
-    #[test]
-    fn when_the_system_refuses_the_pool_trims_and_tries_again() {
-        alone(|| {
-            on(Pool::global()).alloc_layout(layout(120 * MIB, 8));
-            let statm = std::fs::read_to_string("/proc/self/statm").unwrap();
-            let pages: u64 = statm.split(' ').next().unwrap().parse().unwrap();
-            let most = (pages * 4096 + (20 << 20)) as libc::rlim_t;
-            let limit = libc::rlimit { rlim_cur: most, rlim_max: most };
-            // SAFETY: this only reads the struct.
-            assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_AS, &limit) }, 0);
-
-            let cx = on(Pool::global());
-            cx.try_alloc_layout(layout(100 * MIB, 8)).unwrap();
-            assert_eq!(
-                cx.try_alloc_layout(layout(100 * MIB, 8)).unwrap_err().reason(),
-                Reason::System
-            );
-        });
-    }
-
-    #[test]
-    fn a_very_large_chunk_grows_without_a_second_block() {
-        let (account, cx) = limited(AllocSet::new(), memctx::Limit::hard(40 * MIB));
-        let mut bytes = CxVec::with_capacity_in(30 * MIB, &cx);
-        bytes.push(7u8);
-        bytes.try_reserve_exact(39 * MIB).unwrap();
-        assert!(bytes[0] == 7 && account.peak() <= 40 * MIB);
-    }
-
-    #[test]
-    fn fresh_pages_are_not_touched_to_zero_them() {
-        use memctx::allocator_api2::alloc::Allocator;
-        let (cx, pages) = (on(&Pool::new()), 16 * KIB);
-        let chunk = (&cx).allocate_zeroed(layout(pages * 4096, 4096)).unwrap();
-        let mut resident = vec![0u8; pages];
-        let (start, len) = (chunk.cast().as_ptr(), chunk.len());
-        // SAFETY: the chunk is mapped, and the vector has a byte for each of its pages.
-        assert_eq!(unsafe { libc::mincore(start, len, resident.as_mut_ptr()) }, 0);
-        let touched = resident.iter().filter(|&&page| page & 1 == 1).count();
-        assert!(touched <= 512, "{touched}");
-    }
 }
 
 /// Under valgrind this also shows that it knows them to be initialised.

@@ -2,18 +2,17 @@
 //!
 //! # Invariants
 //!
-//! 1. The list owns each block on it, and the block's first word is the address of the next, or 0.
+//! 1. The stack owns each block on it, and the block's first word is the address of the next, or 0.
 
 use std::cell::Cell;
 
 use crate::{raw, sanitizer};
 
-#[derive(Default)]
-pub(super) struct List {
+pub(super) struct Stack {
     head: Cell<usize>,
 }
 
-impl List {
+impl Stack {
     pub(super) const fn new() -> Self {
         Self { head: Cell::new(0) }
     }
@@ -27,10 +26,6 @@ impl List {
         sanitizer::unpoison(addr, size_of::<usize>());
         // SAFETY: the caller's promise; every block is aligned and longer than a word.
         unsafe { raw::pointer(addr).write(self.head.replace(addr)) };
-    }
-
-    pub(super) fn take_all(&self) -> Self {
-        Self { head: Cell::new(self.head.take()) }
     }
 
     /// The newest block, which the caller then owns.

@@ -1,0 +1,35 @@
+//! A context's part in the rule for a request that is denied, which is in [`spare`].
+#![forbid(unsafe_code)]
+
+use std::mem;
+
+use crate::{
+    account::{Denial, Mode, Refusal},
+    kind::Attempt,
+    spare::{self, Spare},
+};
+
+/// Tries to get `requested` bytes until nothing is left to give up, and then announces the refusal,
+/// which asks holders to spill. The two closures each return whether they found anything.
+#[inline(always)]
+pub(super) fn obtain<'s, T>(
+    requested: usize,
+    mode: Mode,
+    try_once: impl Fn(&Attempt) -> Result<T, Denial<'s>>,
+    cut_up_free_chunk: impl Fn() -> bool,
+    release_empty_blocks: impl Fn() -> bool,
+) -> Result<T, Refusal> {
+    let (attempt, mut has_released) = (Attempt::new(mode), false);
+    let give_up = |spare, denial: &Denial<'_>| match spare {
+        _ if denial.is_final() => false,
+        // The pool has given these up already, if they could help.
+        Spare::Cached | Spare::ThreadCaches | Spare::Holes => false,
+        Spare::Rounding => attempt.reduce(),
+        Spare::FreeChunks => cut_up_free_chunk(),
+        Spare::EmptyBlocks => {
+            attempt.restart();
+            !mem::replace(&mut has_released, true) && release_empty_blocks()
+        }
+    };
+    spare::retry(|| try_once(&attempt), give_up).map_err(|denial| denial.announce(requested))
+}

@@ -1,0 +1,42 @@
+//! The header that every context starts with, whatever its kind.
+
+use std::{cell::Cell, mem::ManuallyDrop, ptr::NonNull};
+
+use super::Visit;
+use crate::account::Account;
+
+pub(crate) type Link = Cell<Option<NonNull<Header>>>;
+
+/// What tree operations need to know of a kind that they cannot name.
+pub(crate) struct KindInfo {
+    pub(crate) name: &'static str,
+    /// [`State::visit_free`](super::State::visit_free), for a live context of this kind.
+    pub(crate) visit_free: unsafe fn(NonNull<Header>, Visit<'_>) -> usize,
+}
+
+/// How a context is tied to its account and its pool.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Tie {
+    /// It owns a handle to each.
+    Root,
+    /// It owns an account of its own, and uses its parent's pool.
+    Tracked,
+    /// It uses its parent's.
+    Inherited,
+}
+
+/// What linking and accounting touch.
+#[repr(C)]
+pub(crate) struct Header {
+    pub(crate) kind: &'static KindInfo,
+    pub(crate) parent: Link,
+    pub(crate) first_child: Link,
+    pub(crate) prev_sibling: Link,
+    pub(crate) next_sibling: Link,
+    /// The account of the nearest tracked context at or above this one.
+    pub(crate) account: ManuallyDrop<Option<Account>>,
+    pub(crate) held: Cell<usize>,
+    pub(crate) tie: Tie,
+}
+
+static_assertions::const_assert!(size_of::<Header>() <= 64);

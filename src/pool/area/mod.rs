@@ -1,0 +1,376 @@
+//! An area: which parts of a unit, or of a region of several units, are free and which are cached.
+//!
+//! This is arithmetic only. It touches no block and makes no system call.
+//!
+//! An area is divided into granules, each of which is in one of four states.
+//!
+//! | State | Means |
+//! |---|---|
+//! | Taken | It is in a block, or lent to a shard, or being purged |
+//! | Cached | It is free, and has been used since it was last purged |
+//! | Clean | It is free, and reads as zeroes |
+//! | Lost | It has been unmapped. The bitmaps show it as taken |
+//!
+//! # Invariants
+//!
+//! 1. `base` is aligned to a unit. Only a region's last unit can be shorter than a whole one, and no
+//!    block starts in such a unit.
+//! 2. Every cached granule is free, and the counts in the area and its units agree with the bitmaps.
+//! 3. No granule below `first_free` is free, and no cached one was freed before `oldest`.
+#![forbid(unsafe_code)]
+
+mod bits;
+mod lend;
+mod purge;
+
+use std::ops::Range;
+
+use smallvec::SmallVec;
+
+use super::{
+    policy::{HugePages, Millis, NEVER},
+    size::{MIN_BLOCK, PAGE, UNIT},
+};
+use crate::meter;
+use bits::{WORD, Word};
+pub(super) use purge::{Method, Purge, Selection};
+
+/// What an area is divided into. Blocks smaller than a page tend to outlive the others, so they have
+/// units of their own, where they keep no large free space from being whole.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Granule {
+    Piece,
+    Page,
+}
+
+impl Granule {
+    pub(super) fn for_block(bytes: usize) -> Self {
+        if bytes < PAGE { Self::Piece } else { Self::Page }
+    }
+
+    fn shift(self) -> u32 {
+        match self {
+            Self::Piece => MIN_BLOCK.ilog2(),
+            Self::Page => PAGE.ilog2(),
+        }
+    }
+}
+
+/// Which free memory a search accepts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Search {
+    Cached,
+    /// A run that starts with cached memory, and may go on into clean. For large blocks, insisting on
+    /// cached memory throughout would let each stray clean page cut a long run in two.
+    FromCached,
+    Any,
+}
+
+/// What the kernel may have put behind a unit's clean granules.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Backing {
+    Nothing,
+    /// They may be resident, as all of a new mapping is under `mlockall`.
+    Unknown,
+    /// The unit is advised to be a huge page, so they are resident as soon as any of it is.
+    Huge,
+}
+
+#[derive(Clone, Copy)]
+struct Unit {
+    free: u16,
+    cached: u16,
+    backing: Backing,
+}
+
+/// Units to be advised for huge pages, or against them.
+pub(super) struct Advice {
+    pub(super) range: Range<usize>,
+    pub(super) is_huge: bool,
+}
+
+pub(super) struct Area {
+    base: usize,
+    granule: Granule,
+    shift: u32,
+    words: Vec<Word>,
+    units: SmallVec<[Unit; 1]>,
+    /// These four count granules.
+    len: usize,
+    free: usize,
+    cached: usize,
+    lost: usize,
+    /// How many units are wholly free and have cached memory.
+    spare_units: usize,
+    first_free: usize,
+    oldest: Millis,
+    newest: Millis,
+}
+
+impl Area {
+    /// An area whose granules are all taken. `None` if there is no memory for its bitmaps.
+    pub(super) fn new(range: Range<usize>, granule: Granule, is_huge: bool) -> Option<Self> {
+        debug_assert!(range.start.is_multiple_of(UNIT), "invariant 1");
+        let (len, unit_count) = (range.len() >> granule.shift(), range.len().div_ceil(UNIT));
+        let (mut words, mut units) = (Vec::new(), SmallVec::new());
+        meter::pause(|| {
+            words.try_reserve_exact(len.div_ceil(WORD)).ok()?;
+            units.try_reserve_exact(unit_count).ok()
+        })?;
+        let backing = if is_huge { Backing::Huge } else { Backing::Unknown };
+        words.resize(len.div_ceil(WORD), Word::default());
+        units.resize(unit_count, Unit { free: 0, cached: 0, backing });
+        Some(Self {
+            base: range.start,
+            granule,
+            shift: granule.shift(),
+            words,
+            units,
+            len,
+            free: 0,
+            cached: 0,
+            lost: 0,
+            spare_units: 0,
+            first_free: len,
+            oldest: NEVER,
+            newest: 0,
+        })
+    }
+
+    pub(super) fn range(&self) -> Range<usize> {
+        self.addresses(0..self.len)
+    }
+
+    pub(super) fn granule(&self) -> Granule {
+        self.granule
+    }
+
+    pub(super) fn mapped_bytes(&self) -> usize {
+        (self.len - self.lost) << self.shift
+    }
+
+    pub(super) fn free_bytes(&self) -> usize {
+        self.free << self.shift
+    }
+
+    pub(super) fn cached_bytes(&self) -> usize {
+        self.cached << self.shift
+    }
+
+    pub(super) fn has_spare_unit(&self) -> bool {
+        self.spare_units > 0
+    }
+
+    /// When memory was last freed here.
+    pub(super) fn freed_at(&self) -> Millis {
+        self.newest
+    }
+
+    pub(super) fn is_wholly_free(&self) -> bool {
+        self.free == self.len
+    }
+
+    /// Whether nothing in it is taken or cached, so that it can go.
+    pub(super) fn is_finished(&self) -> bool {
+        self.free + self.lost == self.len && self.cached == 0
+    }
+
+    pub(super) fn free_runs(&self) -> impl Iterator<Item = Range<usize>> {
+        bits::runs(&self.words, 0..self.len, |word| word.free).map(|run| self.addresses(run))
+    }
+
+    fn addresses(&self, granules: Range<usize>) -> Range<usize> {
+        self.base + (granules.start << self.shift)..self.base + (granules.end << self.shift)
+    }
+
+    fn granules(&self, addresses: Range<usize>) -> Range<usize> {
+        (addresses.start - self.base) >> self.shift..(addresses.end - self.base) >> self.shift
+    }
+
+    fn per_unit(&self) -> usize {
+        UNIT >> self.shift
+    }
+
+    fn granules_of_unit(&self, unit: usize) -> Range<usize> {
+        unit * self.per_unit()..self.len.min((unit + 1) * self.per_unit())
+    }
+
+    /// The numbers of the units that a range of addresses touches.
+    fn units_of(&self, range: &Range<usize>) -> Range<usize> {
+        (range.start - self.base) / UNIT..(range.end - self.base).div_ceil(UNIT)
+    }
+
+    fn part_in_unit(&self, range: &Range<usize>, unit: usize) -> Range<usize> {
+        let start = self.base + unit * UNIT;
+        self.granules(range.start.max(start)..range.end.min(start + UNIT))
+    }
+
+    /// The lowest address at which `bytes` are free at a multiple of `align`. The error is the length
+    /// of the longest block that is still worth searching for.
+    #[inline]
+    pub(super) fn find(
+        &mut self,
+        search: Search,
+        bytes: usize,
+        align: usize,
+    ) -> Result<usize, usize> {
+        let (count, step) = (bytes >> self.shift, (align >> self.shift).max(1));
+        let starts_end = self.len & !(self.per_unit() - 1);
+        let can_start = |word: &Word| if search == Search::Any { word.free } else { word.cached };
+        let blocks = |word: &Word| if search == Search::Cached { !word.cached } else { !word.free };
+        self.first_free = bits::next(&self.words, self.first_free..self.len, |word| word.free);
+        let (mut from, mut longest) = (self.first_free, 0);
+        loop {
+            let start = bits::next(&self.words, from..starts_end, can_start);
+            if start == starts_end {
+                return Err(if step > 1 { count - 1 } else { longest } << self.shift);
+            }
+            from = (start + step - 1) & !(step - 1);
+            if from == start {
+                from = bits::next(&self.words, start..self.len.min(start + count), blocks);
+                if from == start + count {
+                    return Ok(self.base + (start << self.shift));
+                }
+                longest = longest.max(from - start);
+            }
+        }
+    }
+
+    /// How many bytes from `addr` on, up to `most`, are free.
+    pub(super) fn free_from(&self, addr: usize, most: usize) -> usize {
+        self.run_from(addr, most, |word| word.free)
+    }
+
+    /// How many bytes from `addr` on, up to `most`, are cached.
+    #[inline]
+    pub(super) fn cached_from(&self, addr: usize, most: usize) -> usize {
+        self.run_from(addr, most, |word| word.cached)
+    }
+
+    /// How many bytes from `addr` on, up to `most`, are clean.
+    pub(super) fn clean_from(&self, addr: usize, most: usize) -> usize {
+        self.run_from(addr, most, |word| word.free & !word.cached)
+    }
+
+    #[inline]
+    fn run_from(&self, addr: usize, most: usize, bits: impl Fn(&Word) -> u64) -> usize {
+        let start = (addr - self.base) >> self.shift;
+        let end = self.len.min(start + (most >> self.shift));
+        (bits::next(&self.words, start..end, |word| !bits(word)) - start) << self.shift
+    }
+
+    /// How many bytes of `range` are cached, and the address after the last of them.
+    pub(super) fn cached_within(&self, range: Range<usize>) -> (usize, usize) {
+        bits::runs(&self.words, self.granules(range.clone()), |word| word.cached)
+            .map(|run| self.addresses(run))
+            .fold((0, range.start), |(bytes, _), run| (bytes + run.len(), run.end))
+    }
+
+    /// Settles which of the wholly free units that `range` touches are to be huge pages. This comes
+    /// before the range is taken.
+    #[inline]
+    pub(super) fn advise(&mut self, range: &Range<usize>, huge_pages: HugePages) -> Option<Advice> {
+        let (mut advice, is_huge) = (None::<Advice>, huge_pages == HugePages::Always);
+        for number in self.units_of(range) {
+            let unit = self.units[number];
+            let stays = (unit.backing == Backing::Huge) == is_huge
+                || (huge_pages == HugePages::WhereResident && unit.cached > 0)
+                || usize::from(unit.free) < self.granules_of_unit(number).len();
+            if !stays {
+                self.units[number].backing = if is_huge { Backing::Huge } else { Backing::Unknown };
+                let whole = self.addresses(self.granules_of_unit(number));
+                let start = advice.map_or(whole.start, |advice| advice.range.start);
+                advice = Some(Advice { range: start..whole.end, is_huge });
+            }
+        }
+        advice
+    }
+
+    /// Marks a free range as taken.
+    #[inline]
+    pub(super) fn take(&mut self, range: Range<usize>) {
+        for unit in self.units_of(&range) {
+            let part = self.part_in_unit(&range, unit);
+            let mut clean = 0;
+            bits::for_each_mask(&mut self.words, part.clone(), |word, mask| {
+                debug_assert!(word.free & mask == mask, "a granule is taken twice");
+                if mask & !word.cached != 0 {
+                    clean += (mask & !word.cached).count_ones() as isize;
+                }
+                word.free &= !mask;
+                word.cached &= !mask;
+            });
+            self.count(unit, -(part.len() as isize), clean - part.len() as isize);
+        }
+    }
+
+    /// Marks a taken range as free: cached since `freed_at`, or clean if that is `None`.
+    #[inline]
+    pub(super) fn give(&mut self, range: Range<usize>, freed_at: Option<Millis>) {
+        if let Some(freed_at) = freed_at {
+            self.note_free(freed_at);
+        }
+        for unit in self.units_of(&range) {
+            let part = self.part_in_unit(&range, unit);
+            bits::for_each_mask(&mut self.words, part.clone(), |word, mask| {
+                debug_assert!(word.free & mask == 0, "a granule is freed twice");
+                word.free |= mask;
+                if let Some(freed_at) = freed_at {
+                    word.cached |= mask;
+                    word.freed_at = word.freed_at.max(freed_at);
+                }
+            });
+            self.first_free = self.first_free.min(part.start);
+            self.count(unit, part.len() as isize, freed_at.map_or(0, |_| part.len() as isize));
+        }
+    }
+
+    /// Records that so many taken bytes have been unmapped.
+    pub(super) fn lose(&mut self, bytes: usize) {
+        self.lost += bytes >> self.shift;
+    }
+
+    #[inline]
+    fn note_free(&mut self, freed_at: Millis) {
+        self.oldest = if self.cached == 0 { freed_at } else { self.oldest.min(freed_at) };
+        self.newest = self.newest.max(freed_at);
+    }
+
+    fn is_spare(&self, unit: usize) -> bool {
+        usize::from(self.units[unit].free) == self.per_unit() && self.units[unit].cached > 0
+    }
+
+    /// Changes the counts of free and cached granules, after the bitmaps of `unit` have changed.
+    #[inline]
+    fn count(&mut self, unit: usize, free: isize, cached: isize) {
+        self.spare_units -= usize::from(self.is_spare(unit));
+        let counts = &mut self.units[unit];
+        counts.free = counts.free.wrapping_add_signed(free as i16);
+        counts.cached = counts.cached.wrapping_add_signed(cached as i16);
+        self.spare_units += usize::from(self.is_spare(unit));
+        self.free = self.free.wrapping_add_signed(free);
+        self.cached = self.cached.wrapping_add_signed(cached);
+        if cfg!(debug_assertions) {
+            self.assert_invariants(unit);
+        }
+    }
+
+    fn words_of_unit(&self, unit: usize) -> Range<usize> {
+        let granules = self.granules_of_unit(unit);
+        granules.start / WORD..granules.end.div_ceil(WORD)
+    }
+
+    fn assert_invariants(&self, unit: usize) {
+        let (mut free, mut cached) = (0, 0);
+        for word in &self.words[self.words_of_unit(unit)] {
+            assert!(word.cached & !word.free == 0, "invariant 2");
+            assert!(word.cached == 0 || word.freed_at >= self.oldest, "invariant 3");
+            free += word.free.count_ones() as u16;
+            cached += word.cached.count_ones() as u16;
+        }
+        assert_eq!((free, cached), (self.units[unit].free, self.units[unit].cached), "invariant 2");
+        assert!(self.cached <= self.free && self.free + self.lost <= self.len, "invariant 2");
+        let below = self.granules_of_unit(unit).start.min(self.first_free)..self.first_free;
+        assert!(bits::next(&self.words, below, |word| word.free) == self.first_free, "invariant 3");
+    }
+}

@@ -1,0 +1,138 @@
+//! Choosing cached memory to give back to the system, one unit at a time.
+//!
+//! The chosen granules are marked as taken, so that they can be purged with no lock held.
+
+use std::ops::Range;
+
+use super::{
+    Area, Backing,
+    bits::{self, WORD, Word},
+};
+use crate::pool::{
+    policy::{self, Millis, NEVER},
+    size::{MIN_BLOCK, UNIT},
+};
+
+/// Which cached memory is to go.
+#[derive(Clone, Copy)]
+pub(in crate::pool) struct Selection {
+    /// Only what was freed before this time.
+    pub(in crate::pool) freed_before: Millis,
+    /// Choosing stops once it has this many bytes.
+    pub(in crate::pool) enough: usize,
+}
+
+/// How the chosen memory becomes clean.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(in crate::pool) enum Method {
+    /// Its pages are dropped.
+    Drop,
+    /// The unit may be a huge page, so that is split first. Then all its free pages are dropped.
+    Split,
+    /// It is zeroed where it lies, in a huge page that is too full to be worth splitting.
+    Zero,
+}
+
+/// Free granules of one unit that are held while they are purged.
+pub(in crate::pool) struct Purge {
+    pub(in crate::pool) method: Method,
+    /// The addresses of the whole unit.
+    pub(in crate::pool) unit: Range<usize>,
+    /// The bytes that were cached.
+    pub(in crate::pool) bytes: usize,
+    shift: u32,
+    /// `free` has the granules that are held, and `cached` those of them that have to be purged.
+    held: [Word; UNIT / MIN_BLOCK / WORD],
+}
+
+impl Purge {
+    /// The ranges to purge. A range takes in clean granules where that saves a system call, or
+    /// completes one of the system's pages.
+    pub(in crate::pool) fn ranges(&self, page_size: usize) -> impl Iterator<Item = Range<usize>> {
+        let per_page = page_size >> self.shift;
+        let held = bits::runs(&self.held, 0..self.unit.len() >> self.shift, |word| word.free);
+        held.filter_map(move |run| {
+            let mut cached = bits::runs(&self.held, run.clone(), |word| word.cached);
+            let first = cached.next()?;
+            let end = cached.last().map_or(first.end, |last| last.end);
+            let start = run.start.max(first.start - first.start % per_page);
+            let end = run.end.min(end.next_multiple_of(per_page));
+            Some(self.unit.start + (start << self.shift)..self.unit.start + (end << self.shift))
+        })
+    }
+}
+
+impl Area {
+    /// Whether it may have cached memory that was freed before `time`.
+    pub(in crate::pool) fn may_have_older(&self, time: Millis) -> bool {
+        self.cached > 0 && self.oldest < time
+    }
+
+    /// Holds the selected memory of the unit that ranks first for purging.
+    pub(in crate::pool) fn start_purge(&mut self, selection: Selection) -> Option<Purge> {
+        let is_selected = |word: &Word| word.cached != 0 && word.freed_at < selection.freed_before;
+        let rank = |unit: usize| {
+            let words = self.words[self.words_of_unit(unit)].iter();
+            let freed_at =
+                words.filter(|word| is_selected(word)).map(|word| word.freed_at).max()?;
+            Some((policy::purge_rank(freed_at, self.is_spare(unit)), unit))
+        };
+        // Blocks are carved from the start of an area, so among equals the last unit goes first.
+        let with_cached = (0..self.units.len()).rev().filter(|&unit| self.units[unit].cached > 0);
+        let Some((_, unit)) = with_cached.filter_map(rank).min_by_key(|&(rank, _)| rank) else {
+            let cached = self.words.iter().filter(|word| word.cached != 0);
+            self.oldest = cached.map(|word| word.freed_at).min().unwrap_or(NEVER);
+            return None;
+        };
+
+        let (words, free_before) = (self.words_of_unit(unit), usize::from(self.units[unit].free));
+        let enough = selection.enough.div_ceil(1 << self.shift);
+        let (mut held, mut held_count, mut chosen_count) = ([Word::default(); _], 0, 0);
+        for (word, held) in self.words[words].iter_mut().zip(&mut held).rev() {
+            let mut chosen = if is_selected(word) { word.cached } else { 0 };
+            while chosen.count_ones() as usize > enough - chosen_count {
+                chosen &= chosen - 1;
+            }
+            *held = Word { free: chosen | (word.free & !word.cached), cached: chosen, freed_at: 0 };
+            word.free &= !held.free;
+            word.cached &= !chosen;
+            held_count += held.free.count_ones() as usize;
+            chosen_count += chosen.count_ones() as usize;
+        }
+        self.count(unit, -(held_count as isize), -(chosen_count as isize));
+
+        let (granules, backing) = (self.granules_of_unit(unit), self.units[unit].backing);
+        let (method, backing_after) = match backing {
+            Backing::Huge if held_count == granules.len() => (Method::Drop, Backing::Huge),
+            Backing::Huge
+                if granules.len() == self.per_unit()
+                    && !policy::is_worth_splitting(free_before << self.shift) =>
+            {
+                (Method::Zero, Backing::Huge)
+            }
+            Backing::Huge | Backing::Unknown if held_count < granules.len() => {
+                (Method::Split, Backing::Nothing)
+            }
+            _ => (Method::Drop, Backing::Nothing),
+        };
+        self.units[unit].backing = backing_after;
+        if backing != Backing::Nothing && method != Method::Zero {
+            // The clean granules may be resident too.
+            held.iter_mut().for_each(|word| word.cached = word.free);
+        }
+        let (unit, bytes) = (self.addresses(granules), chosen_count << self.shift);
+        Some(Purge { method, unit, bytes, shift: self.shift, held })
+    }
+
+    /// Frees the granules that `purge` held, which are now clean.
+    pub(in crate::pool) fn finish_purge(&mut self, purge: &Purge) {
+        let unit = (purge.unit.start - self.base) / UNIT;
+        let (words, mut count) = (self.words_of_unit(unit), 0);
+        for (word, held) in self.words[words].iter_mut().zip(&purge.held) {
+            word.free |= held.free;
+            count += held.free.count_ones() as isize;
+        }
+        self.first_free = self.first_free.min(unit * self.per_unit());
+        self.count(unit, count, 0);
+    }
+}

@@ -1,0 +1,168 @@
+//! Cutting blocks from the shards' fronts and areas.
+
+use std::ops::Range;
+
+use super::{Cache, take::Request};
+use crate::pool::{
+    BlockSize, Shortage, Taken,
+    area::{Granule, Search},
+    front::{Run, Tier},
+    policy::{self, HugePages, MAX_CLEAN_IN_FRONT, MAX_COLLECTED, MIN_MAPPED_ALONE},
+    shard::Locked,
+    source::Source,
+    stock::AreaRef,
+};
+
+impl Cache {
+    /// Cuts a block from the front of a locked shard. A clean one has to fit the limit.
+    #[inline]
+    pub(super) fn take_from_front(
+        &self,
+        locked: &mut Locked<'_>,
+        size: BlockSize,
+    ) -> Option<Taken> {
+        let run = locked.front.run_for(size)?;
+        let (addr, tier, is_cached) = (run.range.start, run.tier, run.freed_at.is_some());
+        if is_cached {
+            locked.hits += 1;
+        } else {
+            self.grow(size.bytes(), self.ledger().limit(), || Some(())).ok()?;
+        }
+        locked.front.cut(tier, size.bytes());
+        Some(Taken { addr, zero_from: if is_cached { size.bytes() } else { 0 } })
+    }
+
+    /// Cuts up to `most` neighbouring blocks from the cached memory in front of shard number `shard`.
+    #[inline]
+    pub(in crate::pool) fn take_run(
+        &self,
+        shard: usize,
+        size: BlockSize,
+        most: usize,
+    ) -> Option<Range<usize>> {
+        let mut locked = self.shards.lock(self.shards.get_or_create(shard)?);
+        let run = locked.front.run_for(size).filter(|run| run.freed_at.is_some())?;
+        let (addr, tier, count) =
+            (run.range.start, run.tier, most.min(run.range.len() / size.bytes()));
+        locked.front.cut(tier, count * size.bytes());
+        locked.hits += count as u64;
+        Some(addr..addr + count * size.bytes())
+    }
+
+    /// Carves a block from one of the units of the shard that is locked, which gets one more if need be.
+    pub(super) fn carve_small(
+        &self,
+        source: &Source,
+        locked: Locked<'_>,
+        request: Request<'_>,
+    ) -> Result<Taken, Shortage> {
+        let mut locked = self.empty_front(locked, &[Tier::of(request.size)]);
+        loop {
+            if let Some(taken) = self.carve(locked, &[Search::Cached, Search::Any], request) {
+                return taken;
+            }
+            self.add_unit(source, request)?;
+            locked = self.shards.lock(request.shard);
+        }
+    }
+
+    /// Carves a block from the depot's regions, or maps it.
+    pub(super) fn carve_large(
+        &self,
+        source: &Source,
+        request: Request<'_>,
+    ) -> Result<Taken, Shortage> {
+        let bytes = request.size.bytes();
+        loop {
+            let carved = self.carve_cached_large(request).or_else(|| {
+                self.carve(self.shards.lock(&self.shards.depot), &[Search::Any], request)
+            });
+            match carved {
+                Some(taken) => return taken,
+                None if bytes < MIN_MAPPED_ALONE => self.add_region(source, bytes)?,
+                None => {
+                    let addr = self.grow(bytes, request.limit, || self.map_alone(source, bytes))?;
+                    return Ok(Taken { addr, zero_from: 0 });
+                }
+            }
+        }
+    }
+
+    /// Carves a block from the depot's cached memory, to which the shards' spare units are added if it
+    /// has too little. They all come, so that neighbours join into long runs.
+    pub(super) fn carve_cached_large(
+        &self,
+        request: Request<'_>,
+    ) -> Option<Result<Taken, Shortage>> {
+        let empty_front = |tiers| drop(self.empty_front(self.shards.lock(request.shard), tiers));
+        let carve =
+            || self.carve(self.shards.lock(&self.shards.depot), &[Search::FromCached], request);
+        empty_front(&[Tier::Large]);
+        carve().or_else(|| {
+            empty_front(&Tier::ALL);
+            self.collect_spare_units(MAX_COLLECTED).then(carve)?
+        })
+    }
+
+    /// `None` if the shard that is locked has no room for the block.
+    #[inline]
+    fn carve(
+        &self,
+        mut locked: Locked<'_>,
+        searches: &[Search],
+        request: Request<'_>,
+    ) -> Option<Result<Taken, Shortage>> {
+        let (bytes, align) = (request.size.bytes(), request.size.align());
+        let stock = locked.stock(Granule::for_block(bytes));
+        let (entry, addr) = searches.iter().find_map(|&search| stock.find(search, bytes, align))?;
+        Some(self.claim(locked, entry, addr..addr + bytes, request))
+    }
+
+    /// Takes a free range of an area that `locked` owns, which is a miss if any of it is clean. In a
+    /// unit, some of the memory that follows the range goes to the front: cached after a hit, and clean
+    /// after a miss.
+    pub(super) fn claim(
+        &self,
+        mut locked: Locked<'_>,
+        entry: AreaRef,
+        range: Range<usize>,
+        request: Request<'_>,
+    ) -> Result<Taken, Shortage> {
+        let (tier, is_depot) = (Tier::of(request.size), locked.is_depot());
+        let has_room_in_front = !is_depot && !locked.front.has(tier);
+        let stock = locked.stock_of(entry);
+        let (mapped, taken) = (stock.mapped, stock.mapped - stock.free);
+        let ahead = if has_room_in_front { policy::front_len(taken) } else { 0 };
+        let area = entry.area();
+        let cached_run = area.cached_from(range.start, range.len() + ahead);
+        let (zero_from, ahead, freed_at) = if cached_run >= range.len() {
+            locked.hits += 1;
+            (range.end, cached_run - range.len(), Some(request.now))
+        } else {
+            let (cached, zero_from) = area.cached_within(range.clone());
+            self.grow(range.len() - cached, request.limit, || Some(()))?;
+            (zero_from, area.clean_from(range.end, ahead.min(MAX_CLEAN_IN_FRONT)), None)
+        };
+        drop(area);
+
+        let huge_pages = match (self.uses_huge_pages(), is_depot) {
+            (false, _) => HugePages::Never,
+            (true, true) => HugePages::in_depot(taken, request.size.bytes()),
+            (true, false) => HugePages::in_shard(mapped),
+        };
+        let for_front = range.end..range.end + ahead;
+        let advice = locked.stock_of(entry).change(entry, |area| {
+            let advice = area.advise(&range, huge_pages);
+            area.take(range.start..for_front.end);
+            advice
+        });
+        if !for_front.is_empty() {
+            locked.front.put(Run { tier, area: entry, range: for_front, freed_at });
+        }
+        drop(locked);
+        if let (Some(advice), Some(source)) = (advice, &self.source) {
+            source.advise(advice);
+        }
+        Ok(Taken { addr: range.start, zero_from: zero_from - range.start })
+    }
+}

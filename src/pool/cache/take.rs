@@ -1,0 +1,207 @@
+//! Serving a request that the thread's cache could not.
+
+use std::mem;
+
+use super::Cache;
+use crate::{
+    pool::{
+        BlockSize, Shortage, Taken,
+        front::Tier,
+        loose,
+        policy::{MIN_MAPPED_ALONE, Millis},
+        shard::{Locked, Shard},
+        size::UNIT,
+        source::Source,
+    },
+    spare::{self, Spare},
+    sync::Ordering::Relaxed,
+};
+
+/// One attempt to get a block.
+#[derive(Clone, Copy)]
+pub(super) struct Request<'a> {
+    /// The shard of the thread that asks.
+    pub(super) shard: &'a Shard,
+    pub(super) size: BlockSize,
+    /// The most that the pool's total may become.
+    pub(super) limit: usize,
+    pub(super) now: Millis,
+}
+
+impl Cache {
+    /// Takes a block for a thread that uses shard number `shard`. `overdraft` lets it pass the limit.
+    #[inline]
+    pub(in crate::pool) fn take(
+        &self,
+        shard: usize,
+        size: BlockSize,
+        overdraft: bool,
+    ) -> Result<Taken, Shortage> {
+        let (shard, now) =
+            (self.shards.get_or_create(shard).ok_or(Shortage::System)?, (self.clock)());
+        self.age(now);
+        let mut locked = self.shards.lock(shard);
+        locked.used_at = now;
+        match self.take_from_front(&mut locked, size) {
+            Some(taken) => Ok(taken),
+            None => self.take_slowly(locked, size, overdraft),
+        }
+    }
+
+    #[inline(never)]
+    fn take_slowly(
+        &self,
+        locked: Locked<'_>,
+        size: BlockSize,
+        overdraft: bool,
+    ) -> Result<Taken, Shortage> {
+        let (shard, now, mut locked) = (locked.shard, locked.used_at, Some(locked));
+        let taken = self.obtain(size.bytes(), overdraft, |limit| {
+            let request = Request { shard, size, limit, now };
+            let locked = locked.take().unwrap_or_else(|| self.shards.lock(shard));
+            match &self.source {
+                Some(source) if Tier::of(size) == Tier::Large => {
+                    drop(locked);
+                    self.carve_large(source, request)
+                }
+                Some(source) => self.carve_small(source, locked, request),
+                None => self.take_loose(locked, request),
+            }
+        });
+        match taken {
+            // The global allocator may have room where there is none for a whole unit.
+            Err(Shortage::System) if self.source.is_some() && size.bytes() < MIN_MAPPED_ALONE => {
+                self.allocate_loose(
+                    size,
+                    if overdraft { usize::MAX } else { self.ledger().limit() },
+                )
+            }
+            _ => taken,
+        }
+    }
+
+    /// Makes `attempt` for `bytes` within the limit that it is given, and gives up the pool's spare
+    /// memory for it by the rule in [`spare`].
+    #[inline]
+    pub(super) fn obtain<T>(
+        &self,
+        bytes: usize,
+        overdraft: bool,
+        mut attempt: impl FnMut(usize) -> Result<T, Shortage>,
+    ) -> Result<T, Shortage> {
+        let mut limit = self.ledger().limit();
+        loop {
+            let mut untried = Untried { cached: true, thread_caches: true, holes: true };
+            let outcome = spare::retry(
+                || attempt(limit),
+                |spare, &shortage| {
+                    let can_help = shortage == Shortage::System || overdraft || bytes <= limit;
+                    can_help && self.give_up(spare, shortage, bytes, &mut untried)
+                },
+            );
+            match outcome {
+                Err(Shortage::Limit) if overdraft => limit = usize::MAX,
+                _ => return outcome,
+            }
+        }
+    }
+
+    /// Other threads keep freeing memory, so each kind is given up once, lest a request that can never
+    /// fit go on for ever. Only a request that would fit the limit keeps purging, since other threads
+    /// may take the room that it makes.
+    #[cold]
+    fn give_up(
+        &self,
+        spare: Spare,
+        shortage: Shortage,
+        bytes: usize,
+        untried: &mut Untried,
+    ) -> bool {
+        match (spare, shortage) {
+            (Spare::Cached, Shortage::Limit) => {
+                let could_fit = || self.shards.cached() >= self.ledger().excess(bytes);
+                (mem::take(&mut untried.cached) || could_fit()) && self.make_room(bytes)
+            }
+            (Spare::Cached, Shortage::System) => mem::take(&mut untried.cached) && self.purge_all(),
+            (Spare::ThreadCaches, _) => {
+                untried.cached = mem::take(&mut untried.thread_caches) && self.recall_all();
+                untried.cached
+            }
+            (Spare::Holes, Shortage::System) => {
+                mem::take(&mut untried.holes) && self.unmap_holes(bytes)
+            }
+            _ => false,
+        }
+    }
+
+    /// Takes a block of the right size from the locked shard's shelf or another's, or allocates one.
+    fn take_loose(&self, locked: Locked<'_>, request: Request<'_>) -> Result<Taken, Shortage> {
+        let take = |mut locked: Locked<'_>| {
+            let addr = locked.shelf().take(request.size)?;
+            locked.hits += 1;
+            Some(Taken { addr, zero_from: request.size.bytes() })
+        };
+        take(locked)
+            .or_else(|| self.shards.stocked().find_map(|other| take(self.shards.try_lock(other)?)))
+            .map_or_else(|| self.allocate_loose(request.size, request.limit), Ok)
+    }
+
+    fn allocate_loose(&self, size: BlockSize, limit: usize) -> Result<Taken, Shortage> {
+        let allocate = || {
+            let addr = loose::allocate(size)?;
+            if self.table.get(addr).is_some() {
+                // SAFETY: it was just allocated. It lies in a hole of an area, against invariant 1.
+                unsafe { loose::free(addr, size) };
+                return None;
+            }
+            Some(addr)
+        };
+        Ok(Taken { addr: self.grow(size.bytes(), limit, allocate)?, zero_from: size.bytes() })
+    }
+
+    /// Maps a very large block by itself.
+    pub(super) fn map_alone(&self, source: &Source, bytes: usize) -> Option<usize> {
+        source.map(bytes, self.uses_huge_pages()).inspect(|&addr| self.mark_mapped_alone(addr))
+    }
+
+    /// Keeps invariant 1 for a new mapping. An area that has lost the unit may have left an entry.
+    pub(super) fn mark_mapped_alone(&self, addr: usize) {
+        let unit = addr.next_multiple_of(UNIT);
+        self.table.set(unit..unit + UNIT, None);
+    }
+
+    /// Counts a miss, and `bytes` that `obtain` gets for it.
+    pub(super) fn grow<T>(
+        &self,
+        bytes: usize,
+        limit: usize,
+        obtain: impl FnOnce() -> Option<T>,
+    ) -> Result<T, Shortage> {
+        let obtained = self.ledger().grow_with(bytes, limit, obtain)?;
+        self.misses.fetch_add(1, Relaxed);
+        Ok(obtained)
+    }
+
+    /// Sees whether the system would grant a very large block, without touching or keeping it.
+    #[cold]
+    pub(in crate::pool) fn probe(&self, size: BlockSize) -> Result<(), Shortage> {
+        // SAFETY: each block goes straight back to where it came from.
+        let attempt = |_| unsafe {
+            let granted = match &self.source {
+                Some(source) => source
+                    .map(size.bytes(), false)
+                    .map(|addr| source.unmap(addr..addr + size.bytes())),
+                None => loose::allocate(size).map(|addr| loose::free(addr, size)),
+            };
+            granted.ok_or(Shortage::System)
+        };
+        self.obtain(size.bytes(), false, attempt)
+    }
+}
+
+/// The kinds of spare memory that one request has yet to give up.
+struct Untried {
+    cached: bool,
+    thread_caches: bool,
+    holes: bool,
+}

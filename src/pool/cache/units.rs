@@ -1,0 +1,236 @@
+//! The life of a unit: mapped in a region, lent to a shard, moved between shards, and unmapped.
+
+use std::ops::Range;
+
+use super::{Cache, take::Request};
+use crate::pool::{
+    Shortage,
+    area::{Area, Granule, Search},
+    policy::{self, ASLEEP, LONG_HOLE, Millis},
+    shard::{Locked, Shard},
+    size::UNIT,
+    source::Source,
+    stock::{AreaRef, NewEntry},
+};
+
+impl Cache {
+    /// Gives a shard a unit with room for the request, or else maps a region for the next try.
+    #[cold]
+    pub(super) fn add_unit(&self, source: &Source, request: Request<'_>) -> Result<(), Shortage> {
+        let (shard, granule) = (request.shard, Granule::for_block(request.size.bytes()));
+        let new = Area::new(0..UNIT, granule, false).and_then(NewEntry::new);
+        let new = &mut Some(new.ok_or(Shortage::System)?);
+        // Most threads need only a few pieces, and must not each hold a cached unit for those.
+        let wants_cached =
+            granule == Granule::Page || self.shards.lock(shard).stock(granule).mapped > 0;
+        let has_cached_unit = wants_cached
+            && (self.lend(shard, new, Search::Cached)
+                || (self.collect_spare_units(1) && self.lend(shard, new, Search::Cached))
+                || self.adopt_from_sleeper(request));
+        if has_cached_unit || self.lend(shard, new, Search::Any) {
+            return Ok(());
+        }
+        self.add_region(source, UNIT)
+    }
+
+    /// Moves a wholly free unit from the depot to `shard`, with `new` as its entry.
+    fn lend(&self, shard: &Shard, new: &mut Option<NewEntry>, search: Search) -> bool {
+        let (mut depot, mut shard) = self.shards.lock_both(&self.shards.depot, shard);
+        let regions = depot.stock(Granule::Page);
+        let region = match search {
+            Search::Cached | Search::FromCached => regions.newest_spare(),
+            Search::Any => regions.find(search, UNIT, UNIT).map(|(region, _)| region),
+        };
+        let Some((region, addr)) = region.and_then(|r| Some((r, r.area().unit_to_lend()?))) else {
+            return false;
+        };
+        let Some(mut new) = new.take() else { return false };
+        regions.change(region, |region| region.lend(addr, new.area()));
+        let unit = new.share(Some(region));
+        self.table.set(addr..addr + UNIT, Some(unit));
+        shard.stock_of(unit).insert(unit);
+        true
+    }
+
+    /// Moves up to `most` spare units from shards to the depot. Those that have been spare for longest
+    /// go first, so a thread that is running keeps its own. `false` if there were none.
+    pub(super) fn collect_spare_units(&self, most: usize) -> bool {
+        let collect = |shard: &Shard| {
+            let mut depot = self.shards.lock(&self.shards.depot);
+            let mut shard = self.shards.try_lock(shard)?;
+            let unit = shard.oldest_spare()?;
+            let rounding = unit.area().cached_bytes_as_pages() - unit.area().cached_bytes();
+            self.ledger().grow(rounding, self.ledger().limit()).ok()?;
+            shard.stock_of(unit).remove(unit);
+            // The allowance follows the memory, or a crowd of threads would soon have drawn the cap.
+            shard.shed_allowance();
+            self.take_back(&mut depot, unit);
+            Some((unit, rounding))
+        };
+        let shards =
+            self.shards.earliest(|shard| shard.summary.spare_since().filter(|_| !shard.is_depot()));
+        let (mut count, mut gained) = (0, 0);
+        for (unit, rounding) in
+            shards.flat_map(|s| std::iter::from_fn(move || collect(s))).take(most)
+        {
+            // SAFETY: it has left its stock, and the table has its region in its place.
+            unsafe { unit.free() };
+            (count, gained) = (count + 1, gained + rounding);
+        }
+        if gained > 0 {
+            self.enforce_bounds(gained, (self.clock)());
+        }
+        count > 0
+    }
+
+    /// Returns a wholly free unit, which is in no stock, to its region.
+    fn take_back(&self, depot: &mut Locked<'_>, unit: AreaRef) {
+        let Some(region) = unit.region() else { return };
+        depot.stock(Granule::Page).change(region, |region| region.take_back(&unit.area()));
+        self.table.set(unit.area().range(), Some(region));
+    }
+
+    /// Takes over a partly used unit with a long cached hole, from a shard whose threads are asleep.
+    /// Threads that are awake keep theirs, since two that share a unit slow each other.
+    fn adopt_from_sleeper(&self, request: Request<'_>) -> bool {
+        let (shard, bytes, align) = (request.shard, request.size.bytes(), request.size.align());
+        let adopt = |sleeper: &Shard| {
+            let mut shard = self.shards.lock(shard);
+            let mut sleeper = self.shards.try_lock(sleeper)?;
+            let stock = sleeper.stock(Granule::for_block(bytes));
+            let (unit, _) = stock.find(Search::Cached, LONG_HOLE, align)?;
+            stock.remove(unit);
+            shard.stock_of(unit).insert(unit);
+            Some(())
+        };
+        let is_worth_asking = |other: &&Shard| {
+            !other.is_depot()
+                && !std::ptr::eq(*other, shard)
+                && other.summary.used_at() + ASLEEP <= request.now
+                && other.summary.cached() >= LONG_HOLE
+        };
+        self.shards.stocked().filter(is_worth_asking).find_map(adopt).is_some()
+    }
+
+    /// Maps a region with room for `bytes`. If the system refuses the usual length, the least will do.
+    #[cold]
+    pub(super) fn add_region(&self, source: &Source, bytes: usize) -> Result<(), Shortage> {
+        let mapped = self.shards.lock(&self.shards.depot).stock(Granule::Page).mapped;
+        let least = bytes.next_multiple_of(UNIT);
+        // Most units of a large pool end up as huge pages, so one call gives that advice for all.
+        let is_huge = self.uses_huge_pages() && mapped >= 2 * UNIT;
+        let map = |len| source.map(len, is_huge).map(|addr| addr..addr + len);
+        let usual = policy::region_len(mapped, least);
+        let range =
+            map(usual).or_else(|| (least < usual).then(|| map(least))?).ok_or(Shortage::System)?;
+        if !self.insert_region(range.clone(), is_huge, None) {
+            // SAFETY: nothing else knows of the mapping.
+            unsafe { source.unmap(range) };
+            return Err(Shortage::System);
+        }
+        Ok(())
+    }
+
+    /// Makes a cached region of a freed block that had a mapping of its own. `false` if it cannot be one.
+    pub(super) fn keep_as_region(&self, range: Range<usize>, now: Millis) -> bool {
+        range.start.is_multiple_of(UNIT)
+            && self.insert_region(range, self.uses_huge_pages(), Some(now))
+    }
+
+    /// Gives the depot a mapping, which is cached since `freed_at` or else clean.
+    fn insert_region(&self, range: Range<usize>, is_huge: bool, freed_at: Option<Millis>) -> bool {
+        let new = Area::new(range.clone(), Granule::Page, is_huge).and_then(NewEntry::new);
+        let Some(mut new) = new.filter(|_| self.table.reserve(range.clone())) else { return false };
+        new.area().give(range.clone(), freed_at);
+        let region = new.share(None);
+        self.table.set(range, Some(region));
+        self.shards.lock(&self.shards.depot).stock(Granule::Page).insert(region);
+        true
+    }
+
+    /// If nothing in an area is taken or cached, a unit goes back to its region, and a region is
+    /// unmapped. Otherwise this returns `locked`, which is the area's owner.
+    #[inline]
+    pub(super) fn retire_if_finished<'a>(
+        &self,
+        locked: Locked<'a>,
+        entry: AreaRef,
+    ) -> Option<Locked<'a>> {
+        let is_finished = entry.area().is_finished();
+        match &self.source {
+            Some(source) if is_finished => self.retire(source, locked, entry),
+            _ => return Some(locked),
+        }
+        None
+    }
+
+    #[cold]
+    fn retire(&self, source: &Source, mut locked: Locked<'_>, entry: AreaRef) {
+        locked.stock_of(entry).remove(entry);
+        drop(locked);
+        let is_intact_unit = entry.region().is_some() && entry.area().mapped_bytes() == UNIT;
+        if !is_intact_unit {
+            self.table.clear(entry.area().range(), entry);
+            // SAFETY: the free runs are all that the area has left, and no stock has the area.
+            entry.area().free_runs().for_each(|run| unsafe { source.unmap(run) });
+        }
+        if let Some(region) = entry.region() {
+            let mut depot = self.shards.lock(&self.shards.depot);
+            if is_intact_unit {
+                self.take_back(&mut depot, entry);
+            } else {
+                depot.stock(Granule::Page).change(region, |region| region.lose(UNIT));
+            }
+            self.retire_if_finished(depot, region);
+        }
+        // SAFETY: it has left its stock and the table.
+        unsafe { entry.free() };
+    }
+
+    /// Unmaps every wholly free unit. `false` if there were none.
+    pub(super) fn unmap_free_units(&self) -> bool {
+        self.source
+            .as_ref()
+            .is_some_and(|source| self.unmap_runs(source, UNIT, UNIT, usize::MAX) > 0)
+    }
+
+    /// Unmaps long holes between blocks, so that the system may grant `bytes` elsewhere. Each hole
+    /// costs the process a mapping, so none goes for a request that they could do little for.
+    pub(super) fn unmap_holes(&self, bytes: usize) -> bool {
+        let Some(source) = &self.source else { return false };
+        let free_in =
+            |shard: &Shard| shard.holdings.lock().stocks().iter().map(|s| s.free).sum::<usize>();
+        // A mapping takes up to a unit more while it is aligned, and a region may be a unit longer.
+        self.shards.all().map(free_in).sum::<usize>() >= bytes / 2
+            && self.unmap_runs(source, LONG_HOLE, source.page_size(), bytes + 2 * UNIT) > 0
+    }
+
+    /// Unmaps free runs whose lengths are multiples of `len`, until `enough` bytes have gone. Returns
+    /// how many went.
+    fn unmap_runs(&self, source: &Source, len: usize, align: usize, enough: usize) -> usize {
+        let unmap_one = |shard: &Shard| {
+            let mut locked = self.shards.lock(shard);
+            let (entry, addr) =
+                locked.stocks().iter_mut().find_map(|s| s.find(Search::Any, len, align))?;
+            let run = addr..addr + entry.area().free_from(addr, usize::MAX) / len * len;
+            self.ledger().count_returned(entry.area().cached_within(run.clone()).0);
+            locked.stock_of(entry).change(entry, |area| area.take(run.clone()));
+            drop(locked);
+            // SAFETY: this thread has taken the run, and never frees it.
+            unsafe { source.unmap(run.clone()) };
+            let mut locked = self.shards.lock_owner(entry);
+            locked.stock_of(entry).change(entry, |area| area.lose(run.len()));
+            self.retire_if_finished(locked, entry);
+            Some(run.len())
+        };
+        let mut unmapped = 0;
+        for shard in self.shards.all() {
+            while unmapped < enough
+                && let Some(bytes) = unmap_one(shard)
+            {
+                unmapped += bytes;
+            }
+        }
+        unmapped
+    }
+}

@@ -1,0 +1,107 @@
+//! A pool's totals, against its limit and its cap.
+//!
+//! Counting every cached byte in one place would make all threads meet there. So each shard, and each
+//! thread's cache, draws an allowance, and counts only when it passes that.
+//!
+//! # Invariants
+//!
+//! 1. `total` is the bytes in use plus the bytes cached. Only an overdraft raises it past `limit`.
+//! 2. `drawn` is the sum of the allowances, so it is at least the bytes cached. Whoever frees memory
+//!    and then finds `drawn` above `cap` brings the cache back within the cap.
+#![forbid(unsafe_code)]
+
+use super::Shortage;
+use crate::sync::{
+    AtomicU64, AtomicUsize,
+    Ordering::{AcqRel, Acquire, Relaxed},
+};
+
+pub(super) struct Ledger {
+    total: AtomicUsize,
+    drawn: AtomicUsize,
+    returned: AtomicU64,
+    pub(super) limit: AtomicUsize,
+    pub(super) cap: AtomicUsize,
+}
+
+impl Ledger {
+    pub(super) fn new(cap: usize) -> Self {
+        Self {
+            total: AtomicUsize::new(0),
+            drawn: AtomicUsize::new(0),
+            returned: AtomicU64::new(0),
+            limit: AtomicUsize::new(usize::MAX),
+            cap: AtomicUsize::new(cap),
+        }
+    }
+
+    #[inline]
+    pub(super) fn cap(&self) -> usize {
+        self.cap.load(Relaxed)
+    }
+
+    #[inline]
+    pub(super) fn limit(&self) -> usize {
+        self.limit.load(Relaxed)
+    }
+
+    #[inline]
+    pub(super) fn total(&self) -> usize {
+        self.total.load(Acquire)
+    }
+
+    #[inline]
+    pub(super) fn drawn(&self) -> usize {
+        self.drawn.load(Acquire)
+    }
+
+    pub(super) fn returned(&self) -> u64 {
+        self.returned.load(Relaxed)
+    }
+
+    /// How far `more` bytes would leave the pool past its limit.
+    #[inline]
+    pub(super) fn excess(&self, more: usize) -> usize {
+        self.total().saturating_add(more).saturating_sub(self.limit())
+    }
+
+    /// Adds `bytes` of new memory to the total, if that stays within `limit`.
+    pub(super) fn grow(&self, bytes: usize, limit: usize) -> Result<(), Shortage> {
+        let raised = |total: usize| total.checked_add(bytes).filter(|&total| total <= limit);
+        match bytes == 0 || self.total.fetch_update(AcqRel, Acquire, raised).is_ok() {
+            true => Ok(()),
+            false if limit < usize::MAX => Err(Shortage::Limit),
+            false => Err(Shortage::System),
+        }
+    }
+
+    /// Adds `bytes` to the total, and has `obtain` get them from the system.
+    pub(super) fn grow_with<T>(
+        &self,
+        bytes: usize,
+        limit: usize,
+        obtain: impl FnOnce() -> Option<T>,
+    ) -> Result<T, Shortage> {
+        self.grow(bytes, limit)?;
+        obtain().ok_or_else(|| {
+            self.total.fetch_sub(bytes, AcqRel);
+            Shortage::System
+        })
+    }
+
+    /// Takes `bytes` that are on their way back to the system out of the total.
+    pub(super) fn count_returned(&self, bytes: usize) {
+        let before = self.total.fetch_sub(bytes, AcqRel);
+        debug_assert!(before >= bytes, "invariant 1");
+        self.returned.fetch_add(bytes as u64, Relaxed);
+    }
+
+    pub(super) fn draw(&self, bytes: usize) {
+        self.drawn.fetch_add(bytes, AcqRel);
+    }
+
+    pub(super) fn undraw(&self, bytes: usize) {
+        let before = self.drawn.fetch_sub(bytes, AcqRel);
+        debug_assert!(before >= bytes, "invariant 2");
+    }
+}

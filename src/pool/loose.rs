@@ -1,0 +1,122 @@
+//! Loose blocks, each of which is one allocation of the global allocator, and the shelf that caches
+//! them. They cannot be split or joined, so a cached one serves only its own size.
+//!
+//! # Invariants
+//!
+//! 1. A shelf owns each block on it. The block starts with a [`Tag`], which is on `by_age` and on the
+//!    ring of the block's class.
+
+use std::{
+    alloc::{self, Layout},
+    ptr::NonNull,
+};
+
+use super::{
+    BlockSize,
+    policy::Millis,
+    ring::{Links, Member, Ring},
+    size::CLASSES,
+};
+use crate::{meter, raw, sanitizer};
+
+fn layout(size: BlockSize) -> Layout {
+    // SAFETY: the alignment is a power of two that divides the size, which is below `isize::MAX`.
+    unsafe { Layout::from_size_align_unchecked(size.bytes(), size.align()) }
+}
+
+/// A new block, with its provenance exposed.
+pub(super) fn allocate(size: BlockSize) -> Option<usize> {
+    // SAFETY: no block is empty. The context that asks is charged for the block, so no meter is.
+    let addr = meter::pause(|| unsafe { alloc::alloc(layout(size)) }).expose_provenance();
+    if addr != 0 && !super::has_headroom(addr + size.bytes()) {
+        // SAFETY: the block was just allocated.
+        unsafe { free(addr, size) };
+        return None;
+    }
+    (addr != 0).then_some(addr)
+}
+
+/// # Safety
+///
+/// The caller owns the block, which [`allocate`] gave with this size, and gives it up.
+pub(super) unsafe fn free(addr: usize, size: BlockSize) {
+    sanitizer::unpoison(addr, size.bytes());
+    // SAFETY: the caller's promise.
+    unsafe { alloc::dealloc(raw::pointer(addr).as_ptr(), layout(size)) }
+}
+
+struct Tag {
+    links: [Links<Tag>; 2],
+    size: BlockSize,
+    freed_at: Millis,
+}
+
+impl Member for Tag {
+    fn links(&self, number: usize) -> &Links<Self> {
+        &self.links[number]
+    }
+}
+
+/// In each ring, the block that was freed last is at the front.
+pub(super) struct Shelf {
+    by_class: [Ring<Tag, 0>; CLASSES],
+    by_age: Ring<Tag, 1>,
+    pub(super) cached: usize,
+}
+
+impl Shelf {
+    pub(super) fn new() -> Self {
+        Self { by_class: [const { Ring::new() }; _], by_age: Ring::new(), cached: 0 }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`free`], and `class` is the size's class.
+    pub(super) unsafe fn keep(&mut self, addr: usize, class: usize, freed_at: Millis) {
+        let size = BlockSize::of_class(class);
+        // The leak checker does not follow poisoned links.
+        sanitizer::unpoison(addr, size_of::<Tag>());
+        // SAFETY: the caller's promise. Every block is aligned for a tag and longer than one.
+        unsafe {
+            let tag = raw::pointer(addr);
+            tag.write(Tag { links: [const { Links::new() }; _], size, freed_at });
+            self.by_class[class].push_front(tag);
+            self.by_age.push_front(tag);
+        }
+        self.cached += size.bytes();
+    }
+
+    /// The newest block of `size`, which the caller then owns.
+    pub(super) fn take(&mut self, size: BlockSize) -> Option<usize> {
+        let tag = self.by_class[size.class()?].front()?;
+        // SAFETY: the tag is on the shelf.
+        unsafe { self.remove(tag) }.map(|(addr, _)| addr)
+    }
+
+    /// When the oldest block was freed.
+    #[inline]
+    pub(super) fn oldest(&self) -> Option<Millis> {
+        // SAFETY: invariant 1.
+        self.by_age.back().map(|tag| unsafe { tag.as_ref() }.freed_at)
+    }
+
+    /// The oldest block, which the caller then owns.
+    pub(super) fn take_oldest(&mut self) -> Option<(usize, BlockSize)> {
+        // SAFETY: the tag is on the shelf.
+        self.by_age.back().and_then(|tag| unsafe { self.remove(tag) })
+    }
+
+    /// # Safety
+    ///
+    /// `tag` is on this shelf.
+    unsafe fn remove(&mut self, tag: NonNull<Tag>) -> Option<(usize, BlockSize)> {
+        // SAFETY: invariant 1.
+        unsafe {
+            let size = tag.as_ref().size;
+            self.by_class[size.class()?].remove(tag);
+            self.by_age.remove(tag);
+            self.cached -= size.bytes();
+            Some((tag.addr().get(), size))
+        }
+    }
+}

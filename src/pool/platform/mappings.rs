@@ -1,0 +1,136 @@
+//! Linux's calls for memory.
+
+use std::{io, ops::Range, ptr};
+
+use libc::{c_int, c_void};
+
+use crate::pool::{
+    has_headroom,
+    size::{PAGE, UNIT},
+    source::{Os, Source},
+};
+
+struct Linux;
+
+pub(in crate::pool) fn source() -> Option<Source> {
+    (PAGE..=64 << 10).contains(&Linux.page_size()).then(|| Source::new(Box::new(Linux)))
+}
+
+fn at(addr: usize) -> *mut c_void {
+    ptr::with_exposed_provenance_mut(addr)
+}
+
+fn mapped(result: *mut c_void) -> Option<usize> {
+    (result != libc::MAP_FAILED).then(|| result.expose_provenance())
+}
+
+/// # Safety
+///
+/// The advice changes no contents that anybody needs.
+unsafe fn madvise(pages: &Range<usize>, advice: c_int) -> bool {
+    // SAFETY: the caller's promise.
+    unsafe { libc::madvise(at(pages.start), pages.len(), advice) == 0 }
+}
+
+// SAFETY: each method is the system call of its name, on private anonymous memory.
+unsafe impl Os for Linux {
+    fn page_size(&self) -> usize {
+        // SAFETY: this only reads a setting.
+        unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+    }
+
+    fn map(&self, len: usize) -> Option<usize> {
+        // The kernel promises no alignment beyond a page, so this maps more and unmaps both ends.
+        let padded = len.checked_add(UNIT - self.page_size())?;
+        let (access, flags) =
+            (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+        // SAFETY: a new anonymous mapping overlaps nothing, and what is unmapped is of that mapping.
+        unsafe {
+            let start = mapped(libc::mmap(ptr::null_mut(), padded, access, flags, -1, 0))?;
+            if !has_headroom(start + padded) {
+                self.unmap(start..start + padded);
+                return None;
+            }
+            let aligned = start.next_multiple_of(UNIT);
+            let ends = [start..aligned, aligned + len..start + padded];
+            ends.into_iter().filter(|end| !end.is_empty()).for_each(|end| self.unmap(end));
+            Some(aligned)
+        }
+    }
+
+    unsafe fn unmap(&self, pages: Range<usize>) {
+        // SAFETY: the caller's promise. Unmapping fails if splitting a mapping would pass the kernel's
+        // count of them. The memory then goes back, though its addresses do not.
+        unsafe {
+            if libc::munmap(at(pages.start), pages.len()) != 0 {
+                self.drop_pages(pages);
+            }
+        }
+    }
+
+    unsafe fn drop_pages(&self, pages: Range<usize>) -> bool {
+        // SAFETY: the caller's promise. The first advice refuses locked pages, and the second needs
+        // Linux 5.18.
+        let is_dropped = unsafe {
+            madvise(&pages, libc::MADV_DONTNEED) || madvise(&pages, libc::MADV_DONTNEED_LOCKED)
+        };
+        if is_dropped {
+            tell_valgrind_initialised(pages.start, pages.len());
+        }
+        is_dropped
+    }
+
+    unsafe fn remap(&self, pages: Range<usize>, new_len: usize) -> Option<usize> {
+        // SAFETY: the caller's promise. A fixed target is a new mapping that nothing else knows of.
+        let remap = |flags: c_int, target: usize| unsafe {
+            mapped(libc::mremap(at(pages.start), pages.len(), new_len, flags, at(target)))
+        };
+        // This first try also tells whether a move could work. `ENOMEM` means that there is no room
+        // here. Pages that are not all alike, as when one is locked, give another error.
+        if has_headroom(pages.start.saturating_add(new_len)) {
+            if remap(0, 0).is_some() {
+                return Some(pages.start);
+            } else if io::Error::last_os_error().raw_os_error() != Some(libc::ENOMEM) {
+                return None;
+            }
+        }
+        // Huge pages move whole only between aligned addresses.
+        match self.map(new_len) {
+            // A failure may or may not have unmapped the target, and another thread may have mapped
+            // something there since. So the target is then left alone.
+            Some(target) => remap(libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED, target),
+            // With no address space for both, the kernel chooses the place. It never chooses the top
+            // of the address space, where the stack or the kernel itself lies.
+            None => remap(libc::MREMAP_MAYMOVE, 0),
+        }
+    }
+
+    fn advise(&self, pages: Range<usize>, is_huge: bool) {
+        // SAFETY: this advice changes no contents. A kernel without huge pages refuses it.
+        unsafe {
+            madvise(&pages, if is_huge { libc::MADV_HUGEPAGE } else { libc::MADV_NOHUGEPAGE })
+        };
+    }
+
+    fn split(&self, page: Range<usize>) {
+        // SAFETY: this advice changes no contents. To follow it for part of a huge page, the kernel
+        // splits that at once, which it would otherwise put off until memory runs short.
+        unsafe { madvise(&page, libc::MADV_COLD) };
+    }
+}
+
+/// valgrind does not know that purged pages are zeroes, and would report reads of a zeroed chunk.
+#[allow(unused_variables)]
+fn tell_valgrind_initialised(addr: usize, len: usize) {
+    // SAFETY: the rotations add up to two full turns, so on a processor this changes only the flags.
+    // valgrind takes it as a request: it reads the six words, and answers in `rdx`.
+    #[cfg(all(target_arch = "x86_64", target_pointer_width = "64"))]
+    unsafe {
+        const MAKE_MEM_DEFINED: usize = 0x4D43_0002;
+        let request = [MAKE_MEM_DEFINED, addr, len, 0, 0, 0];
+        std::arch::asm!(
+            "rol rdi, 3", "rol rdi, 13", "rol rdi, 61", "rol rdi, 51", "xchg rbx, rbx",
+            in("rax") &request, inout("rdx") 0usize => _, options(nostack, readonly),
+        );
+    }
+}

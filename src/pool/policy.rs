@@ -1,0 +1,110 @@
+//! The pool's thresholds, and the decisions that follow from them alone.
+#![forbid(unsafe_code)]
+
+use super::size::{PAGE, UNIT};
+
+/// A time on the pool's clock, or a length of time.
+pub(super) type Millis = u64;
+
+/// Later than any time.
+pub(super) const NEVER: Millis = Millis::MAX;
+
+pub(super) const DEFAULT_CAP: usize = 256 << 20;
+
+/// Free memory goes back to the system once nobody has needed it for this long.
+pub(super) const MAX_IDLE: Millis = 4500;
+/// The pool looks for such memory this often.
+pub(super) const SWEEP_PERIOD: Millis = 500;
+/// A thread that has not used its shard for this long is asleep, and not just waiting for a core.
+pub(super) const ASLEEP: Millis = 200;
+
+/// The largest block that a shard carves from a unit. Eight fit, so the unusable end of a unit is
+/// less than an eighth of it. Larger blocks come from the depot, where they can span units.
+pub(super) const MAX_IN_UNIT: usize = UNIT / 8;
+/// A new block of this size gets a mapping of its own, so that it can grow without being copied.
+/// Wherever such a block lies, it covers one unit entirely.
+pub(super) const MIN_MAPPED_ALONE: usize = 2 * UNIT;
+/// The shortest hole that is worth a mapping's being split, or a unit's changing hands.
+pub(super) const LONG_HOLE: usize = UNIT / 8;
+/// The most clean memory that a shard moves to its front, where it can keep a unit from being whole.
+pub(super) const MAX_CLEAN_IN_FRONT: usize = 64 << 10;
+/// How much more than it has freed a thread purges to keep the cap. Memory that it moves from a front to
+/// an area is out of sight for a moment, so another thread that frees then may leave its part undone.
+pub(super) const PURGE_FOR_OTHERS: usize = 2 * UNIT;
+/// The most units that one request moves from shards to the depot, which bounds its time.
+pub(super) const MAX_COLLECTED: usize = 1024;
+
+/// The most that one thread's cache holds.
+pub(super) const THREAD_CACHE: usize = 256 << 10;
+/// The largest block in a thread's cache.
+pub(super) const MAX_IN_THREAD_CACHE: usize = (64 << 10) + PAGE;
+/// A context that holds more than this gives none of its blocks to the thread's cache when it ends.
+pub(super) const MAX_CONTEXT_FOR_THREAD_CACHE: usize = 2 * THREAD_CACHE;
+/// A thread's cache is emptied this often, so that what the thread no longer asks for can age.
+pub(super) const THREAD_CACHE_PERIOD: Millis = 1000;
+/// A thread's cache is not recalled for the sake of the cap until it has been open this long. A busy
+/// thread opens its cache again at once, so this bounds how often it is disturbed.
+pub(super) const THREAD_CACHE_GRACE: Millis = 20;
+
+/// How many thread caches may be open: a quarter of the cap, and a sixteenth of the limit.
+pub(super) fn max_thread_caches(cap: usize, limit: usize) -> usize {
+    (cap / 4).min(limit / 16) / THREAD_CACHE
+}
+
+/// The length of the next region. Regions double the mapped bytes, up to 32 MiB at a time, so a small
+/// pool takes little address space and a large one few mappings.
+pub(super) fn region_len(mapped: usize, least: usize) -> usize {
+    mapped.next_multiple_of(UNIT).min(16 * UNIT).max(least)
+}
+
+/// How much memory a shard moves to its front at a time. Memory there counts as recently used, so
+/// a shard that has little in use takes little.
+pub(super) fn front_len(taken_bytes: usize) -> usize {
+    (taken_bytes / 2).min(UNIT)
+}
+
+/// How much allowance a shard draws beyond its need, so that it seldom touches the shared counter.
+pub(super) fn allowance_ahead(cap: usize, drawn: usize) -> usize {
+    (cap.saturating_sub(drawn) / 16).min(2 * UNIT)
+}
+
+/// How much to purge for an `excess` over a cap or limit of `bound`. It is a whole unit, unless that
+/// is a large part of the bound.
+pub(super) fn purge_len(excess: usize, bound: usize) -> usize {
+    excess.max(UNIT.min(bound / 4))
+}
+
+/// The time by which cached memory is ranked for purging, earliest first. A wholly free unit goes back
+/// as one huge page, so it goes before a partly used one unless that one's thread is asleep.
+pub(super) fn purge_rank(freed_at: Millis, is_whole_unit: bool) -> Millis {
+    if is_whole_unit { freed_at } else { freed_at.saturating_add(ASLEEP) }
+}
+
+/// Whether freeing so much of a huge page is worth splitting it, which slows all that stays in it.
+/// Nearly every unit has a short unusable end, and splitting for those would leave no huge pages.
+pub(super) fn is_worth_splitting(free_bytes: usize) -> bool {
+    free_bytes > UNIT / 8
+}
+
+/// Which of the wholly free units that a new block touches should be huge pages.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum HugePages {
+    Never,
+    /// Those that are huge pages already and have been used, which cost nothing more.
+    WhereResident,
+    Always,
+}
+
+impl HugePages {
+    /// A shard that has filled one unit will probably fill the next.
+    pub(super) fn in_shard(owned_bytes: usize) -> Self {
+        if owned_bytes > UNIT { Self::Always } else { Self::WhereResident }
+    }
+
+    /// The depot risks leaving part of a huge page unused for a block that is most of one, or once that
+    /// would be under a tenth of what it has given out.
+    pub(super) fn in_depot(taken_bytes: usize, block_bytes: usize) -> Self {
+        let is_worth_it = block_bytes >= UNIT / 4 * 3 || taken_bytes >= 10 * UNIT;
+        if is_worth_it { Self::Always } else { Self::WhereResident }
+    }
+}

@@ -1,0 +1,126 @@
+//! A circular doubly linked list whose links lie in its members, so that it never allocates.
+//!
+//! # Invariants
+//!
+//! 1. Every member of a ring is live, and only that ring touches the member's links number `LINKS`.
+//! 2. Links that are on no ring are `None`.
+
+use std::{cell::Cell, iter, ptr::NonNull};
+
+pub(super) struct Links<T>(Cell<Option<Neighbours<T>>>);
+
+/// The members before and after one, in that order.
+type Neighbours<T> = (NonNull<T>, NonNull<T>);
+
+impl<T> Links<T> {
+    pub(super) const fn new() -> Self {
+        Self(Cell::new(None))
+    }
+
+    pub(super) fn is_linked(&self) -> bool {
+        self.0.get().is_some()
+    }
+}
+
+/// A type that has links for each of the rings that it can be on at one time.
+pub(super) trait Member: Sized {
+    fn links(&self, number: usize) -> &Links<Self>;
+}
+
+pub(super) struct Ring<T, const LINKS: usize = 0> {
+    front: Option<NonNull<T>>,
+}
+
+// SAFETY: by invariant 1, whoever has the ring has the only access to the links that it uses.
+unsafe impl<T, const LINKS: usize> Send for Ring<T, LINKS> {}
+
+impl<T: Member, const LINKS: usize> Ring<T, LINKS> {
+    pub(super) const fn new() -> Self {
+        Self { front: None }
+    }
+
+    /// # Safety
+    ///
+    /// `member` is live for `'a`.
+    unsafe fn links<'a>(member: NonNull<T>) -> &'a Cell<Option<Neighbours<T>>>
+    where
+        T: 'a,
+    {
+        // SAFETY: the caller's promise.
+        unsafe { &member.as_ref().links(LINKS).0 }
+    }
+
+    pub(super) fn front(&self) -> Option<NonNull<T>> {
+        self.front
+    }
+
+    pub(super) fn back(&self) -> Option<NonNull<T>> {
+        // SAFETY: invariant 1.
+        unsafe { Self::links(self.front?) }.get().map(|(back, _)| back)
+    }
+
+    pub(super) fn iter_from_back(&self) -> impl Iterator<Item = NonNull<T>> {
+        // SAFETY: invariant 1, and the ring cannot change while it is borrowed.
+        let before = |member| unsafe { Self::links(member) }.get().map(|(before, _)| before);
+        iter::successors(self.back(), move |&member| {
+            before(member).filter(|_| Some(member) != self.front)
+        })
+    }
+
+    /// Adds `member` at the front, or moves it there.
+    ///
+    /// # Safety
+    ///
+    /// `member` stays live until it is removed, and its links are on this ring or on none.
+    #[inline]
+    pub(super) unsafe fn push_front(&mut self, member: NonNull<T>) {
+        if self.front == Some(member) {
+            return;
+        }
+        // SAFETY: the caller's promise for `member`, and invariant 1 for the others.
+        unsafe {
+            self.remove(member);
+            let front = self.front.replace(member);
+            let (back, front) = front.map_or((member, member), |front| {
+                (Self::links(front).get().map_or(front, |(back, _)| back), front)
+            });
+            Self::links(member).set(Some((back, front)));
+            Self::join(back, member);
+            Self::join(member, front);
+        }
+    }
+
+    /// Removes `member`, if it is on the ring.
+    ///
+    /// # Safety
+    ///
+    /// `member` is live, and its links are on this ring or on none.
+    #[inline]
+    pub(super) unsafe fn remove(&mut self, member: NonNull<T>) {
+        // SAFETY: the caller's promise for `member`, and invariant 1 for its neighbours.
+        unsafe {
+            let Some((before, after)) = Self::links(member).take() else { return };
+            if after == member {
+                debug_assert!(self.front == Some(member), "invariant 1");
+                self.front = None;
+                return;
+            }
+            Self::join(before, after);
+            if self.front == Some(member) {
+                self.front = Some(after);
+            }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// Both are members of one ring.
+    #[inline]
+    unsafe fn join(first: NonNull<T>, second: NonNull<T>) {
+        // SAFETY: invariant 1.
+        unsafe {
+            Self::links(first).update(|links| links.map(|(before, _)| (before, second)));
+            Self::links(second).update(|links| links.map(|(_, after)| (first, after)));
+        }
+    }
+}

@@ -1,0 +1,349 @@
+//! The areas of one granule that a shard owns, indexed so that no search grows with their number.
+//!
+//! # Invariants
+//!
+//! 1. An [`AreaRef`] is used only while its area is live. That is so while the area is in a stock
+//!    whose lock the user holds, while the user has some of its granules taken, and between
+//!    [`Stock::remove`] and [`AreaRef::free`].
+//! 2. All of an entry but `owner` and `region` is touched only under the lock of the shard that
+//!    `owner` names. `owner` changes only with both the old and the new shard locked.
+//! 3. The totals are the sums over the stock's areas. An area is in `by_age` while it has cached
+//!    memory, in `spare` while it has a spare unit, and in the bucket of its rank unless that is 0.
+
+use std::{
+    cell::{Cell, Ref, RefCell},
+    ops::Deref,
+    ptr::NonNull,
+};
+
+use allocator_api2::boxed::Box;
+
+use super::{
+    area::{Area, Search},
+    policy::{self, Millis, NEVER},
+    ring::{Links, Member, Ring},
+    size::{RANKS, rank},
+};
+use crate::{
+    meter,
+    sync::{AtomicUsize, Ordering::Relaxed},
+};
+
+const CACHED: usize = 0;
+const ANY: usize = 1;
+const BY_AGE: usize = 2;
+const SPARE: usize = 3;
+
+/// An area, with its place in a stock.
+pub(super) struct Entry {
+    /// The number of the shard that owns it.
+    owner: AtomicUsize,
+    /// The region that lent it, if it is a unit.
+    region: Cell<Option<AreaRef>>,
+    area: RefCell<Area>,
+    links: [Links<Entry>; 4],
+    /// For each kind of search, the [`rank`] of the longest block that it may find here. A free raises
+    /// this by a cheap estimate, and a search that fails lowers it to the truth.
+    ranks: [Cell<usize>; 2],
+}
+
+impl Member for Entry {
+    fn links(&self, number: usize) -> &Links<Self> {
+        &self.links[number]
+    }
+}
+
+/// An entry that is in no stock yet. It is allocated before any lock is taken.
+pub(super) struct NewEntry(Box<Entry>);
+
+impl NewEntry {
+    pub(super) fn new(area: Area) -> Option<Self> {
+        let entry = Entry {
+            owner: AtomicUsize::new(0),
+            region: Cell::new(None),
+            area: RefCell::new(area),
+            links: [const { Links::new() }; _],
+            ranks: Default::default(),
+        };
+        meter::pause(|| Box::try_new(entry)).ok().map(Self)
+    }
+
+    pub(super) fn area(&mut self) -> &mut Area {
+        self.0.area.get_mut()
+    }
+
+    /// Gives up ownership. The caller puts the entry in a stock.
+    pub(super) fn share(self, region: Option<AreaRef>) -> AreaRef {
+        self.0.region.set(region);
+        AreaRef(NonNull::from(Box::leak(self.0)))
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct AreaRef(pub(super) NonNull<Entry>);
+
+// SAFETY: by invariant 2, a lock orders every access to the parts of an entry that change.
+unsafe impl Send for AreaRef {}
+
+impl Deref for AreaRef {
+    type Target = Entry;
+
+    #[inline]
+    fn deref(&self) -> &Entry {
+        // SAFETY: invariant 1.
+        unsafe { self.0.as_ref() }
+    }
+}
+
+impl AreaRef {
+    /// # Safety
+    ///
+    /// The entry is in no stock and no table, and is not used again.
+    pub(super) unsafe fn free(self) {
+        // SAFETY: it came from a box in `NewEntry::share`, and the caller's promise.
+        drop(unsafe { Box::from_raw(self.0.as_ptr()) });
+    }
+}
+
+impl Entry {
+    #[inline]
+    pub(super) fn owner(&self) -> usize {
+        self.owner.load(Relaxed)
+    }
+
+    pub(super) fn region(&self) -> Option<AreaRef> {
+        self.region.get()
+    }
+
+    /// The caller has locked the owner, or has removed the entry from its stock (invariant 2).
+    #[inline]
+    pub(super) fn area(&self) -> Ref<'_, Area> {
+        self.area.borrow()
+    }
+}
+
+/// Areas by their rank for one kind of search.
+struct Buckets<const SEARCH: usize> {
+    rings: [Ring<Entry, SEARCH>; RANKS],
+    /// A bit for each ring that has a member.
+    occupied: u128,
+}
+
+impl<const SEARCH: usize> Buckets<SEARCH> {
+    fn new() -> Self {
+        Self { rings: [const { Ring::new() }; _], occupied: 0 }
+    }
+
+    #[inline]
+    fn set_rank(&mut self, entry: AreaRef, rank: usize) {
+        let old = entry.ranks[SEARCH].replace(rank);
+        if old == rank {
+            return;
+        }
+        // SAFETY: by invariant 3 the entry is on ring `old` or on none, and `Stock::remove` takes it
+        // off before it is freed.
+        unsafe {
+            self.rings[old].remove(entry.0);
+            if self.rings[old].front().is_none() {
+                self.occupied &= !(1 << old);
+            }
+            if rank > 0 {
+                self.rings[rank].push_front(entry.0);
+                self.occupied |= 1 << rank;
+            }
+        }
+    }
+
+    /// Searches `first`, and then the fullest areas, so that the emptier ones drain.
+    #[inline]
+    fn find(
+        &mut self,
+        mut first: Option<AreaRef>,
+        search: Search,
+        bytes: usize,
+        align: usize,
+    ) -> Option<(AreaRef, usize)> {
+        let too_low = rank(bytes - 1);
+        first.take_if(|entry| entry.ranks[SEARCH].get() <= too_low);
+        loop {
+            let fullest = || {
+                let above = self.occupied >> too_low >> 1;
+                self.rings.get(too_low + 1 + above.trailing_zeros() as usize)?.front().map(AreaRef)
+            };
+            let entry = first.take().or_else(fullest)?;
+            let found = entry.area.borrow_mut().find(search, bytes, align);
+            match found {
+                Ok(addr) => return Some((entry, addr)),
+                Err(longest) => self.set_rank(entry, rank(longest)),
+            }
+        }
+    }
+}
+
+pub(super) struct Stock {
+    shard: usize,
+    /// The area that was found last, which is searched first while any of it is taken. So where a block
+    /// goes does not depend on how much went to the front, and a query that is run again is laid out as
+    /// it was before.
+    current: Option<AreaRef>,
+    cached_runs: Buckets<CACHED>,
+    free_runs: Buckets<ANY>,
+    /// In these two, the area that was freed into last is at the front.
+    by_age: Ring<Entry, BY_AGE>,
+    spare: Ring<Entry, SPARE>,
+    /// When the areas at the backs of those two were last freed into, or else [`NEVER`].
+    cached_since: Millis,
+    pub(super) spare_since: Millis,
+    pub(super) mapped: usize,
+    pub(super) free: usize,
+    pub(super) cached: usize,
+}
+
+/// An area's part in a stock's totals.
+#[derive(Default)]
+struct Share {
+    mapped: usize,
+    free: usize,
+    cached: usize,
+    has_spare_unit: bool,
+}
+
+impl Share {
+    #[inline]
+    fn of(area: &Area) -> Self {
+        Self {
+            mapped: area.mapped_bytes(),
+            free: area.free_bytes(),
+            cached: area.cached_bytes(),
+            has_spare_unit: area.has_spare_unit(),
+        }
+    }
+}
+
+impl Stock {
+    pub(super) fn new(shard: usize) -> Self {
+        Self {
+            shard,
+            current: None,
+            cached_runs: Buckets::new(),
+            free_runs: Buckets::new(),
+            by_age: Ring::new(),
+            spare: Ring::new(),
+            cached_since: NEVER,
+            spare_since: NEVER,
+            mapped: 0,
+            free: 0,
+            cached: 0,
+        }
+    }
+
+    /// Adds an entry that is in no stock.
+    pub(super) fn insert(&mut self, entry: AreaRef) {
+        debug_assert!(!entry.links.iter().any(Links::is_linked));
+        entry.owner.store(self.shard, Relaxed);
+        self.reindex(entry, &Share::default(), &Share::of(&entry.area()));
+    }
+
+    pub(super) fn remove(&mut self, entry: AreaRef) {
+        self.current.take_if(|current| *current == entry);
+        self.reindex(entry, &Share::of(&entry.area()), &Share::default());
+    }
+
+    /// Changes one of the stock's areas.
+    #[inline]
+    pub(super) fn change<R>(&mut self, entry: AreaRef, change: impl FnOnce(&mut Area) -> R) -> R {
+        let mut area = entry.area.borrow_mut();
+        let before = Share::of(&area);
+        let result = change(&mut area);
+        let after = Share::of(&area);
+        drop(area);
+        self.reindex(entry, &before, &after);
+        result
+    }
+
+    #[inline]
+    fn reindex(&mut self, entry: AreaRef, before: &Share, after: &Share) {
+        debug_assert_eq!(entry.owner(), self.shard, "invariant 2");
+        self.mapped = self.mapped + after.mapped - before.mapped;
+        self.free = self.free + after.free - before.free;
+        self.cached = self.cached + after.cached - before.cached;
+        // A rank may be too high, so taking leaves it alone. But an area that is no longer wholly free
+        // has to come before those that are.
+        if after.free > before.free || after.free == 0 || before.free == before.mapped {
+            let rank = rank(after.free);
+            self.cached_runs.set_rank(entry, if after.cached > 0 { rank } else { 0 });
+            self.free_runs.set_rank(entry, rank);
+        }
+        let is_freed_into = after.cached > before.cached;
+        let has_run_out = after.cached == 0 && before.cached > 0;
+        if is_freed_into || has_run_out || after.has_spare_unit != before.has_spare_unit {
+            self.reorder(entry, after, is_freed_into);
+        }
+    }
+
+    fn reorder(&mut self, entry: AreaRef, after: &Share, is_freed_into: bool) {
+        // SAFETY: by invariant 2 the entry is on no other stock's rings, and `remove` takes it off
+        // these before it is freed.
+        unsafe {
+            if after.cached == 0 {
+                self.by_age.remove(entry.0);
+            } else if is_freed_into {
+                self.by_age.push_front(entry.0);
+            }
+            if !after.has_spare_unit {
+                self.spare.remove(entry.0);
+            } else {
+                self.spare.push_front(entry.0);
+            }
+        }
+        let freed_at =
+            |oldest: Option<_>| oldest.map_or(NEVER, |entry| AreaRef(entry).area().freed_at());
+        self.cached_since = freed_at(self.by_age.back());
+        self.spare_since = freed_at(self.spare.back());
+        debug_assert_eq!(self.cached > 0, self.by_age.front().is_some(), "invariant 3");
+    }
+
+    /// An area that has `bytes` free at a multiple of `align`, and the address of those bytes.
+    #[inline]
+    pub(super) fn find(
+        &mut self,
+        search: Search,
+        bytes: usize,
+        align: usize,
+    ) -> Option<(AreaRef, usize)> {
+        let current = self.current.filter(|entry| !entry.area().is_wholly_free());
+        let found = match search {
+            Search::Cached | Search::FromCached => {
+                self.cached_runs.find(current, search, bytes, align)
+            }
+            Search::Any => self.free_runs.find(current, search, bytes, align),
+        }?;
+        self.current = Some(found.0);
+        Some(found)
+    }
+
+    pub(super) fn newest_spare(&self) -> Option<AreaRef> {
+        self.spare.front().map(AreaRef)
+    }
+
+    pub(super) fn oldest_spare(&self) -> Option<AreaRef> {
+        self.spare.back().map(AreaRef)
+    }
+
+    /// The rank of [`Self::next_to_purge`], or else [`NEVER`].
+    #[inline]
+    pub(super) fn purge_rank(&self) -> Millis {
+        policy::purge_rank(self.spare_since, true).min(policy::purge_rank(self.cached_since, false))
+    }
+
+    /// The area whose cached memory ranks first for purging.
+    pub(super) fn next_to_purge(&self) -> Option<AreaRef> {
+        let is_spare_first = self.purge_rank() == policy::purge_rank(self.spare_since, true);
+        if is_spare_first { self.spare.back() } else { self.by_age.back() }.map(AreaRef)
+    }
+
+    /// An area that may have cached memory that was freed before `time`.
+    pub(super) fn find_older(&self, time: Millis) -> Option<AreaRef> {
+        self.by_age.iter_from_back().map(AreaRef).find(|entry| entry.area().may_have_older(time))
+    }
+}

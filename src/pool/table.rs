@@ -1,0 +1,118 @@
+//! Finds the area that an address lies in, with no lock: a radix tree with a leaf entry for each unit.
+//!
+//! # Invariants
+//!
+//! 1. A slot above the last level is null, or points to a node that lives as long as the table.
+//! 2. The entry of a unit in which a block of some area starts is that area. An entry is cleared
+//!    before its area is freed. It can outlast the unit's mapping, since an area can lose units.
+
+use std::{
+    ops::Range,
+    ptr::{self, NonNull},
+    sync::atomic::{
+        AtomicPtr,
+        Ordering::{AcqRel, Acquire, Relaxed, Release},
+    },
+};
+
+use allocator_api2::boxed::Box;
+
+use super::{size::UNIT, stock::AreaRef};
+use crate::meter;
+
+const BITS: u32 = 8;
+/// Four levels cover 53 bits of address. Linux maps nothing higher unless it is asked to.
+const LEVELS: u32 = if usize::BITS > 32 { 4 } else { 2 };
+
+struct Node([AtomicPtr<Node>; 1 << BITS]);
+
+impl Node {
+    fn new() -> Self {
+        Self([const { AtomicPtr::new(ptr::null_mut()) }; _])
+    }
+
+    #[inline]
+    fn slot(&self, unit: usize, level: u32) -> &AtomicPtr<Node> {
+        &self.0[(unit >> (level * BITS)) % (1 << BITS)]
+    }
+
+    /// Frees the nodes below this one, which is `level` levels above the leaves.
+    fn free_children(&mut self, level: u32) {
+        for child in self.0.iter_mut().map(|slot| *slot.get_mut()).filter(|child| !child.is_null())
+        {
+            // SAFETY: invariant 1, and `Table::reserve` made the node as a box.
+            let mut child = unsafe { Box::from_raw(child) };
+            if level > 1 {
+                child.free_children(level - 1);
+            }
+        }
+    }
+}
+
+pub(super) struct Table(Node);
+
+impl Table {
+    pub(super) fn new() -> Self {
+        Self(Node::new())
+    }
+
+    /// The entry for `addr`. `missing` is asked for each node on the way that does not exist.
+    #[inline]
+    fn entry(
+        &self,
+        addr: usize,
+        missing: impl Fn(&AtomicPtr<Node>) -> Option<NonNull<Node>>,
+    ) -> Option<&AtomicPtr<Node>> {
+        let unit = Some(addr / UNIT).filter(|&unit| unit as u64 >> (LEVELS * BITS) == 0)?;
+        let mut node = &self.0;
+        for level in (1..LEVELS).rev() {
+            let slot = node.slot(unit, level);
+            // SAFETY: invariant 1.
+            node = unsafe { NonNull::new(slot.load(Acquire)).or_else(|| missing(slot))?.as_ref() };
+        }
+        Some(node.slot(unit, 0))
+    }
+
+    /// Makes room for the entries of `range`. `false` if there is no memory for that.
+    pub(super) fn reserve(&self, range: Range<usize>) -> bool {
+        let add = |slot: &AtomicPtr<Node>| {
+            let new = Box::into_raw(meter::pause(|| Box::try_new(Node::new())).ok()?);
+            let raced = slot.compare_exchange(ptr::null_mut(), new, AcqRel, Acquire).err();
+            // SAFETY: another thread's node went in, so nothing else knows of this one.
+            NonNull::new(raced.inspect(|_| drop(unsafe { Box::from_raw(new) })).unwrap_or(new))
+        };
+        whole_units(range).all(|addr| self.entry(addr, add).is_some())
+    }
+
+    #[inline]
+    pub(super) fn get(&self, addr: usize) -> Option<AreaRef> {
+        NonNull::new(self.entry(addr, |_| None)?.load(Acquire).cast()).map(AreaRef)
+    }
+
+    /// Sets the entries of the whole units in `range`. Unless `area` is `None`, they are reserved.
+    pub(super) fn set(&self, range: Range<usize>, area: Option<AreaRef>) {
+        let area = area.map_or(ptr::null_mut(), |area| area.0.as_ptr().cast());
+        self.entries(range).for_each(|entry| entry.store(area, Release));
+    }
+
+    /// Clears the entries in `range` that are still `area`. A newer area may have the others.
+    pub(super) fn clear(&self, range: Range<usize>, area: AreaRef) {
+        for entry in self.entries(range) {
+            _ = entry.compare_exchange(area.0.as_ptr().cast(), ptr::null_mut(), Release, Relaxed);
+        }
+    }
+
+    fn entries(&self, range: Range<usize>) -> impl Iterator<Item = &AtomicPtr<Node>> {
+        whole_units(range).filter_map(|addr| self.entry(addr, |_| None))
+    }
+}
+
+impl Drop for Table {
+    fn drop(&mut self) {
+        self.0.free_children(LEVELS - 1);
+    }
+}
+
+fn whole_units(range: Range<usize>) -> impl Iterator<Item = usize> {
+    (range.start.div_ceil(UNIT)..range.end / UNIT).map(|unit| unit * UNIT)
+}

@@ -1,0 +1,14 @@
+//! The pool over a fake operating system, with a clock that the tests set.
+// The loom models and the fuzz target each use only part of the rig.
+#![cfg_attr(any(memctx_loom, not(test)), allow(dead_code))]
+
+#[cfg(all(test, not(memctx_loom)))]
+mod costs;
+mod fake;
+#[cfg(not(memctx_loom))]
+pub(crate) mod model;
+#[cfg(all(test, memctx_loom))]
+mod races;
+#[cfg(all(test, not(memctx_loom)))]
+mod retention;
+mod rig;

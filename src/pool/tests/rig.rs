@@ -1,0 +1,207 @@
+//! A cache over the fake system, and blocks whose contents are checked.
+
+use std::{cell::Cell, iter, ops::Range, ptr::NonNull, sync::Arc};
+
+use super::fake::{Fake, marks};
+use crate::pool::{
+    BlockSize, Shortage, Taken,
+    cache::Cache,
+    policy::{DEFAULT_CAP, Millis},
+    source::Source,
+    thread_cache::ThreadCache,
+};
+
+pub(super) const KIB: usize = 1 << 10;
+pub(super) const MIB: usize = 1 << 20;
+
+thread_local! {
+    static NOW: Cell<Millis> = const { Cell::new(0) };
+    static LAST_STAMP: Cell<usize> = const { Cell::new(0) };
+}
+
+pub(super) fn wait(millis: Millis) {
+    NOW.set(NOW.get() + millis);
+}
+
+pub(super) fn size(bytes: usize) -> BlockSize {
+    BlockSize::at_least(bytes).unwrap()
+}
+
+/// A block that a test holds. Its marks have a value that no other block's do, so a block that overlaps
+/// it, or a purge that reaches into it, is found out.
+pub(super) struct Block {
+    pub(super) addr: usize,
+    pub(super) size: BlockSize,
+    stamp: usize,
+}
+
+impl Block {
+    /// Checks what the pool says of a new block, and marks it.
+    fn new(Taken { addr, zero_from }: Taken, size: BlockSize) -> Self {
+        assert!(addr.is_multiple_of(size.align()) && zero_from <= size.bytes());
+        LAST_STAMP.set(LAST_STAMP.get() + 1);
+        let block = Self { addr, size, stamp: LAST_STAMP.get() };
+        block.assert_marks(zero_from..size.bytes(), 0);
+        // SAFETY: the block is ours.
+        unsafe { marks(block.range()) }.for_each(|mark| *mark = block.stamp);
+        block
+    }
+
+    pub(super) fn range(&self) -> Range<usize> {
+        self.addr..self.addr + self.size.bytes()
+    }
+
+    fn assert_marks(&self, offsets: Range<usize>, value: usize) {
+        // SAFETY: the block is ours.
+        let mut marks = unsafe { marks(self.addr + offsets.start..self.addr + offsets.end) };
+        let wrong = marks.position(|mark| *mark != value);
+        assert_eq!(wrong, None, "a mark in {offsets:?} of {:?} bytes is not {value}", self.size);
+    }
+
+    fn into_parts(self) -> (usize, BlockSize) {
+        self.assert_marks(0..self.size.bytes(), self.stamp);
+        (self.addr, self.size)
+    }
+}
+
+#[derive(Clone)]
+pub(super) struct Rig {
+    pub(super) cache: Arc<Cache>,
+    pub(super) os: Fake,
+}
+
+impl Rig {
+    pub(super) fn new(page_size: usize) -> Self {
+        let os = Fake::new(page_size);
+        Self::over(Some(Source::new(Box::new(os.clone()))), os)
+    }
+
+    /// One that takes loose blocks, and leaves the fake system unused.
+    pub(super) fn loose() -> Self {
+        Self::over(None, Fake::new(4 * KIB))
+    }
+
+    fn over(source: Option<Source>, os: Fake) -> Self {
+        NOW.set(1 << 20);
+        Self { cache: Arc::new(Cache::new(source, DEFAULT_CAP, || NOW.get())), os }
+    }
+
+    /// Has every system call check that no lock is held. That is for tests with one thread.
+    pub(super) fn forbid_locks_in_calls(self) -> Self {
+        self.os.watched.get_or_init(|| Arc::downgrade(&self.cache));
+        self
+    }
+
+    pub(super) fn try_take(
+        &self,
+        shard: usize,
+        size: BlockSize,
+        overdraft: bool,
+    ) -> Result<Block, Shortage> {
+        Ok(Block::new(self.cache.take(shard, size, overdraft)?, size))
+    }
+
+    pub(super) fn take(&self, shard: usize, bytes: usize) -> Block {
+        self.try_take(shard, size(bytes), false).unwrap()
+    }
+
+    pub(super) fn take_many(&self, shard: usize, bytes: usize, count: usize) -> Vec<Block> {
+        (0..count).map(|_| self.take(shard, bytes)).collect()
+    }
+
+    pub(super) fn take_run(&self, shard: usize, size: BlockSize, most: usize) -> Vec<Block> {
+        let run = self.cache.take_run(shard, size, most).unwrap_or_default();
+        run.step_by(size.bytes())
+            .map(|addr| Block::new(Taken { addr, zero_from: size.bytes() }, size))
+            .collect()
+    }
+
+    pub(super) fn give(&self, shard: usize, block: Block) {
+        self.give_all(shard, iter::once(block));
+    }
+
+    /// Gives blocks back newest first, as a context does.
+    pub(super) fn give_all(
+        &self,
+        shard: usize,
+        blocks: impl IntoIterator<Item = Block, IntoIter: DoubleEndedIterator>,
+    ) {
+        // SAFETY: the tests give a block back only to the rig that it came from.
+        unsafe { self.cache.give(shard, blocks.into_iter().rev().map(Block::into_parts)) };
+    }
+
+    /// The caller has seen that the cache can resize the block.
+    pub(super) fn resize(
+        &self,
+        shard: usize,
+        block: &mut Block,
+        new: BlockSize,
+        overdraft: bool,
+    ) -> Result<(), Shortage> {
+        // SAFETY: as for `give_all`.
+        let taken = unsafe { self.cache.resize(shard, block.addr, block.size, new, overdraft) }?;
+        block.addr = taken.addr;
+        block.assert_marks(0..block.size.bytes().min(new.bytes()), block.stamp);
+        *block = Block::new(taken, new);
+        Ok(())
+    }
+
+    /// Checks that nothing is in use, and that a trim then leaves nothing cached or mapped.
+    pub(super) fn assert_all_goes_back(&self) {
+        assert_eq!(self.cache.stats().in_use(), 0);
+        self.cache.trim();
+        assert_eq!((self.cache.ledger().total(), self.cache.stats().cached()), (0, 0));
+        assert_eq!(self.os.state().mapped_bytes(), 0);
+    }
+}
+
+/// A thread's cache, used as `local` uses it.
+pub(super) struct Thread {
+    rig: Rig,
+    cache: NonNull<ThreadCache>,
+}
+
+impl Thread {
+    pub(super) fn new(rig: &Rig, shard: usize) -> Self {
+        Self { rig: rig.clone(), cache: ThreadCache::create(shard).unwrap() }
+    }
+
+    fn cache(&self) -> &ThreadCache {
+        // SAFETY: this has the owner's reference.
+        unsafe { self.cache.as_ref() }
+    }
+
+    pub(super) fn take(&self, size: BlockSize, overdraft: bool) -> Result<Block, Shortage> {
+        let Some((addr, should_look)) = self.cache().take(size) else {
+            return self.rig.try_take(self.cache().shard, size, overdraft);
+        };
+        if should_look {
+            // SAFETY: the cache is this one's own.
+            unsafe { self.rig.cache.age_for(self.cache) };
+        }
+        Ok(Block::new(Taken { addr, zero_from: size.bytes() }, size))
+    }
+
+    pub(super) fn give(&self, block: Block) {
+        let (addr, size) = block.into_parts();
+        // SAFETY: the cache is this one's own, and the block is the rig's.
+        unsafe {
+            if self.cache().is_closed() {
+                self.rig.cache.open(self.cache);
+            }
+            if !self.cache().give(addr, size) {
+                self.rig.cache.give(self.cache().shard, iter::once((addr, size)));
+            }
+        }
+    }
+}
+
+impl Drop for Thread {
+    fn drop(&mut self) {
+        // SAFETY: the cache is this one's own, and is not used again.
+        unsafe {
+            self.rig.cache.close_own(self.cache);
+            ThreadCache::release(self.cache);
+        }
+    }
+}

@@ -1,0 +1,244 @@
+//! A thread's own small cache of blocks. The thread uses it with no lock and no atomic
+//! read-modify-write, and yet another thread can take the blocks back.
+//!
+//! The owner sets [`BUSY`] and then reads `state`. A thread that recalls the cache sets `state` and
+//! then reads that bit. With a barrier between the two steps on both sides, at least one sees the
+//! other. Where the system can, the recalling thread forces the owner's barrier on it, so that the
+//! owner's fast path needs none.
+//!
+//! # Invariants
+//!
+//! 1. `stacks[class]` owns blocks of that class, and while the cache is open, the tally's room plus
+//!    their bytes is [`THREAD_CACHE`].
+//! 2. The stacks are touched only by the owner while it is busy and has found the cache open, or by the
+//!    one thread that has recalled the cache and then found the owner not busy. Only the owner
+//!    writes the tally.
+//! 3. Only the owner opens the cache, and only once it is closed.
+//! 4. `references` counts the owner, and the pool from the opening until the cache is closed.
+
+use std::{
+    cell::Cell,
+    hint, iter,
+    ptr::NonNull,
+    sync::atomic::{Ordering::SeqCst, compiler_fence},
+};
+
+use allocator_api2::boxed::Box;
+
+use super::{
+    BlockSize, platform,
+    policy::{MAX_IN_THREAD_CACHE, Millis, THREAD_CACHE},
+    ring::{Links, Member},
+    size::CLASSES,
+    stack::Stack,
+};
+use crate::{
+    meter,
+    sync::{
+        AtomicU32, AtomicU64, AtomicUsize,
+        Ordering::{AcqRel, Acquire, Relaxed, Release},
+        fence,
+    },
+};
+
+const OPEN: u32 = 0;
+/// Open, on a system where the owner must make its own barrier.
+const OPEN_WITH_FENCE: u32 = 1;
+const RECALLED: u32 = 2;
+const CLOSED: u32 = 3;
+
+/// The lowest bit of a tally. The room, a multiple of the smallest block, lies above it.
+const BUSY: u64 = 1;
+/// One hit, in the bits of a tally above the room.
+const HIT: u64 = 2 * THREAD_CACHE.next_power_of_two() as u64;
+/// The owner usually reads the clock once in 64 hits.
+const LOOK_MASK: u64 = 63 * HIT;
+
+/// The alignment keeps what the owner writes off its neighbours' cache lines.
+#[repr(C, align(128))]
+pub(super) struct ThreadCache {
+    /// Whether the owner is busy, the room left, and the hits since the cache was opened. They share a
+    /// word so that one store ends an operation.
+    tally: AtomicU64,
+    state: AtomicU32,
+    /// The owner looks at the clock when these bits of the tally are 0.
+    look_mask: Cell<u64>,
+    stacks: [Stack; CLASSES],
+    /// [`OPEN`] or [`OPEN_WITH_FENCE`].
+    open_state: u32,
+    /// The number of the owner's shard, where the blocks go when the cache is closed.
+    pub(super) shard: usize,
+    opened_at: AtomicU64,
+    references: AtomicUsize,
+    links: Links<Self>,
+}
+
+impl Member for ThreadCache {
+    fn links(&self, _: usize) -> &Links<Self> {
+        &self.links
+    }
+}
+
+/// The owner's side. Only the thread that created the cache calls these.
+impl ThreadCache {
+    /// A closed cache, with one reference.
+    pub(super) fn create(shard: usize) -> Option<NonNull<Self>> {
+        let cache = Self {
+            tally: AtomicU64::new(0),
+            state: AtomicU32::new(CLOSED),
+            look_mask: Cell::new(LOOK_MASK),
+            stacks: [const { Stack::new() }; _],
+            open_state: if platform::can_fence_other_threads() { OPEN } else { OPEN_WITH_FENCE },
+            shard,
+            opened_at: AtomicU64::new(0),
+            references: AtomicUsize::new(1),
+            links: Links::new(),
+        };
+        Some(Box::leak(meter::pause(|| Box::try_new(cache)).ok()?).into())
+    }
+
+    /// If the cache is open, runs `action` with the tally, which it may change.
+    #[inline(always)]
+    fn if_open<R>(&self, action: impl FnOnce(&mut u64) -> Option<R>) -> Option<R> {
+        let mut tally = self.tally.load(Relaxed);
+        self.tally.store(tally | BUSY, Relaxed);
+        compiler_fence(SeqCst);
+        let state = self.state.load(Acquire);
+        let is_open = state == OPEN || {
+            hint::cold_path();
+            state == OPEN_WITH_FENCE && {
+                fence(SeqCst);
+                self.state.load(Acquire) == OPEN_WITH_FENCE
+            }
+        };
+        let result = if is_open { action(&mut tally) } else { None };
+        self.tally.store(tally, Release);
+        result
+    }
+
+    /// Takes a block, and tells whether it is time to look at the clock.
+    #[inline(always)]
+    pub(super) fn take(&self, size: BlockSize) -> Option<(usize, bool)> {
+        let stack = self.stack_for(size)?;
+        self.if_open(|tally| {
+            let addr = stack.pop()?;
+            *tally = tally.wrapping_add(HIT + size.bytes() as u64);
+            Some((addr, *tally & self.look_mask.get() == 0))
+        })
+    }
+
+    /// Keeps a block if the cache is open and has room.
+    ///
+    /// # Safety
+    ///
+    /// The caller owns the block, which has this size, and gives it up if this returns `true`.
+    #[inline(always)]
+    pub(super) unsafe fn give(&self, addr: usize, size: BlockSize) -> bool {
+        let Some(stack) = self.stack_for(size) else { return false };
+        let keep = |tally: &mut u64| {
+            (*tally % HIT >= size.bytes() as u64).then(|| {
+                *tally -= size.bytes() as u64;
+                // SAFETY: the caller's promise, which keeps invariant 1.
+                unsafe { stack.push(addr) };
+            })
+        };
+        self.if_open(keep).is_some()
+    }
+
+    #[inline(always)]
+    fn stack_for(&self, size: BlockSize) -> Option<&Stack> {
+        size.class()
+            .filter(|_| size.bytes() <= MAX_IN_THREAD_CACHE)
+            .map(|class| &self.stacks[class])
+    }
+
+    /// Sets whether every hit looks at the clock, or only some.
+    pub(super) fn look_often(&self, is_often: bool) {
+        self.look_mask.set(if is_often { 0 } else { LOOK_MASK });
+    }
+
+    #[inline]
+    pub(super) fn is_closed(&self) -> bool {
+        self.state.load(Acquire) == CLOSED
+    }
+
+    /// Opens a closed cache, and gives the pool its reference.
+    pub(super) fn open(&self, now: Millis) {
+        debug_assert!(self.is_closed(), "invariant 3");
+        self.tally.store(THREAD_CACHE as u64, Relaxed);
+        self.references.fetch_add(1, Relaxed);
+        self.reopen(now);
+    }
+}
+
+/// The pool's side. Any thread may call these.
+impl ThreadCache {
+    pub(super) fn cached(&self) -> usize {
+        THREAD_CACHE - ((self.tally.load(Relaxed) % HIT) & !BUSY) as usize
+    }
+
+    pub(super) fn hits(&self) -> u64 {
+        self.tally.load(Relaxed) / HIT
+    }
+
+    pub(super) fn opened_at(&self) -> Millis {
+        self.opened_at.load(Relaxed)
+    }
+
+    /// Starts to recall an open cache. [`Self::barrier`] comes next.
+    pub(super) fn recall(&self) {
+        self.state.store(RECALLED, Relaxed);
+    }
+
+    /// Makes sure that the owners of the caches that were just recalled either see that, or are seen
+    /// to be busy. `false` if the system would not help, so that all must be taken as busy.
+    pub(super) fn barrier<'a>(mut recalled: impl Iterator<Item = &'a Self>) -> bool {
+        fence(SeqCst);
+        recalled.all(|cache| cache.open_state == OPEN_WITH_FENCE) || platform::fence_other_threads()
+    }
+
+    pub(super) fn is_busy(&self) -> bool {
+        self.tally.load(Acquire) & BUSY != 0
+    }
+
+    /// Calls off a recall.
+    pub(super) fn reopen(&self, now: Millis) {
+        self.opened_at.store(now, Relaxed);
+        self.state.store(self.open_state, Release);
+    }
+
+    /// Passes all the blocks to `receive`, closes the cache, and returns its hits since it opened.
+    ///
+    /// # Safety
+    ///
+    /// This thread has recalled the cache. It is the owner, or has found the owner not busy after the
+    /// barrier. `receive` takes every block.
+    pub(super) unsafe fn close(
+        &self,
+        receive: impl FnOnce(&mut dyn Iterator<Item = (usize, BlockSize)>),
+    ) -> u64 {
+        let blocks = self.stacks.iter().enumerate().flat_map(|(class, stack)| {
+            iter::from_fn(|| stack.pop()).map(move |addr| (addr, BlockSize::of_class(class)))
+        });
+        let mut bytes = 0;
+        receive(&mut blocks.inspect(|(_, size)| bytes += size.bytes()));
+        debug_assert_eq!(bytes, self.cached(), "invariant 1");
+        let hits = self.hits();
+        self.state.store(CLOSED, Release);
+        hits
+    }
+
+    /// Gives up a reference, and frees the cache if that was the last.
+    ///
+    /// # Safety
+    ///
+    /// The caller has one of the references of invariant 4, and does not use the cache again.
+    pub(super) unsafe fn release(cache: NonNull<Self>) {
+        // SAFETY: the caller's promise, and `create` made it as a box.
+        unsafe {
+            if cache.as_ref().references.fetch_sub(1, AcqRel) == 1 {
+                drop(Box::from_raw(cache.as_ptr()));
+            }
+        }
+    }
+}
