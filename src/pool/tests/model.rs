@@ -169,12 +169,12 @@ impl Model<'_> {
 
 #[test]
 fn blocks_never_overlap_zeroed_memory_is_zero_and_the_counts_are_exact() {
-    use rand::{RngCore, SeedableRng, rngs::SmallRng};
+    use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+    let hasher = BuildHasherDefault::<DefaultHasher>::new();
     let is_slow = cfg!(memctx_asan) || std::env::var_os("MEMCTX_SHORT_TESTS").is_some();
     let rounds = std::env::var("MEMCTX_MODEL_ROUNDS").map_or(1, |rounds| rounds.parse().unwrap());
     for seed in 0..rounds * if is_slow { 10 } else { 300 } {
-        let mut bytes = [0; 1000];
-        SmallRng::seed_from_u64(seed).fill_bytes(&mut bytes);
+        let bytes: [u8; 1000] = std::array::from_fn(|index| hasher.hash_one((seed, index)) as u8);
         assert!(std::panic::catch_unwind(|| run(&bytes)).is_ok(), "seed {seed} fails");
     }
 }
