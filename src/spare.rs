@@ -1,7 +1,7 @@
 //! The rule for a request that is denied: what spare memory is given up, and in what order.
 //!
-//! The pool and a context each own some of the kinds of spare memory, and each passes its attempts
-//! through [`retry`]. A context's attempt is denied only once the pool has given up all of its own.
+//! The pool and a context each own some of the kinds of spare memory, and each passes its failures
+//! to [`retry`]. A context's attempt is denied only once the pool has given up all of its own.
 #![forbid(unsafe_code)]
 
 /// Memory that is kept only for speed.
@@ -33,24 +33,21 @@ const ORDER: [Spare; 6] = [
     Spare::EmptyBlocks,
 ];
 
-/// Makes `attempt` until it succeeds or nothing is left to give up.
+/// Follows an attempt that failed with `error`, and makes `attempt` again until it succeeds or nothing
+/// is left to give up.
 ///
 /// After each failure, `give_up` is offered the kinds of spare memory in order. It returns `true`
 /// for the first that it could give up, and must not do so for ever.
-#[inline(always)]
 pub(crate) fn retry<T, E>(
-    mut attempt: impl FnMut() -> Result<T, E>,
+    mut error: E,
+    attempt: impl Fn() -> Result<T, E>,
     mut give_up: impl FnMut(Spare, &E) -> bool,
 ) -> Result<T, E> {
-    loop {
+    while ORDER.into_iter().any(|spare| give_up(spare, &error)) {
         match attempt() {
-            Err(error) if give_up_first(&mut |spare| give_up(spare, &error)) => {}
-            outcome => return outcome,
+            Ok(value) => return Ok(value),
+            Err(next) => error = next,
         }
     }
-}
-
-#[cold]
-fn give_up_first(give_up: &mut dyn FnMut(Spare) -> bool) -> bool {
-    ORDER.into_iter().any(give_up)
+    Err(error)
 }

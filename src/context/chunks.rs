@@ -73,14 +73,22 @@ impl<K: Kind> Context<K> {
         zeroed: bool,
     ) -> Option<NonNull<u8>> {
         let padded = sanitizer::pad(layout);
-        let (chunk, not_zero) = self.obtain(layout, mode, |attempt| {
-            if self.state().suits(padded) {
-                // SAFETY: the layout suits.
-                Ok((unsafe { self.state().refill(self.store(), padded, attempt) }?, layout.size()))
-            } else {
-                large::take(self.store(), padded, attempt)
-            }
-        })?;
+        let (chunk, not_zero) = self.obtain(
+            layout,
+            mode,
+            #[inline(always)]
+            move |attempt| {
+                if self.state().suits(padded) {
+                    // SAFETY: the layout suits.
+                    Ok((
+                        unsafe { self.state().refill(self.store(), padded, attempt) }?,
+                        layout.size(),
+                    ))
+                } else {
+                    large::take(self.store(), padded, attempt)
+                }
+            },
+        )?;
         // SAFETY: the chunk is new.
         Some(unsafe { self.hand_out(chunk, layout, dirty(layout, zeroed).min(not_zero)) })
     }
@@ -114,7 +122,7 @@ impl<K: Kind> Context<K> {
         try_once: impl Fn(&Attempt) -> Result<T, Denial<'s>>,
     ) -> Option<T> {
         let padded = sanitizer::pad(layout);
-        let cut_up = || self.state().suits(padded) && self.state().cut_up_free_chunk(padded);
+        let cut_up = move || self.state().suits(padded) && self.state().cut_up_free_chunk(padded);
         shortage::obtain(layout.size(), mode, try_once, cut_up, || self.release_any_spare())
             .map_err(|refusal| self.node.refusal.set(Some(refusal)))
             .ok()

@@ -19,7 +19,23 @@ pub(super) fn obtain<'s, T>(
     cut_up_free_chunk: impl Fn() -> bool,
     release_empty_blocks: impl Fn() -> bool,
 ) -> Result<T, Refusal> {
-    let (attempt, mut has_released) = (Attempt::new(mode), false);
+    let attempt = Attempt::new(mode);
+    try_once(&attempt).or_else(move |denial| {
+        retry(denial, attempt, try_once, cut_up_free_chunk, release_empty_blocks)
+            .map_err(|denial| denial.announce(requested))
+    })
+}
+
+#[cold]
+#[inline(never)]
+fn retry<'s, T>(
+    denial: Denial<'s>,
+    attempt: Attempt,
+    try_once: impl Fn(&Attempt) -> Result<T, Denial<'s>>,
+    cut_up_free_chunk: impl Fn() -> bool,
+    release_empty_blocks: impl Fn() -> bool,
+) -> Result<T, Denial<'s>> {
+    let mut has_released = false;
     let give_up = |spare, denial: &Denial<'_>| match spare {
         _ if denial.is_final() => false,
         // The pool has given these up already, if they could help.
@@ -31,5 +47,5 @@ pub(super) fn obtain<'s, T>(
             !mem::replace(&mut has_released, true) && release_empty_blocks()
         }
     };
-    spare::retry(|| try_once(&attempt), give_up).map_err(|denial| denial.announce(requested))
+    spare::retry(denial, || try_once(&attempt), give_up)
 }

@@ -54,7 +54,12 @@ fn charged<'a, T>(
     obtain: impl FnOnce() -> Result<T, Shortage>,
 ) -> Result<T, Denial<'a>> {
     match account {
-        Some(account) => account.charge(bytes, mode, || Ok(obtain()?)),
+        Some(account) => account.charge(
+            bytes,
+            mode,
+            #[inline(always)]
+            || Ok(obtain()?),
+        ),
         None => Ok(obtain()?),
     }
 }
@@ -129,7 +134,13 @@ impl Store {
     /// Charges for a block and takes it. Also returns the offset from which it is zeroed.
     pub(super) fn take(&self, size: BlockSize, mode: Mode) -> Result<(Block, usize), Denial<'_>> {
         self.rule_out_absurd(size.bytes(), mode)?;
-        charged(self.account(), size.bytes(), mode, || self.take_charged(size, mode))
+        charged(
+            self.account(),
+            size.bytes(),
+            mode,
+            #[inline(always)]
+            || self.take_charged(size, mode),
+        )
     }
 
     /// A charge comes before its block, and another thread's peak can record it meanwhile. So before
@@ -166,7 +177,7 @@ impl Store {
         self.release(missing.unwrap_or(0) * size.bytes());
     }
 
-    #[inline]
+    #[inline(always)]
     fn take_charged(&self, size: BlockSize, mode: Mode) -> Result<(Block, usize), Shortage> {
         let Taken { addr, zero_from } = self.pool.take(size, mode == Mode::Overdraft)?;
         // SAFETY: the pool has just given us the block.

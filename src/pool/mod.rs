@@ -240,7 +240,7 @@ impl Pool {
     }
 
     /// Takes a block, poisoned throughout. `overdraft` lets it pass the limit.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn take(&self, size: BlockSize, overdraft: bool) -> Result<Taken, Shortage> {
         let taken = match self.take_at_hand(size) {
             Some(addr) => Taken { addr, zero_from: size.bytes() },
@@ -331,13 +331,22 @@ impl Pool {
         let is_for_thread = self.0.is_none() && bytes <= policy::MAX_CONTEXT_FOR_THREAD_CACHE;
         // SAFETY: the caller's promise. Thread caches get only the global pool's blocks.
         unsafe {
-            let is_kept = |addr, size| {
-                is_for_thread && (local::give(addr, size) || self.open_cache_for(addr, size))
-            };
-            if let Some(first) = blocks.find(|&(addr, size)| !is_kept(addr, size)) {
-                self.cache().give(local::shard(), iter::once(first).chain(blocks));
+            while let Some((addr, size)) = blocks.next() {
+                if !(is_for_thread && (local::give(addr, size) || self.open_cache_for(addr, size)))
+                {
+                    return self.give_shared(iter::once((addr, size)).chain(blocks));
+                }
             }
         }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Self::give_all`].
+    #[inline(never)]
+    unsafe fn give_shared(&self, blocks: impl Iterator<Item = (usize, BlockSize)>) {
+        // SAFETY: the caller's promise.
+        unsafe { self.cache().give(local::shard(), blocks) }
     }
 
     /// Sees whether the system would grant `bytes`, without touching or keeping them.

@@ -47,7 +47,7 @@ pub(super) struct Holdings {
     /// Whether the stocks or the shelf may have changed since the summary was updated.
     may_be_reordered: bool,
     pub(super) hits: u64,
-    /// When one of its threads last took or freed a block.
+    /// When one of its threads last carved or freed a block.
     pub(super) used_at: Millis,
     allowance: usize,
 }

@@ -74,19 +74,23 @@ impl BlockSize {
     #[inline]
     pub(crate) fn at_least(bytes: usize) -> Option<Self> {
         let pages = bytes.div_ceil(PAGE);
-        let class = if bytes <= PAGE / 2 {
-            (bytes.max(MIN_BLOCK).next_power_of_two() / MIN_BLOCK).ilog2() as usize
+        // This works out the size along with the class, which is quicker than `of_class`.
+        let (size, class) = if bytes <= PAGE / 2 {
+            let size = bytes.max(MIN_BLOCK).next_power_of_two();
+            (size, (size / MIN_BLOCK).ilog2() as usize)
         } else if pages <= LINEAR_PAGES {
-            SUB_PAGE + pages - 1
+            (pages * PAGE, SUB_PAGE + pages - 1)
         } else if pages <= MAX_PAGES {
             let log = (pages - 1).ilog2();
             let past = pages - (1 << log);
             let step = if past == 1 { 0 } else { ((past - 1) >> (log - 3)) + 1 };
-            FIRST_STEPPED + (log - LINEAR_PAGES.ilog2()) as usize * PER_DOUBLING + step
+            let doublings = (log - LINEAR_PAGES.ilog2()) as usize;
+            let pages = (1 << log) + (step << (log - 3)).max(1);
+            (pages * PAGE, FIRST_STEPPED + doublings * PER_DOUBLING + step)
         } else {
             return Self::without_class(pages);
         };
-        Some(Self::of_class(class))
+        Some(Self(size | class))
     }
 
     /// Just enough pages for `bytes`, even if that is no class: for when a limit is near.

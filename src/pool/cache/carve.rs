@@ -49,14 +49,15 @@ impl Cache {
         Some(addr..addr + count * size.bytes())
     }
 
-    /// Carves a block from one of the units of the shard that is locked, which gets one more if need be.
+    /// Carves a block from one of the shard's units, and gets the shard one more if need be.
     pub(super) fn carve_small(
         &self,
         source: &Source,
-        locked: Locked<'_>,
         request: Request<'_>,
     ) -> Result<Taken, Shortage> {
-        let mut locked = self.empty_front(locked, &[Tier::of(request.size)]);
+        let mut locked =
+            self.empty_front(self.shards.lock(request.shard), &[Tier::of(request.size)]);
+        locked.used_at = request.now;
         loop {
             if let Some(taken) = self.carve(locked, &[Search::Cached, Search::Any], request) {
                 return taken;

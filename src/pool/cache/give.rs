@@ -70,7 +70,7 @@ impl Cache {
         bytes
     }
 
-    #[inline]
+    #[inline(always)]
     fn keep_in_front(&self, shard: usize, run: Run, now: Millis) {
         let shard = self.shards.get_or_create(shard).filter(|_| run.range.len() < MIN_MAPPED_ALONE);
         let Some(shard) = shard else { return self.keep_in_area(run) };

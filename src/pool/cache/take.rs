@@ -37,35 +37,26 @@ impl Cache {
         size: BlockSize,
         overdraft: bool,
     ) -> Result<Taken, Shortage> {
-        let (shard, now) =
-            (self.shards.get_or_create(shard).ok_or(Shortage::System)?, (self.clock)());
-        self.age(now);
-        let mut locked = self.shards.lock(shard);
-        locked.used_at = now;
-        match self.take_from_front(&mut locked, size) {
-            Some(taken) => Ok(taken),
-            None => self.take_slowly(locked, size, overdraft),
-        }
+        let shard = self.shards.get_or_create(shard).ok_or(Shortage::System)?;
+        let from_front = self.take_from_front(&mut self.shards.lock(shard), size);
+        from_front.map_or_else(|| self.take_slowly(shard, size, overdraft), Ok)
     }
 
     #[inline(never)]
     fn take_slowly(
         &self,
-        locked: Locked<'_>,
+        shard: &Shard,
         size: BlockSize,
         overdraft: bool,
     ) -> Result<Taken, Shortage> {
-        let (shard, now, mut locked) = (locked.shard, locked.used_at, Some(locked));
+        let now = (self.clock)();
+        self.age(now);
         let taken = self.obtain(size.bytes(), overdraft, |limit| {
             let request = Request { shard, size, limit, now };
-            let locked = locked.take().unwrap_or_else(|| self.shards.lock(shard));
             match &self.source {
-                Some(source) if Tier::of(size) == Tier::Large => {
-                    drop(locked);
-                    self.carve_large(source, request)
-                }
-                Some(source) => self.carve_small(source, locked, request),
-                None => self.take_loose(locked, request),
+                Some(source) if Tier::of(size) == Tier::Large => self.carve_large(source, request),
+                Some(source) => self.carve_small(source, request),
+                None => self.take_loose(request),
             }
         });
         match taken {
@@ -87,22 +78,21 @@ impl Cache {
         &self,
         bytes: usize,
         overdraft: bool,
-        mut attempt: impl FnMut(usize) -> Result<T, Shortage>,
+        attempt: impl Fn(usize) -> Result<T, Shortage>,
     ) -> Result<T, Shortage> {
-        let mut limit = self.ledger().limit();
-        loop {
-            let mut untried = Untried { cached: true, thread_caches: true, holes: true };
-            let outcome = spare::retry(
-                || attempt(limit),
-                |spare, &shortage| {
+        let within = |limit| {
+            attempt(limit).or_else(|shortage| {
+                let mut untried = Untried { cached: true, thread_caches: true, holes: true };
+                let give_up = |spare, &shortage: &Shortage| {
                     let can_help = shortage == Shortage::System || overdraft || bytes <= limit;
                     can_help && self.give_up(spare, shortage, bytes, &mut untried)
-                },
-            );
-            match outcome {
-                Err(Shortage::Limit) if overdraft => limit = usize::MAX,
-                _ => return outcome,
-            }
+                };
+                spare::retry(shortage, || attempt(limit), give_up)
+            })
+        };
+        match within(self.ledger().limit()) {
+            Err(Shortage::Limit) if overdraft => within(usize::MAX),
+            outcome => outcome,
         }
     }
 
@@ -134,14 +124,14 @@ impl Cache {
         }
     }
 
-    /// Takes a block of the right size from the locked shard's shelf or another's, or allocates one.
-    fn take_loose(&self, locked: Locked<'_>, request: Request<'_>) -> Result<Taken, Shortage> {
+    /// Takes a block of the right size from the shard's shelf or another's, or allocates one.
+    fn take_loose(&self, request: Request<'_>) -> Result<Taken, Shortage> {
         let take = |mut locked: Locked<'_>| {
             let addr = locked.shelf().take(request.size)?;
             locked.hits += 1;
             Some(Taken { addr, zero_from: request.size.bytes() })
         };
-        take(locked)
+        take(self.shards.lock(request.shard))
             .or_else(|| self.shards.stocked().find_map(|other| take(self.shards.try_lock(other)?)))
             .map_or_else(|| self.allocate_loose(request.size, request.limit), Ok)
     }
