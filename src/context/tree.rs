@@ -11,7 +11,8 @@
 
 use std::{
     cell::Cell,
-    mem::ManuallyDrop,
+    hint,
+    mem::{self, ManuallyDrop},
     ptr::{self, NonNull},
 };
 
@@ -59,6 +60,15 @@ impl Node {
     pub(super) fn link(&self) -> NonNull<Header> {
         // SAFETY: a reference is not null.
         unsafe { raw::pointer(ptr::from_ref(self).addr()) }
+    }
+
+    /// Most nodes have nothing, and testing that inline is quicker than calling their drop.
+    #[inline(always)]
+    fn has_anything_to_drop(&mut self) -> bool {
+        const { assert!(!mem::needs_drop::<Store>() && !mem::needs_drop::<Cleanups>()) };
+        cfg!(feature = "checks")
+            || matches!(self.name, Name::Owned(_))
+            || self.refusal.get_mut().is_some()
     }
 
     pub(super) fn last_refusal(&self) -> Option<OutOfMemory> {
@@ -273,7 +283,7 @@ unsafe fn clear(top: NonNull<Header>, panic: &mut FirstPanic) -> usize {
                 current = child;
             } else if !node.cleanups.is_empty() {
                 // Totals are true whenever a cleanup runs.
-                top_store.release(std::mem::take(&mut owed));
+                top_store.release(mem::take(&mut owed));
                 node.cleanups.run_newest(panic);
             } else if let Some(parent) = node.store.header.parent.get().filter(|_| current != top) {
                 unlink(&node.store.header);
@@ -331,7 +341,10 @@ unsafe fn give_blocks(header: NonNull<Header>, pool: &Pool) -> usize {
         if held > MIN_BLOCK {
             give_other_blocks(header);
         }
-        header.cast::<Node>().drop_in_place();
+        if header.cast::<Node>().as_mut().has_anything_to_drop() {
+            hint::cold_path();
+            header.cast::<Node>().drop_in_place();
+        }
         pool.give(header.addr().get(), BlockSize::MIN);
         held
     }

@@ -184,7 +184,7 @@ impl Pool {
 
     /// Sets a hard limit on bytes in use plus bytes cached. The default is none.
     ///
-    /// At the limit cached memory is returned to the system, with what any thread has cached, and
+    /// At the limit cached memory is returned to the system, with what idle threads have cached, and
     /// then the request is refused with [`Reason::PoolLimit`](crate::Reason::PoolLimit). An
     /// [`Overdraft`](crate::Overdraft) may pass it, which [`is_over_limit`](Self::is_over_limit) tells.
     pub fn set_limit(&self, bytes: Option<usize>) {
@@ -210,7 +210,8 @@ impl Pool {
         self.cache().set_huge_pages(enabled);
     }
 
-    /// Returns all cached memory to the system, with what any thread has cached.
+    /// Returns all cached memory to the system. That includes what other threads have cached, unless
+    /// they are using their caches at that moment.
     pub fn trim(&self) {
         self.with_own_cache_closed().trim();
     }

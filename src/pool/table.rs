@@ -4,7 +4,7 @@
 //!
 //! 1. A slot above the last level is null, or points to a node that lives as long as the table.
 //! 2. The entry of a unit in which a block of some area starts is that area. An entry is cleared
-//!    before its area is freed. It can outlast the unit's mapping, since an area can lose units.
+//!    before its area is freed. It can outlast the unit's mapping if that is unmapped in parts.
 
 use std::{
     ops::Range,

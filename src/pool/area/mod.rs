@@ -325,9 +325,11 @@ impl Area {
         }
     }
 
-    /// Records that so many taken bytes have been unmapped.
-    pub(super) fn lose(&mut self, bytes: usize) {
-        self.lost += bytes >> self.shift;
+    /// Records that a taken range has been unmapped. The units around it can no longer be huge pages,
+    /// and must get no more advice, which would reach whatever is mapped in the hole.
+    pub(super) fn lose(&mut self, range: Range<usize>) {
+        self.lost += range.len() >> self.shift;
+        self.units_of(&range).for_each(|unit| self.units[unit].backing = Backing::Nothing);
     }
 
     #[inline]

@@ -35,7 +35,7 @@ use super::{
     source::Source,
     table::Table,
 };
-use crate::sync::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use crate::sync::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use threads::Threads;
 
 pub(super) struct Cache {
@@ -46,7 +46,11 @@ pub(super) struct Cache {
     clock: fn() -> Millis,
     /// When it is next time to look for memory that has been idle too long.
     next_sweep: AtomicU64,
+    /// How many shards the sweep that is under way has finished.
+    swept: AtomicUsize,
     misses: AtomicU64,
+    /// The most hits that have been reported. Those of a cache that is being closed are out of sight.
+    reported_hits: AtomicU64,
     allows_huge_pages: AtomicBool,
     #[cfg_attr(not(memctx_mmap), allow(dead_code))]
     pub(super) listing: platform::Listing,
@@ -68,7 +72,9 @@ impl Cache {
             table: Table::new(),
             clock,
             next_sweep: AtomicU64::new(0),
+            swept: AtomicUsize::new(0),
             misses: AtomicU64::new(0),
+            reported_hits: AtomicU64::new(0),
             allows_huge_pages: AtomicBool::new(true),
             listing: platform::Listing::new(),
         }
@@ -98,7 +104,7 @@ impl Cache {
         PoolStats {
             in_use: self.ledger().total().saturating_sub(cached),
             cached,
-            hits,
+            hits: self.reported_hits.fetch_max(hits, Relaxed).max(hits),
             misses: self.misses.load(Relaxed),
             returned: self.ledger().returned(),
         }

@@ -14,7 +14,7 @@ use crate::{
             self, MAX_IDLE, Millis, NEVER, PURGE_FOR_OTHERS, SWEEP_PERIOD, THREAD_CACHE_GRACE,
             THREAD_CACHE_PERIOD,
         },
-        shard::Locked,
+        shard::{Locked, Shard},
         size::UNIT,
         source::Source,
         stock::AreaRef,
@@ -168,12 +168,16 @@ impl Cache {
 
     #[cold]
     fn sweep(&self, now: Millis) -> bool {
-        let mut shards = self.shards.all().filter_map(|shard| self.shards.try_lock(shard));
-        let has_more = shards.any(|locked| self.purge_idle(locked, now));
-        if !has_more {
+        let has_more = |(_, shard): &(usize, &Shard)| {
+            self.shards.try_lock(shard).is_some_and(|locked| self.purge_idle(locked, now))
+        };
+        let stopped_at =
+            self.shards.all().enumerate().skip(self.swept.load(Relaxed)).find(has_more);
+        self.swept.store(stopped_at.map_or(0, |(position, _)| position), Relaxed);
+        if stopped_at.is_none() {
             self.next_sweep.store(now + SWEEP_PERIOD, Relaxed);
         }
-        has_more
+        stopped_at.is_some()
     }
 
     /// Takes one step of purging a shard's idle memory. `false` if it has none.

@@ -62,10 +62,7 @@ impl Cache {
         match taken {
             // The global allocator may have room where there is none for a whole unit.
             Err(Shortage::System) if self.source.is_some() && size.bytes() < MIN_MAPPED_ALONE => {
-                self.allocate_loose(
-                    size,
-                    if overdraft { usize::MAX } else { self.ledger().limit() },
-                )
+                self.allocate_loose(size, self.limit_for(overdraft))
             }
             _ => taken,
         }
@@ -80,20 +77,27 @@ impl Cache {
         overdraft: bool,
         attempt: impl Fn(usize) -> Result<T, Shortage>,
     ) -> Result<T, Shortage> {
-        let within = |limit| {
-            attempt(limit).or_else(|shortage| {
+        let within = |may_pass_limit: bool| {
+            // The limit is read for each try, since another thread can change it.
+            let attempt = || attempt(self.limit_for(may_pass_limit));
+            attempt().or_else(|shortage| {
                 let mut untried = Untried { cached: true, thread_caches: true, holes: true };
                 let give_up = |spare, &shortage: &Shortage| {
-                    let can_help = shortage == Shortage::System || overdraft || bytes <= limit;
+                    let can_help =
+                        shortage == Shortage::System || bytes <= self.limit_for(overdraft);
                     can_help && self.give_up(spare, shortage, bytes, &mut untried)
                 };
-                spare::retry(shortage, || attempt(limit), give_up)
+                spare::retry(shortage, attempt, give_up)
             })
         };
-        match within(self.ledger().limit()) {
-            Err(Shortage::Limit) if overdraft => within(usize::MAX),
+        match within(false) {
+            Err(Shortage::Limit) if overdraft => within(true),
             outcome => outcome,
         }
+    }
+
+    fn limit_for(&self, may_pass_limit: bool) -> usize {
+        if may_pass_limit { usize::MAX } else { self.ledger().limit() }
     }
 
     /// Other threads keep freeing memory, so each kind is given up once, lest a request that can never

@@ -179,7 +179,9 @@ impl Cache {
             if is_intact_unit {
                 self.take_back(&mut depot, entry);
             } else {
-                depot.stock(Granule::Page).change(region, |region| region.lose(UNIT));
+                depot
+                    .stock(Granule::Page)
+                    .change(region, |region| region.lose(entry.area().range()));
             }
             self.retire_if_finished(depot, region);
         }
@@ -216,10 +218,11 @@ impl Cache {
             self.ledger().count_returned(entry.area().cached_within(run.clone()).0);
             locked.stock_of(entry).change(entry, |area| area.take(run.clone()));
             drop(locked);
+            self.table.clear(run.clone(), entry);
             // SAFETY: this thread has taken the run, and never frees it.
             unsafe { source.unmap(run.clone()) };
             let mut locked = self.shards.lock_owner(entry);
-            locked.stock_of(entry).change(entry, |area| area.lose(run.len()));
+            locked.stock_of(entry).change(entry, |area| area.lose(run.clone()));
             self.retire_if_finished(locked, entry);
             Some(run.len())
         };

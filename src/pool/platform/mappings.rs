@@ -94,11 +94,17 @@ unsafe impl Os for Linux {
                 return None;
             }
         }
-        // Huge pages move whole only between aligned addresses.
-        match self.map(new_len) {
-            // A failure may or may not have unmapped the target, and another thread may have mapped
-            // something there since. So the target is then left alone.
-            Some(target) => remap(libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED, target),
+        // Huge pages move whole only between aligned addresses. Some kernels count the growth against
+        // the process's limits while the target is still mapped, so room for that is tried too.
+        let with_growth = new_len.saturating_add(new_len - pages.len());
+        match self.map(with_growth) {
+            Some(target) => {
+                // SAFETY: this is the end of the new mapping.
+                unsafe { self.unmap(target + new_len..target + with_growth) };
+                // A failure may or may not have unmapped the target, and another thread may have mapped
+                // something there since. So the target is then left alone.
+                remap(libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED, target)
+            }
             // With no address space for both, the kernel chooses the place. It never chooses the top
             // of the address space, where the stack or the kernel itself lies.
             None => remap(libc::MREMAP_MAYMOVE, 0),

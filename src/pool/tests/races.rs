@@ -144,3 +144,21 @@ fn one_of_two_gets_the_room_that_a_purge_makes_under_the_limit() {
         got
     });
 }
+
+#[test]
+fn a_request_at_the_limit_ends_as_the_limit_is_lifted() {
+    outcomes([false, true], || {
+        let rig = rig();
+        rig.cache.set_limit(BLOCK);
+        let held = rig.take(0, BLOCK);
+        let (_, outcome) = race(
+            &rig,
+            |rig| rig.cache.set_limit(usize::MAX),
+            |rig| rig.try_take(0, size(BLOCK), false),
+        );
+        let is_granted = outcome.is_ok();
+        rig.give_all(0, outcome.into_iter().chain([held]));
+        rig.assert_all_goes_back();
+        is_granted
+    });
+}

@@ -33,7 +33,7 @@ fn after_a_spike_only_what_is_still_needed_stays() {
         query(&rig, 0, LARGE, 80);
         let cached = [(); 8].map(|()| {
             wait(1000);
-            (0..5).for_each(|_| assert_eq!(query(&rig, 0, LARGE, 4), 0));
+            (0..10).for_each(|_| assert_eq!(query(&rig, 0, LARGE, 4), 0));
             cached(&rig) / LARGE
         });
         assert_eq!(cached[..4], [80; 4]);

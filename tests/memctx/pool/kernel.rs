@@ -232,16 +232,21 @@ fn a_vec_with_a_locked_page_grows_within_the_same_limits() {
 }
 
 #[test]
-fn a_vec_grows_with_no_address_space_for_a_second_copy() {
+fn a_vec_grows_with_any_amount_of_address_space_beyond_its_growth() {
     alone(|| {
         let cx = on(Pool::global());
-        let mut bytes = CxVec::with_capacity_in(100 * MIB, &cx);
-        bytes.push(7u8);
-        set_rlimit!(libc::RLIMIT_AS, status_bytes("VmSize:") + 40 * MIB);
-        bytes.try_reserve_exact(120 * MIB).unwrap();
-        assert_eq!(bytes, [7]);
-        drop(bytes);
-        assert_eq!(Pool::global().stats().in_use(), cx.held());
+        let mapped = status_bytes("VmSize:");
+        // A limit can only be lowered.
+        for room in (9..32).rev().map(|steps| steps * 16 * MIB) {
+            set_rlimit!(libc::RLIMIT_AS, mapped + room);
+            let mut bytes = CxVec::with_capacity_in(64 * MIB, &cx);
+            bytes.push(7u8);
+            bytes.try_reserve_exact(128 * MIB).unwrap();
+            assert_eq!(bytes, [7]);
+            drop(bytes);
+            Pool::global().trim();
+            assert!(status_bytes("VmSize:") < mapped + 4 * MIB, "with {room} bytes of room");
+        }
     });
 }
 
