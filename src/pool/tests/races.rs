@@ -83,20 +83,23 @@ fn a_spare_unit_goes_to_one_of_two_shards() {
 
 #[test]
 fn a_unit_changes_hands_as_one_of_its_blocks_is_freed() {
-    explore(|| {
+    outcomes([false, true], || {
         let rig = rig();
         let mut blocks = rig.take_many(0, 256 * KIB, 3);
+        let hole = blocks[1].addr;
         rig.give(0, blocks.remove(1));
         rig.cache.tick();
         wait(ASLEEP);
         let free = |rig: Rig| {
-            // The second block goes to the front, so the first goes on to whichever shard owns the unit.
+            // One block takes the other's place in the front, and that goes to the unit's owner.
             rig.give_all(1, blocks);
         };
         let (adopted, ()) = race(&rig, |rig| rig.take(1, BLOCK), free);
         assert_eq!(rig.cache.stats().in_use(), BLOCK);
+        let is_in_hole = adopted.addr == hole;
         rig.give(1, adopted);
         rig.assert_all_goes_back();
+        is_in_hole
     });
 }
 

@@ -160,3 +160,23 @@ fn no_call_purges_more_than_a_unit_of_a_spike() {
     }
     assert!(cached(&rig) < MIB, "{:?}", rig.cache.stats());
 }
+
+#[test]
+fn addresses_that_a_region_gave_up_bit_by_bit_can_hold_a_block_of_their_own() {
+    let rig = Rig::new(4 * KIB);
+    query(&rig, 0, 8 * MIB, 1);
+    let [first, second, survivor] = [MIB, 5 * MIB, MIB].map(|bytes| rig.take(0, bytes));
+    let addr = first.addr;
+    for block in [second, first] {
+        rig.give(0, block);
+        rig.cache.trim();
+        // The system refuses this, so the holes are unmapped, and the global allocator serves it.
+        rig.os.state().failures = u64::MAX;
+        query(&rig, 0, 2 * MIB, 1);
+    }
+    rig.os.state().failures = 0;
+    let alone = rig.take(0, 5 * MIB);
+    assert_eq!(alone.addr, addr);
+    rig.give_all(0, [alone, survivor]);
+    rig.assert_all_goes_back();
+}
