@@ -10,7 +10,8 @@ use crate::{
 };
 
 /// Tries to get `requested` bytes until nothing is left to give up, and then announces the refusal,
-/// which asks holders to spill. The two closures each return whether they found anything.
+/// which asks holders to spill. `cut_up_free_chunk` and `release_empty_blocks` each return whether
+/// they found anything.
 #[inline(always)]
 pub(super) fn obtain<'s, T>(
     requested: usize,

@@ -1,4 +1,4 @@
-//! What a kind is told about one try at getting a block.
+//! The state of one request for a block across its tries: its mode, and how far it has been reduced.
 #![forbid(unsafe_code)]
 
 use std::cell::Cell;

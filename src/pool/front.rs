@@ -8,7 +8,7 @@
 //!
 //! 1. A run is not empty. Its area, which any shard may own, shows it as taken.
 //! 2. A run of small blocks lies in one unit. A run of the large tier is exactly one block.
-#![forbid(unsafe_code)]
+//! 3. Whoever has a run owns its memory, and keeps its area live by that.
 
 use std::ops::Range;
 

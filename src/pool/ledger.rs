@@ -75,15 +75,15 @@ impl Ledger {
         }
     }
 
-    /// Adds `bytes` to the total, and has `obtain` get them from the system.
+    /// Adds `bytes` to the total, and has `ask_system` get them from the system.
     pub(super) fn grow_with<T>(
         &self,
         bytes: usize,
         limit: usize,
-        obtain: impl FnOnce() -> Option<T>,
+        ask_system: impl FnOnce() -> Option<T>,
     ) -> Result<T, Shortage> {
         self.grow(bytes, limit)?;
-        obtain().ok_or_else(|| {
+        ask_system().ok_or_else(|| {
             self.total.fetch_sub(bytes, AcqRel);
             Shortage::System
         })

@@ -61,6 +61,7 @@ impl Local {
         quietest
     }
 
+    /// The thread's cache, if it has one, is closed.
     #[cold]
     fn open_cache(&self) -> bool {
         if let Some(left) = self.frees_until_try.get().checked_sub(1) {

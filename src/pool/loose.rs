@@ -47,7 +47,7 @@ pub(super) unsafe fn free(addr: usize, size: BlockSize) {
 
 struct Tag {
     links: [Links<Tag>; 2],
-    size: BlockSize,
+    class: usize,
     freed_at: Millis,
 }
 
@@ -73,24 +73,23 @@ impl Shelf {
     ///
     /// As for [`free`], and `class` is the size's class.
     pub(super) unsafe fn keep(&mut self, addr: usize, class: usize, freed_at: Millis) {
-        let size = BlockSize::of_class(class);
         // The leak checker does not follow poisoned links.
         sanitizer::unpoison(addr, size_of::<Tag>());
         // SAFETY: the caller's promise. Every block is aligned for a tag and longer than one.
         unsafe {
             let tag = raw::pointer(addr);
-            tag.write(Tag { links: [const { Links::new() }; _], size, freed_at });
+            tag.write(Tag { links: [const { Links::new() }; _], class, freed_at });
             self.by_class[class].push_front(tag);
             self.by_age.push_front(tag);
         }
-        self.cached += size.bytes();
+        self.cached += BlockSize::of_class(class).bytes();
     }
 
     /// The newest block of `size`, which the caller then owns.
     pub(super) fn take(&mut self, size: BlockSize) -> Option<usize> {
         let tag = self.by_class[size.class()?].front()?;
         // SAFETY: the tag is on the shelf.
-        unsafe { self.remove(tag) }.map(|(addr, _)| addr)
+        Some(unsafe { self.remove(tag) }.0)
     }
 
     /// When the oldest block was freed.
@@ -103,20 +102,21 @@ impl Shelf {
     /// The oldest block, which the caller then owns.
     pub(super) fn take_oldest(&mut self) -> Option<(usize, BlockSize)> {
         // SAFETY: the tag is on the shelf.
-        self.by_age.back().and_then(|tag| unsafe { self.remove(tag) })
+        self.by_age.back().map(|tag| unsafe { self.remove(tag) })
     }
 
     /// # Safety
     ///
     /// `tag` is on this shelf.
-    unsafe fn remove(&mut self, tag: NonNull<Tag>) -> Option<(usize, BlockSize)> {
+    unsafe fn remove(&mut self, tag: NonNull<Tag>) -> (usize, BlockSize) {
         // SAFETY: invariant 1.
         unsafe {
-            let size = tag.as_ref().size;
-            self.by_class[size.class()?].remove(tag);
+            let class = tag.as_ref().class;
+            let size = BlockSize::of_class(class);
+            self.by_class[class].remove(tag);
             self.by_age.remove(tag);
             self.cached -= size.bytes();
-            Some((tag.addr().get(), size))
+            (tag.addr().get(), size)
         }
     }
 }

@@ -4,14 +4,19 @@
 //! |---|---|---|
 //! | Unit | 2 MiB at a multiple of that size, which the kernel can back with one huge page | `size` |
 //! | Region | One mapping of one or more units | `cache/units` |
-//! | Area | A unit or a region, with bitmaps of its free and cached *granules* | `area` |
-//! | Shard | A lock, and the units that its threads carve small blocks from | `shard`, `stock` |
-//! | Front | The few runs of free memory that a shard serves first | `front` |
-//! | Depot | The shard that owns the regions. It lends units, and carves large blocks | `shard` |
+//! | Area | A unit or a region, with bitmaps of its free and cached memory | `area` |
+//! | Granule | What one bit of those stands for: a page, or a *piece* of 512 bytes | `area` |
 //! | Cached | Free, and used since it was last purged. Other free memory is *clean* | `area` |
-//! | Spare unit | One that is wholly free and has cached memory | `stock` |
+//! | Spare unit | One that is wholly free and has cached memory | `area` |
 //! | Purge | To give cached memory back to the system, and keep its addresses | `cache/retention` |
-//! | Loose block | One that is an allocation of the global allocator | `loose` |
+//! | Shard | A lock, and the units that its threads carve small blocks from | `shard` |
+//! | Stock | A shard's areas for one size of granule | `stock` |
+//! | Front | The runs of free memory that a shard serves first, one for each *tier* of sizes | `front` |
+//! | Depot | The shard that owns the regions. It lends units, and carves large blocks | `shard` |
+//! | Allowance | The part of the cap that a shard or a thread's cache has reserved | `ledger` |
+//! | Recall | To take the blocks back from a thread's cache | `thread_cache` |
+//! | Source | The system's mappings. A pool without one has only loose blocks | `source` |
+//! | Loose block | One that is an allocation of the global allocator. A shard's *shelf* caches them | `loose` |
 //!
 //! A request goes to the thread's cache (`local`, `thread_cache`), then to the shards (`cache`), and
 //! then to the system (`source`, `platform`). `policy` has the thresholds.
@@ -55,7 +60,8 @@ pub(crate) use size::{BLOCK_ALIGN, BlockSize, MIN_BLOCK, PAGE};
 use source::Source;
 pub use stats::PoolStats;
 
-/// More than any chunk that is cut from a block, so that the fast paths can add before they compare.
+/// The gap above every block. It is larger than any chunk that is cut from one, so adding a chunk's
+/// size to an address cannot overflow.
 const HEADROOM: usize = 2 * size::MAX_ALIGNED;
 
 /// Whether memory that ends at `end` keeps invariant 2.
@@ -166,7 +172,8 @@ impl Pool {
         Self(Some(private))
     }
 
-    /// The most that may be cached.
+    /// The most bytes of freed memory that the pool keeps for reuse, as
+    /// [`set_cache_cap`](Self::set_cache_cap) has set it.
     pub fn cache_cap(&self) -> usize {
         self.cache().ledger().cap()
     }
@@ -177,7 +184,8 @@ impl Pool {
         self.with_own_cache_closed().set_cap(bytes);
     }
 
-    /// The limit on bytes in use plus bytes cached, if there is one.
+    /// The limit on bytes in use plus bytes cached, as [`set_limit`](Self::set_limit) has set it. A
+    /// limit of `usize::MAX` is no limit, and reads as `None`.
     pub fn limit(&self) -> Option<usize> {
         Some(self.cache().ledger().limit()).filter(|&limit| limit < usize::MAX)
     }
@@ -199,8 +207,11 @@ impl Pool {
     /// Sets whether the pool asks Linux for transparent huge pages, as it does by default.
     ///
     /// Huge pages make new memory much quicker to get and to use. Without them the resident size
-    /// follows what is touched more closely, and a write after `fork` copies less. Memory that is in
-    /// use or cached stays as it is, so call this before the pool is used.
+    /// follows what is touched more closely, and a write after `fork` copies less. `false` advises
+    /// against them, even where the system's setting is `always`.
+    ///
+    /// Memory that is in use or cached stays as it is, so call this before the pool is used. It has
+    /// no effect on a pool over the global allocator, or where pages are not 4 KiB.
     ///
     /// ```
     /// let pool = memctx::Pool::new();
@@ -210,8 +221,10 @@ impl Pool {
         self.cache().set_huge_pages(enabled);
     }
 
-    /// Returns all cached memory to the system. That includes what other threads have cached, unless
-    /// they are using their caches at that moment.
+    /// Returns all cached memory to the system. That includes what other threads have cached,
+    /// unless they are using their caches at that moment.
+    ///
+    /// The free part of a huge page that is at least seven eighths in use stays resident.
     pub fn trim(&self) {
         self.with_own_cache_closed().trim();
     }
@@ -228,6 +241,8 @@ impl Pool {
         self.cache().stats()
     }
 
+    /// Empties this thread's cache into the shards, lets the next free open it again, and returns what
+    /// the pool's threads share.
     fn with_own_cache_closed(&self) -> &Cache {
         if self.0.is_none() {
             local::close_cache();
@@ -356,7 +371,8 @@ impl Pool {
         self.cache().probe(BlockSize::tightest(bytes).ok_or(Shortage::System)?)
     }
 
-    /// Whether [`Self::resize`] applies, so that the old and the new block never coexist.
+    /// Whether [`Self::resize`] applies. It grows a block in place, copies it into cached memory,
+    /// or moves it, and never needs new memory for both blocks.
     pub(crate) fn can_resize(&self, old: BlockSize, new: BlockSize) -> bool {
         self.cache().can_resize(old, new)
     }

@@ -24,12 +24,12 @@ pub(super) const MAX_IN_UNIT: usize = UNIT / 8;
 /// A new block of this size gets a mapping of its own, so that it can grow without being copied.
 /// Wherever such a block lies, it covers one unit entirely.
 pub(super) const MIN_MAPPED_ALONE: usize = 2 * UNIT;
-/// The shortest hole that is worth a mapping's being split, or a unit's changing hands.
+/// The shortest free run that is worth unmapping, or worth moving its unit to another shard.
 pub(super) const LONG_HOLE: usize = UNIT / 8;
 /// The most clean memory that a shard moves to its front, where it can keep a unit from being whole.
 pub(super) const MAX_CLEAN_IN_FRONT: usize = 64 << 10;
-/// How much more than it has freed a thread purges to keep the cap. Memory that it moves from a front to
-/// an area is out of sight for a moment, so another thread that frees then may leave its part undone.
+/// A thread that enforces the cap may purge this much more than it freed. Memory that is moving
+/// from a front to an area is briefly uncounted, so another thread may have purged too little.
 pub(super) const PURGE_FOR_OTHERS: usize = 2 * UNIT;
 /// The most units that one request moves from shards to the depot, which bounds its time.
 pub(super) const MAX_COLLECTED: usize = 1024;
@@ -57,6 +57,19 @@ pub(super) fn region_len(mapped: usize, least: usize) -> usize {
     mapped.next_multiple_of(UNIT).min(16 * UNIT).max(least)
 }
 
+/// Whether a new region is advised for huge pages throughout. Most units of a pool that has outgrown its
+/// first two end up as huge pages, and this saves a system call for each.
+pub(super) fn region_starts_huge(mapped: usize) -> bool {
+    mapped >= 2 * UNIT
+}
+
+/// How many of the `free` bytes to unmap for a request that the system has refused. Each hole costs the
+/// process a mapping, so none goes for a request that they could do little for. A new mapping needs up
+/// to a unit more while it is aligned, and a region is rounded up by as much.
+pub(super) fn holes_to_unmap(free: usize, requested: usize) -> usize {
+    if free >= requested / 2 { requested + 2 * UNIT } else { 0 }
+}
+
 /// How much memory a shard moves to its front at a time. Memory there counts as recently used, so
 /// a shard that has little in use takes little.
 pub(super) fn front_len(taken_bytes: usize) -> usize {
@@ -74,9 +87,9 @@ pub(super) fn purge_len(excess: usize, bound: usize) -> usize {
     excess.max(UNIT.min(bound / 4))
 }
 
-/// The time by which cached memory is ranked for purging, earliest first. A wholly free unit goes back
-/// as one huge page, so it goes before a partly used one unless that one's thread is asleep.
-pub(super) fn purge_rank(freed_at: Millis, is_whole_unit: bool) -> Millis {
+/// The time by which cached memory is ordered for purging, earliest first. A wholly free unit goes
+/// back as one huge page, so it goes before a partly used one unless that one's thread is asleep.
+pub(super) fn purge_time(freed_at: Millis, is_whole_unit: bool) -> Millis {
     if is_whole_unit { freed_at } else { freed_at.saturating_add(ASLEEP) }
 }
 
@@ -101,8 +114,8 @@ impl HugePages {
         if owned_bytes > UNIT { Self::Always } else { Self::WhereResident }
     }
 
-    /// The depot risks leaving part of a huge page unused for a block that is most of one, or once that
-    /// would be under a tenth of what it has given out.
+    /// The depot asks for huge pages for a block of at least 1.5 MiB, or once it has given out ten
+    /// units. One partly used huge page then wastes little.
     pub(super) fn in_depot(taken_bytes: usize, block_bytes: usize) -> Self {
         let is_worth_it = block_bytes >= UNIT / 4 * 3 || taken_bytes >= 10 * UNIT;
         if is_worth_it { Self::Always } else { Self::WhereResident }

@@ -1,16 +1,17 @@
 //! The shards of a pool, each of which owns part of its free memory behind a lock of its own.
 //!
-//! A thread takes blocks from one shard, so threads on their own shards share no cache line, and get
-//! back the memory that is warm in their own core. A block is freed to the shard that owns its unit.
-//! The last shard is the depot, which owns the regions and belongs to no thread.
+//! A thread takes blocks from one shard, so threads on their own shards share no cache line, and
+//! get back the memory that is warm in their own core. A freed block goes to the front of the
+//! freeing thread's shard. When it leaves that front, it goes to the shard that owns its area. The
+//! last shard is the depot, which owns the regions and belongs to no thread.
 //!
 //! # Invariants
 //!
 //! 1. No lock is held across a system call or a call to the global allocator. Nor does a thread wait
-//!    for one lock while it holds another, so the locks need no order.
+//!    for one lock while it holds another, so the locks need no order. The handler for `fork` is the
+//!    one exception.
 //! 2. While a shard is unlocked, its [`Summary`] is true, and its allowance covers what it has cached.
 //! 3. `stocked` has a bit for each shard that has an allowance.
-#![forbid(unsafe_code)]
 
 use std::{
     iter, mem,
@@ -93,7 +94,7 @@ impl Holdings {
     }
 
     pub(super) fn next_to_purge(&self) -> Option<AreaRef> {
-        self.stocks.iter().min_by_key(|stock| stock.purge_rank())?.next_to_purge()
+        self.stocks.iter().min_by_key(|stock| stock.purge_time())?.next_to_purge()
     }
 }
 
@@ -103,7 +104,7 @@ impl Holdings {
 pub(super) struct Summary {
     cached: std::sync::atomic::AtomicUsize,
     used_at: std::sync::atomic::AtomicU64,
-    purge_rank: std::sync::atomic::AtomicU64,
+    purge_time: std::sync::atomic::AtomicU64,
     spare_since: std::sync::atomic::AtomicU64,
 }
 
@@ -116,12 +117,12 @@ impl Summary {
         self.used_at.load(Relaxed)
     }
 
-    /// The [rank](policy::purge_rank) of the memory that the shard would purge next. Its front goes
+    /// The [time](policy::purge_time) of the memory that the shard would purge next. Its front goes
     /// by when the shard was last used.
-    pub(super) fn purge_rank(&self) -> Option<Millis> {
-        match self.purge_rank.load(Relaxed) {
-            NEVER => (self.cached() > 0).then(|| policy::purge_rank(self.used_at(), false)),
-            rank => Some(rank),
+    pub(super) fn purge_time(&self) -> Option<Millis> {
+        match self.purge_time.load(Relaxed) {
+            NEVER => (self.cached() > 0).then(|| policy::purge_time(self.used_at(), false)),
+            time => Some(time),
         }
     }
 
@@ -141,8 +142,8 @@ impl Summary {
 
     fn update_order(&self, holdings: &Holdings) {
         let [pieces, pages] = &holdings.stocks;
-        let rank = holdings.shelf.oldest().unwrap_or(pieces.purge_rank().min(pages.purge_rank()));
-        self.purge_rank.store(rank, Relaxed);
+        let time = holdings.shelf.oldest().unwrap_or(pieces.purge_time().min(pages.purge_time()));
+        self.purge_time.store(time, Relaxed);
         self.spare_since.store(pieces.spare_since.min(pages.spare_since), Relaxed);
     }
 }
@@ -274,7 +275,8 @@ impl Shards {
         }
     }
 
-    /// Locks the shard that owns an area. The area may change hands until then.
+    /// Locks the shard that owns an area, which may change hands until then. The caller has some of
+    /// the area's granules taken, which keeps the entry live.
     #[inline]
     pub(super) fn lock_owner(&self, entry: AreaRef) -> Locked<'_> {
         loop {

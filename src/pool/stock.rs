@@ -1,14 +1,17 @@
-//! The areas of one granule that a shard owns, indexed so that no search grows with their number.
+//! The areas that a shard owns for one size of granule. They are indexed by their free space, so
+//! finding room for a block does not scan them all.
 //!
 //! # Invariants
 //!
-//! 1. An [`AreaRef`] is used only while its area is live. That is so while the area is in a stock
-//!    whose lock the user holds, while the user has some of its granules taken, and between
-//!    [`Stock::remove`] and [`AreaRef::free`].
-//! 2. All of an entry but `owner` and `region` is touched only under the lock of the shard that
-//!    `owner` names. `owner` changes only with both the old and the new shard locked.
-//! 3. The totals are the sums over the stock's areas. An area is in `by_age` while it has cached
-//!    memory, in `spare` while it has a spare unit, and in the bucket of its rank unless that is 0.
+//! 1. An [`AreaRef`] is used only while its entry is live. That is so while the entry is in a stock
+//!    whose lock the user holds, while the user has some of its granules taken, and while it is in no
+//!    stock and belongs to the user.
+//! 2. An entry that is in no stock belongs to the thread that made or removed it. Otherwise, all of it
+//!    but `owner` and `region` is touched only under the lock of the shard that `owner` names. While
+//!    any of its granules is taken, `owner` changes only with the old and the new shard both locked.
+//! 3. The totals are the sums over the stock's areas. An entry is only on the rings of its own stock:
+//!    on `by_age` while it has cached memory, on `spare` while it has a spare unit, and in the bucket
+//!    of its rank unless that is 0.
 
 use std::{
     cell::{Cell, Ref, RefCell},
@@ -79,6 +82,8 @@ impl NewEntry {
     }
 }
 
+/// An unchecked pointer to an entry. Using it against invariant 1 or 2 is undefined behaviour, even in a
+/// file that has no `unsafe`.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct AreaRef(pub(super) NonNull<Entry>);
 
@@ -182,9 +187,9 @@ impl<const SEARCH: usize> Buckets<SEARCH> {
 
 pub(super) struct Stock {
     shard: usize,
-    /// The area that was found last, which is searched first while any of it is taken. So where a block
-    /// goes does not depend on how much went to the front, and a query that is run again is laid out as
-    /// it was before.
+    /// The area that served the last search. It is searched first unless it is wholly free. So
+    /// where a block goes does not depend on how much went to the front, and a repeated query gets
+    /// the same addresses.
     current: Option<AreaRef>,
     cached_runs: Buckets<CACHED>,
     free_runs: Buckets<ANY>,
@@ -244,12 +249,13 @@ impl Stock {
         self.reindex(entry, &Share::default(), &Share::of(&entry.area()));
     }
 
+    /// Takes out an entry that is in this stock.
     pub(super) fn remove(&mut self, entry: AreaRef) {
         self.current.take_if(|current| *current == entry);
         self.reindex(entry, &Share::of(&entry.area()), &Share::default());
     }
 
-    /// Changes one of the stock's areas.
+    /// Changes the area of an entry that is in this stock.
     #[inline]
     pub(super) fn change<R>(&mut self, entry: AreaRef, change: impl FnOnce(&mut Area) -> R) -> R {
         let mut area = entry.area.borrow_mut();
@@ -267,8 +273,9 @@ impl Stock {
         self.mapped = self.mapped + after.mapped - before.mapped;
         self.free = self.free + after.free - before.free;
         self.cached = self.cached + after.cached - before.cached;
-        // A rank may be too high, so taking leaves it alone. But an area that is no longer wholly free
-        // has to come before those that are.
+        // A rank is only an upper bound, so taking memory need not lower it. It is still recomputed
+        // when an area fills, or stops being wholly free, so that partly used areas are searched
+        // first.
         if after.free > before.free || after.free == 0 || before.free == before.mapped {
             let rank = rank(after.free);
             self.cached_runs.set_rank(entry, if after.cached > 0 { rank } else { 0 });
@@ -282,7 +289,7 @@ impl Stock {
     }
 
     fn reorder(&mut self, entry: AreaRef, after: &Share, is_freed_into: bool) {
-        // SAFETY: by invariant 2 the entry is on no other stock's rings, and `remove` takes it off
+        // SAFETY: by invariant 3 the entry is on no other stock's rings, and `remove` takes it off
         // these before it is freed.
         unsafe {
             if after.cached == 0 {
@@ -330,15 +337,15 @@ impl Stock {
         self.spare.back().map(AreaRef)
     }
 
-    /// The rank of [`Self::next_to_purge`], or else [`NEVER`].
+    /// The purge time of [`Self::next_to_purge`], or else [`NEVER`].
     #[inline]
-    pub(super) fn purge_rank(&self) -> Millis {
-        policy::purge_rank(self.spare_since, true).min(policy::purge_rank(self.cached_since, false))
+    pub(super) fn purge_time(&self) -> Millis {
+        policy::purge_time(self.spare_since, true).min(policy::purge_time(self.cached_since, false))
     }
 
-    /// The area whose cached memory ranks first for purging.
+    /// The area whose cached memory is first in the order of purging.
     pub(super) fn next_to_purge(&self) -> Option<AreaRef> {
-        let is_spare_first = self.purge_rank() == policy::purge_rank(self.spare_since, true);
+        let is_spare_first = self.purge_time() == policy::purge_time(self.spare_since, true);
         if is_spare_first { self.spare.back() } else { self.by_age.back() }.map(AreaRef)
     }
 

@@ -89,7 +89,8 @@ impl Table {
         NonNull::new(self.entry(addr, |_| None)?.load(Acquire).cast()).map(AreaRef)
     }
 
-    /// Sets the entries of the whole units in `range`. Unless `area` is `None`, they are reserved.
+    /// Sets the entries of the whole units in `range`. To set an area, the caller must first
+    /// [`reserve`](Self::reserve) the range.
     pub(super) fn set(&self, range: Range<usize>, area: Option<AreaRef>) {
         let area = area.map_or(ptr::null_mut(), |area| area.0.as_ptr().cast());
         self.entries(range).for_each(|entry| entry.store(area, Release));

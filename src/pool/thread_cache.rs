@@ -167,11 +167,12 @@ impl ThreadCache {
         debug_assert!(self.is_closed(), "invariant 3");
         self.tally.store(THREAD_CACHE as u64, Relaxed);
         self.references.fetch_add(1, Relaxed);
-        self.reopen(now);
+        // SAFETY: this is the owner, and invariant 3.
+        unsafe { self.reopen(now) };
     }
 }
 
-/// The pool's side. Any thread may call these.
+/// The pool's side, which need not run on the owner's thread.
 impl ThreadCache {
     pub(super) fn cached(&self) -> usize {
         THREAD_CACHE - ((self.tally.load(Relaxed) % HIT) & !BUSY) as usize
@@ -202,7 +203,11 @@ impl ThreadCache {
     }
 
     /// Calls off a recall.
-    pub(super) fn reopen(&self, now: Millis) {
+    ///
+    /// # Safety
+    ///
+    /// This thread has recalled the cache and has not closed it, or else is the owner and is opening it.
+    pub(super) unsafe fn reopen(&self, now: Millis) {
         self.opened_at.store(now, Relaxed);
         self.state.store(self.open_state, Release);
     }

@@ -35,8 +35,8 @@ use crate::meter;
 use bits::{WORD, Word};
 pub(super) use purge::{Method, Purge, Selection};
 
-/// What an area is divided into. Blocks smaller than a page tend to outlive the others, so they have
-/// units of their own, where they keep no large free space from being whole.
+/// What an area is divided into. Blocks smaller than a page tend to outlive the others, so they
+/// have units of their own, where a long-lived one cannot split a large free run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Granule {
     Piece,
@@ -69,6 +69,7 @@ pub(super) enum Search {
 /// What the kernel may have put behind a unit's clean granules.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Backing {
+    /// They are not resident.
     Nothing,
     /// They may be resident, as all of a new mapping is under `mlockall`.
     Unknown,
@@ -205,8 +206,9 @@ impl Area {
         self.granules(range.start.max(start)..range.end.min(start + UNIT))
     }
 
-    /// The lowest address at which `bytes` are free at a multiple of `align`. The error is the length
-    /// of the longest block that is still worth searching for.
+    /// The lowest address at which `bytes` are free at a multiple of `align`. The error is an upper
+    /// bound on the length that this search could find here, which the stock lowers the area's rank
+    /// to.
     #[inline]
     pub(super) fn find(
         &mut self,

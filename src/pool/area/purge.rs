@@ -68,18 +68,18 @@ impl Area {
         self.cached > 0 && self.oldest < time
     }
 
-    /// Holds the selected memory of the unit that ranks first for purging.
+    /// Holds the selected memory of the unit that is first in the order of purging.
     pub(in crate::pool) fn start_purge(&mut self, selection: Selection) -> Option<Purge> {
         let is_selected = |word: &Word| word.cached != 0 && word.freed_at < selection.freed_before;
-        let rank = |unit: usize| {
+        let time = |unit: usize| {
             let words = self.words[self.words_of_unit(unit)].iter();
             let freed_at =
                 words.filter(|word| is_selected(word)).map(|word| word.freed_at).max()?;
-            Some((policy::purge_rank(freed_at, self.is_spare(unit)), unit))
+            Some((policy::purge_time(freed_at, self.is_spare(unit)), unit))
         };
         // Blocks are carved from the start of an area, so among equals the last unit goes first.
         let with_cached = (0..self.units.len()).rev().filter(|&unit| self.units[unit].cached > 0);
-        let Some((_, unit)) = with_cached.filter_map(rank).min_by_key(|&(rank, _)| rank) else {
+        let Some((_, unit)) = with_cached.filter_map(time).min_by_key(|&(time, _)| time) else {
             let cached = self.words.iter().filter(|word| word.cached != 0);
             self.oldest = cached.map(|word| word.freed_at).min().unwrap_or(NEVER);
             return None;

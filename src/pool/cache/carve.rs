@@ -26,7 +26,7 @@ impl Cache {
         if is_cached {
             locked.hits += 1;
         } else {
-            self.grow(size.bytes(), self.ledger().limit(), || Some(())).ok()?;
+            self.count_miss(size.bytes(), self.ledger().limit()).ok()?;
         }
         locked.front.cut(tier, size.bytes());
         Some(Taken { addr, zero_from: if is_cached { size.bytes() } else { 0 } })
@@ -141,7 +141,7 @@ impl Cache {
             (range.end, cached_run - range.len(), Some(request.now))
         } else {
             let (cached, zero_from) = area.cached_within(range.clone());
-            self.grow(range.len() - cached, request.limit, || Some(()))?;
+            self.count_miss(range.len() - cached, request.limit)?;
             (zero_from, area.clean_from(range.end, ahead.min(MAX_CLEAN_IN_FRONT)), None)
         };
         drop(area);

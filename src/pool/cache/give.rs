@@ -120,11 +120,11 @@ impl Cache {
     unsafe fn keep_uncarved(&self, shard: usize, addr: usize, size: BlockSize, now: Millis) {
         let class = size.class().filter(|_| size.bytes() <= self.ledger().cap());
         let range = addr..addr + size.bytes();
-        // SAFETY: the caller's promise, and invariant 1 tells where the block came from.
+        // SAFETY: the caller's promise, and invariant 1 of `cache` tells where the block came from.
         unsafe {
             match &self.source {
                 Some(source) if size.bytes() >= MIN_MAPPED_ALONE => {
-                    if class.is_none() || !self.keep_as_region(range.clone(), now) {
+                    if class.is_none() || !self.keep_as_region(source, range.clone(), now) {
                         self.return_mapping(source, range);
                     }
                 }

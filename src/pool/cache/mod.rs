@@ -49,7 +49,8 @@ pub(super) struct Cache {
     /// How many shards the sweep that is under way has finished.
     swept: AtomicUsize,
     misses: AtomicU64,
-    /// The most hits that have been reported. Those of a cache that is being closed are out of sight.
+    /// The highest count of hits reported so far. The hits of a thread's cache are briefly
+    /// uncounted while it closes, and this keeps the figure from falling.
     reported_hits: AtomicU64,
     allows_huge_pages: AtomicBool,
     #[cfg_attr(not(memctx_mmap), allow(dead_code))]

@@ -1,4 +1,4 @@
-//! Changing the size of a very large block, without holding the old and the new one together.
+//! Changing the size of a very large block, with new memory only for what it gains.
 
 use std::ops::Range;
 
@@ -16,7 +16,7 @@ use crate::{
 };
 
 impl Cache {
-    /// Below this size a copy is cheap, and leaves the old block for the next query to reuse.
+    /// Below [`MIN_MAPPED_ALONE`] a copy is cheap, and leaves the old block for the next query to reuse.
     pub(in crate::pool) fn can_resize(&self, old: BlockSize, new: BlockSize) -> bool {
         self.source.is_some() && old.bytes().min(new.bytes()) >= MIN_MAPPED_ALONE
     }
@@ -75,7 +75,8 @@ impl Cache {
             // Copying into resident pages costs less than faulting in the pages that a remap adds.
             if let Some(Ok(to)) = self.carve_cached_large(request) {
                 copy(block.clone(), to.addr);
-                if carved_from.is_some() || !self.keep_as_region(block.clone(), request.now) {
+                if carved_from.is_some() || !self.keep_as_region(source, block.clone(), request.now)
+                {
                     self.give_part(source, block.clone(), carved_from);
                 }
                 return Ok(Taken { zero_from: to.zero_from.max(block.len()), ..to });

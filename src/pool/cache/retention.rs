@@ -1,6 +1,6 @@
 //! Giving cached memory back to the system: for the cap, for the limit, for its age, and on request.
 //!
-//! All of it is done in steps of at most one unit, each with no lock held over its system calls.
+//! Each step purges at most one unit, or frees a few loose blocks, with no lock held meanwhile.
 
 use smallvec::SmallVec;
 
@@ -112,7 +112,7 @@ impl Cache {
 
     /// Locks the shard with the oldest cached memory. It waits only if all that have any are locked.
     fn lock_next_to_purge(&self) -> Option<Locked<'_>> {
-        let in_order = || self.shards.earliest(|shard| shard.summary.purge_rank());
+        let in_order = || self.shards.earliest(|shard| shard.summary.purge_time());
         in_order()
             .find_map(|shard| self.shards.try_lock(shard))
             .or_else(|| Some(self.shards.lock(in_order().next()?)))

@@ -100,9 +100,9 @@ impl Cache {
         if may_pass_limit { usize::MAX } else { self.ledger().limit() }
     }
 
-    /// Other threads keep freeing memory, so each kind is given up once, lest a request that can never
-    /// fit go on for ever. Only a request that would fit the limit keeps purging, since other threads
-    /// may take the room that it makes.
+    /// Each kind is given up once, or a request that can never fit would retry for as long as other
+    /// threads free memory. Cached memory is tried again after the threads' caches are emptied into
+    /// it, and whenever purging could make the request fit the limit.
     #[cold]
     fn give_up(
         &self,
@@ -144,7 +144,7 @@ impl Cache {
         let allocate = || {
             let addr = loose::allocate(size)?;
             if self.table.get(addr).is_some() {
-                // SAFETY: it was just allocated. It lies in a hole of an area, against invariant 1.
+                // SAFETY: it was just allocated. It lies in a hole of an area, against invariant 1 of `cache`.
                 unsafe { loose::free(addr, size) };
                 return None;
             }
@@ -158,20 +158,25 @@ impl Cache {
         source.map(bytes, self.uses_huge_pages()).inspect(|&addr| self.mark_mapped_alone(addr))
     }
 
-    /// Keeps invariant 1 for a new mapping. An area that has lost the unit may have left an entry.
+    /// Keeps invariant 1 of `cache` for a new mapping. An area that has lost the unit may have left an entry.
     pub(super) fn mark_mapped_alone(&self, addr: usize) {
         let unit = addr.next_multiple_of(UNIT);
         self.table.set(unit..unit + UNIT, None);
     }
 
-    /// Counts a miss, and `bytes` that `obtain` gets for it.
+    /// Counts a miss that `bytes` of clean memory serve.
+    pub(super) fn count_miss(&self, bytes: usize, limit: usize) -> Result<(), Shortage> {
+        self.grow(bytes, limit, || Some(()))
+    }
+
+    /// Counts a miss, and `bytes` that `ask_system` gets for it.
     pub(super) fn grow<T>(
         &self,
         bytes: usize,
         limit: usize,
-        obtain: impl FnOnce() -> Option<T>,
+        ask_system: impl FnOnce() -> Option<T>,
     ) -> Result<T, Shortage> {
-        let obtained = self.ledger().grow_with(bytes, limit, obtain)?;
+        let obtained = self.ledger().grow_with(bytes, limit, ask_system)?;
         self.misses.fetch_add(1, Relaxed);
         Ok(obtained)
     }

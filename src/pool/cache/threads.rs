@@ -49,7 +49,7 @@ impl Threads {
 
     pub(super) fn cached_and_hits(&self) -> (usize, u64) {
         let open = self.open.lock();
-        // SAFETY: by invariant 1 the pool has a reference to each.
+        // SAFETY: the pool has a reference to each open cache, by invariant 4 of `thread_cache`.
         let caches = open.iter_from_back().map(|cache| unsafe { cache.as_ref() });
         caches.fold((0, self.past_hits.load(Relaxed)), |(cached, hits), cache| {
             (cached + cache.cached(), hits + cache.hits())
@@ -71,7 +71,7 @@ impl Cache {
     /// # Safety
     ///
     /// The cache is this thread's own, is closed, and is used with no other pool.
-    pub(in crate::pool) unsafe fn open(&self, cache: NonNull<ThreadCache>) -> bool {
+    pub(in crate::pool) unsafe fn open(&self, thread_cache: NonNull<ThreadCache>) -> bool {
         let now = (self.clock)();
         let try_open = || {
             // A new cap or limit is stored before this lock is taken to recall every cache.
@@ -82,8 +82,8 @@ impl Cache {
                 self.ledger().draw(THREAD_CACHE);
                 // SAFETY: the caller's promise. The pool's reference keeps the cache live on the ring.
                 unsafe {
-                    cache.as_ref().open(now);
-                    open.push_front(cache);
+                    thread_cache.as_ref().open(now);
+                    open.push_front(thread_cache);
                 }
             }
             has_room
@@ -102,13 +102,13 @@ impl Cache {
     /// # Safety
     ///
     /// The cache is this thread's own, and is used with no other pool.
-    pub(in crate::pool) unsafe fn age_for(&self, cache: NonNull<ThreadCache>) {
+    pub(in crate::pool) unsafe fn age_for(&self, thread_cache: NonNull<ThreadCache>) {
         let now = (self.clock)();
         // SAFETY: the caller's promise.
         unsafe {
-            cache.as_ref().look_often(self.age(now));
-            if cache.as_ref().opened_at() + THREAD_CACHE_PERIOD <= now {
-                self.close_own(cache);
+            thread_cache.as_ref().look_often(self.age(now));
+            if thread_cache.as_ref().opened_at() + THREAD_CACHE_PERIOD <= now {
+                self.close_own(thread_cache);
             }
         }
     }
@@ -118,15 +118,15 @@ impl Cache {
     /// # Safety
     ///
     /// As for [`Self::age_for`].
-    pub(in crate::pool) unsafe fn close_own(&self, cache: NonNull<ThreadCache>) {
+    pub(in crate::pool) unsafe fn close_own(&self, thread_cache: NonNull<ThreadCache>) {
         let mut open = self.threads.open.lock();
         // SAFETY: the caller's promise, and invariant 1.
         unsafe {
-            if cache.as_ref().links(0).is_linked() {
-                open.remove(cache);
-                cache.as_ref().recall();
+            if thread_cache.as_ref().links(0).is_linked() {
+                open.remove(thread_cache);
+                thread_cache.as_ref().recall();
                 drop(open);
-                self.close(cache, (self.clock)());
+                self.close(thread_cache, (self.clock)());
             }
         }
     }
@@ -142,28 +142,32 @@ impl Cache {
     pub(super) fn recall_some(&self, time: Millis) -> bool {
         let mut recalled = SmallVec::<[NonNull<ThreadCache>; BATCH]>::new();
         let mut open = self.threads.open.lock();
-        // SAFETY: invariant 1. A cache is closed only as `ThreadCache::close` requires.
+        // SAFETY: the pool's reference keeps each cache live. By invariant 1 this thread has
+        // recalled each, and it closes one only after the barrier has shown that the owner is not
+        // busy.
         unsafe {
             while recalled.len() < BATCH
-                && let Some(cache) = open.back().filter(|cache| cache.as_ref().opened_at() < time)
+                && let Some(thread_cache) =
+                    open.back().filter(|thread_cache| thread_cache.as_ref().opened_at() < time)
             {
-                open.remove(cache);
-                cache.as_ref().recall();
-                recalled.push(cache);
+                open.remove(thread_cache);
+                thread_cache.as_ref().recall();
+                recalled.push(thread_cache);
             }
             drop(open);
-            let others = recalled.iter().filter(|&&cache| Some(cache) != local::cache());
-            let is_fenced = ThreadCache::barrier(others.map(|cache| cache.as_ref()));
+            let others =
+                recalled.iter().filter(|&&thread_cache| Some(thread_cache) != local::cache());
+            let is_fenced = ThreadCache::barrier(others.map(|thread_cache| thread_cache.as_ref()));
             let mut closed_any = false;
-            for cache in recalled {
-                if is_fenced && !cache.as_ref().is_busy() {
+            for thread_cache in recalled {
+                if is_fenced && !thread_cache.as_ref().is_busy() {
                     // The owner may have been idle since it opened the cache.
-                    self.close(cache, cache.as_ref().opened_at());
+                    self.close(thread_cache, thread_cache.as_ref().opened_at());
                     closed_any = true;
                 } else {
                     let (now, mut open) = ((self.clock)(), self.threads.open.lock());
-                    cache.as_ref().reopen(now);
-                    open.push_front(cache);
+                    thread_cache.as_ref().reopen(now);
+                    open.push_front(thread_cache);
                 }
             }
             closed_any
@@ -175,17 +179,17 @@ impl Cache {
     /// # Safety
     ///
     /// As for [`ThreadCache::close`].
-    unsafe fn close(&self, cache: NonNull<ThreadCache>, freed_at: Millis) {
+    unsafe fn close(&self, thread_cache: NonNull<ThreadCache>, freed_at: Millis) {
         // SAFETY: the caller's promise, and invariant 1. The cache's allowance covers its blocks until
         // the shards' allowances do, so the pool stays within its cap.
         unsafe {
-            let hits = cache.as_ref().close(|blocks| {
-                self.keep_all(cache.as_ref().shard, blocks, freed_at);
+            let hits = thread_cache.as_ref().close(|blocks| {
+                self.keep_all(thread_cache.as_ref().shard, blocks, freed_at);
             });
             self.threads.past_hits.fetch_add(hits, Relaxed);
             self.threads.count.fetch_sub(1, Relaxed);
             self.ledger().undraw(THREAD_CACHE);
-            ThreadCache::release(cache);
+            ThreadCache::release(thread_cache);
         }
     }
 }

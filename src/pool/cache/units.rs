@@ -5,12 +5,12 @@ use std::ops::Range;
 use super::{Cache, take::Request};
 use crate::pool::{
     Shortage,
-    area::{Area, Granule, Search},
+    area::{Advice, Area, Granule, Search},
     policy::{self, ASLEEP, LONG_HOLE, Millis},
     shard::{Locked, Shard},
     size::UNIT,
     source::Source,
-    stock::{AreaRef, NewEntry},
+    stock::{AreaRef, NewEntry, Stock},
 };
 
 impl Cache {
@@ -23,25 +23,30 @@ impl Cache {
         // Most threads need only a few pieces, and must not each hold a cached unit for those.
         let wants_cached =
             granule == Granule::Page || self.shards.lock(shard).stock(granule).mapped > 0;
+        let spare = |regions: &mut Stock| regions.newest_spare();
+        let any = |regions: &mut Stock| Some(regions.find(Search::Any, UNIT, UNIT)?.0);
         let has_cached_unit = wants_cached
-            && (self.lend(shard, new, Search::Cached)
-                || (self.collect_spare_units(1) && self.lend(shard, new, Search::Cached))
+            && (self.lend(shard, new, spare)
+                || (self.collect_spare_units(1) && self.lend(shard, new, spare))
                 || self.adopt_from_sleeper(request));
-        if has_cached_unit || self.lend(shard, new, Search::Any) {
+        if has_cached_unit || self.lend(shard, new, any) {
             return Ok(());
         }
         self.add_region(source, UNIT)
     }
 
-    /// Moves a wholly free unit from the depot to `shard`, with `new` as its entry.
-    fn lend(&self, shard: &Shard, new: &mut Option<NewEntry>, search: Search) -> bool {
+    /// Moves a wholly free unit to `shard` from the region that `choose` picks, with `new` as its entry.
+    fn lend(
+        &self,
+        shard: &Shard,
+        new: &mut Option<NewEntry>,
+        choose: impl Fn(&mut Stock) -> Option<AreaRef>,
+    ) -> bool {
         let (mut depot, mut shard) = self.shards.lock_both(&self.shards.depot, shard);
         let regions = depot.stock(Granule::Page);
-        let region = match search {
-            Search::Cached | Search::FromCached => regions.newest_spare(),
-            Search::Any => regions.find(search, UNIT, UNIT).map(|(region, _)| region),
-        };
-        let Some((region, addr)) = region.and_then(|r| Some((r, r.area().unit_to_lend()?))) else {
+        let Some((region, addr)) =
+            choose(regions).and_then(|r| Some((r, r.area().unit_to_lend()?)))
+        else {
             return false;
         };
         let Some(mut new) = new.take() else { return false };
@@ -85,7 +90,8 @@ impl Cache {
 
     /// Returns a wholly free unit, which is in no stock, to its region.
     fn take_back(&self, depot: &mut Locked<'_>, unit: AreaRef) {
-        let Some(region) = unit.region() else { return };
+        let region =
+            unit.region().expect("every area of a thread's shard is a unit of some region");
         depot.stock(Granule::Page).change(region, |region| region.take_back(&unit.area()));
         self.table.set(unit.area().range(), Some(region));
     }
@@ -117,28 +123,53 @@ impl Cache {
     pub(super) fn add_region(&self, source: &Source, bytes: usize) -> Result<(), Shortage> {
         let mapped = self.shards.lock(&self.shards.depot).stock(Granule::Page).mapped;
         let least = bytes.next_multiple_of(UNIT);
-        // Most units of a large pool end up as huge pages, so one call gives that advice for all.
-        let is_huge = self.uses_huge_pages() && mapped >= 2 * UNIT;
+        let is_huge = self.uses_huge_pages() && policy::region_starts_huge(mapped);
         let map = |len| source.map(len, is_huge).map(|addr| addr..addr + len);
         let usual = policy::region_len(mapped, least);
         let range =
             map(usual).or_else(|| (least < usual).then(|| map(least))?).ok_or(Shortage::System)?;
-        if !self.insert_region(range.clone(), is_huge, None) {
-            // SAFETY: nothing else knows of the mapping.
-            unsafe { source.unmap(range) };
-            return Err(Shortage::System);
+        // SAFETY: nothing else knows of the mapping.
+        unsafe {
+            if !self.insert_region(range.clone(), is_huge, None) {
+                source.unmap(range);
+                return Err(Shortage::System);
+            }
         }
         Ok(())
     }
 
     /// Makes a cached region of a freed block that had a mapping of its own. `false` if it cannot be one.
-    pub(super) fn keep_as_region(&self, range: Range<usize>, now: Millis) -> bool {
-        range.start.is_multiple_of(UNIT)
-            && self.insert_region(range, self.uses_huge_pages(), Some(now))
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::insert_region`].
+    pub(super) unsafe fn keep_as_region(
+        &self,
+        source: &Source,
+        range: Range<usize>,
+        now: Millis,
+    ) -> bool {
+        if !range.start.is_multiple_of(UNIT) {
+            return false;
+        }
+        // The pool's setting may have changed since the block was mapped.
+        let is_huge = self.uses_huge_pages();
+        source.advise(Advice { range: range.clone(), is_huge });
+        // SAFETY: the caller's promise.
+        unsafe { self.insert_region(range, is_huge, Some(now)) }
     }
 
     /// Gives the depot a mapping, which is cached since `freed_at` or else clean.
-    fn insert_region(&self, range: Range<usize>, is_huge: bool, freed_at: Option<Millis>) -> bool {
+    ///
+    /// # Safety
+    ///
+    /// The range is a whole mapping that the caller owns, and gives up if this returns `true`.
+    unsafe fn insert_region(
+        &self,
+        range: Range<usize>,
+        is_huge: bool,
+        freed_at: Option<Millis>,
+    ) -> bool {
         let new = Area::new(range.clone(), Granule::Page, is_huge).and_then(NewEntry::new);
         let Some(mut new) = new.filter(|_| self.table.reserve(range.clone())) else { return false };
         new.area().give(range.clone(), freed_at);
@@ -196,15 +227,13 @@ impl Cache {
             .is_some_and(|source| self.unmap_runs(source, UNIT, UNIT, usize::MAX) > 0)
     }
 
-    /// Unmaps long holes between blocks, so that the system may grant `bytes` elsewhere. Each hole
-    /// costs the process a mapping, so none goes for a request that they could do little for.
+    /// Unmaps long holes between blocks, so that the system may grant `bytes` elsewhere.
     pub(super) fn unmap_holes(&self, bytes: usize) -> bool {
         let Some(source) = &self.source else { return false };
         let free_in =
             |shard: &Shard| shard.holdings.lock().stocks().iter().map(|s| s.free).sum::<usize>();
-        // A mapping takes up to a unit more while it is aligned, and a region may be a unit longer.
-        self.shards.all().map(free_in).sum::<usize>() >= bytes / 2
-            && self.unmap_runs(source, LONG_HOLE, source.page_size(), bytes + 2 * UNIT) > 0
+        let wanted = policy::holes_to_unmap(self.shards.all().map(free_in).sum(), bytes);
+        self.unmap_runs(source, LONG_HOLE, source.page_size(), wanted) > 0
     }
 
     /// Unmaps free runs whose lengths are multiples of `len`, until `enough` bytes have gone. Returns

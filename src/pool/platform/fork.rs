@@ -2,7 +2,7 @@
 //!
 //! Only the forking thread lives on in the child, so a lock that another thread held would stay locked
 //! for ever. So the forking thread takes every pool's locks first, and both processes release them.
-//! No thread waits while it holds one of those locks, so this cannot deadlock.
+//! No other thread waits while it holds one of those locks, so this cannot deadlock.
 //!
 //! # Invariants
 //!
