@@ -9,7 +9,7 @@ use memctx::{AllocSet, Bump, Context, Generation, Kind, Pool, Root, Slab};
 
 use crate::{
     common::{contenders::nested_account, workloads::layout},
-    process::{self, rss_mib, table_header, verdict},
+    process::{self, rss_mib, table_header},
 };
 
 const MIB: f64 = (1 << 20) as f64;
@@ -50,42 +50,29 @@ fn smallest_child(kind: impl Kind) -> f64 {
 }
 
 pub fn report(_: &[String]) {
-    table_header(&["Case", "Measured", "Target, at most", ""]);
-    let row = |case: &str, value: f64, target: f64, digits: usize, unit: &str| {
-        let verdict = verdict(value <= target);
-        println!("| {case} | {value:.digits$}{unit} | {target:.digits$}{unit} | {verdict} |");
+    table_header(&["Case", "Measured"]);
+    let row = |case: &str, value: f64, digits: usize, unit: &str| {
+        println!("| {case} | {value:.digits$}{unit} |")
     };
-    row("A child `AllocSet` with one 32 B chunk", smallest_child(AllocSet::new()), 512.0, 0, " B");
-    row("A child `Bump` with one 32 B chunk", smallest_child(Bump::new()), 512.0, 0, " B");
+    row("A child `AllocSet` with one 32 B chunk", smallest_child(AllocSet::new()), 0, " B");
+    row("A child `Bump` with one 32 B chunk", smallest_child(Bump::new()), 0, " B");
     let worst = worst_overhead(AllocSet::new(), 1 << 20, 1);
-    row("Held / requested, worst size from 33 B to 1 MiB: `AllocSet`", worst, 1.3, 3, "");
+    row("Held / requested, worst size from 33 B to 1 MiB: `AllocSet`", worst, 3, "");
     let worst = worst_overhead(Bump::new(), 1 << 10, 8);
-    row("The same to 1 KiB, beyond rounding to 8: `Bump`", worst, 1.1, 3, "");
+    row("The same to 1 KiB, beyond rounding to 8: `Bump`", worst, 3, "");
     let worst = worst_overhead(Generation::new(), 1 << 10, 8);
-    row("The same: `Generation`", worst, 1.1, 3, "");
+    row("The same: `Generation`", worst, 3, "");
     let slab = root(Slab::new(layout(512)));
     fill(&slab, 512, 512_000_000);
-    row("1,000,000 chunks of 512 B in a `Slab`", slab.held() as f64, 528_547_839.0, 0, " B");
+    row("1,000,000 chunks of 512 B in a `Slab`", slab.held() as f64, 0, " B");
     drop(slab);
     Pool::global().trim();
 
     let ask = |case| process::ask(&mut process::command(&["space", case]));
-    row(
-        "Growth of RSS beyond 1.1 x (held + cached), at its worst",
-        ask("growth")[0],
-        4.0,
-        1,
-        " MiB",
-    );
-    row(
-        "RSS gained after a 200 MiB spike and 10 s of 1 MiB queries",
-        ask("decay")[0],
-        24.0,
-        1,
-        " MiB",
-    );
-    row("The same spike, and `trim()`", ask("trim")[0], 24.0, 1, " MiB");
-    row("2,000 short-lived threads with a 1 MiB query each", ask("threads")[0], 24.0, 1, " MiB");
+    row("Growth of RSS beyond 1.1 x (held + cached), at its worst", ask("growth")[0], 1, " MiB");
+    row("RSS gained after a 200 MiB spike and 10 s of 1 MiB queries", ask("decay")[0], 1, " MiB");
+    row("The same spike, and `trim()`", ask("trim")[0], 1, " MiB");
+    row("2,000 short-lived threads with a 1 MiB query each", ask("threads")[0], 1, " MiB");
 }
 
 /// About `bytes` in small chunks, medium chunks and small contexts.

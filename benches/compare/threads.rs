@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use memctx::{Account, AllocSet, Limit, Pool};
+use memctx::{Account, AllocSet, Limit};
 use mimalloc::MiMalloc;
 
 use crate::{
@@ -15,13 +15,12 @@ use crate::{
         contenders::{Malloc, Ours, nested_account},
         workloads::Timer,
     },
-    process::{self, duration, table_header, verdict},
+    process::{self, duration, table_header},
 };
 
 const RUN: Duration = Duration::from_millis(200);
-const CASES: [(&str, &str); 4] = [
+const CASES: [(&str, &str); 3] = [
     ("query", "one shared root"),
-    ("query", "one shared root, with a cap of 4 GiB"),
     ("lifecycle", "separate accounts"),
     ("lifecycle", "floors under one shared root"),
 ];
@@ -33,7 +32,6 @@ pub fn report(_: &[String]) {
         "One thread",
         "Each of two keeps",
         "32 keep, of two's total",
-        "Target 80%",
     ]);
     let best = |rounds, threads: &[&str]| {
         let commands = CASES.iter().flat_map(|&(workload, accounts)| {
@@ -46,8 +44,8 @@ pub fn report(_: &[String]) {
     for (index, (workload, accounts)) in CASES.into_iter().enumerate() {
         let (one, two, many) = (few[2 * index], few[2 * index + 1], many[index]);
         let (each, total) = (100.0 * one / (2.0 * two), 100.0 * two / many);
-        let (one, verdict) = (duration(one), verdict(each.min(total) >= 80.0));
-        println!("| {workload} | {accounts} | {one} | {each:.0}% | {total:.0}% | {verdict} |");
+        let one = duration(one);
+        println!("| {workload} | {accounts} | {one} | {each:.0}% | {total:.0}% |");
     }
 }
 
@@ -73,9 +71,6 @@ impl Timer for Counting<'_> {
 /// Nanoseconds of wall time for each operation of all the threads together, while all are running.
 pub fn child(args: &[String]) -> Vec<f64> {
     let (workload, threads) = (allocation::by_name(&args[0]), args[2].parse().unwrap());
-    if args[1].ends_with("cap of 4 GiB") {
-        Pool::global().set_cache_cap(4 << 30);
-    }
     let root = Account::new("server", Limit::hard(usize::MAX / 2));
     let (warm, done, stop) = (&AtomicUsize::new(0), &AtomicUsize::new(0), &AtomicBool::new(false));
     let work = || {

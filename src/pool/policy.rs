@@ -99,6 +99,15 @@ pub(super) fn is_worth_splitting(free_bytes: usize) -> bool {
     free_bytes > UNIT / 8
 }
 
+const MOST_OF_UNIT: usize = UNIT / 4 * 3;
+const LARGE_DEPOT: usize = 10 * UNIT;
+
+/// Whether a block of new memory starts a unit. In a small depot the units before it have small pages,
+/// so skipping their ends costs nothing, and the block then lies wholly in huge pages.
+pub(super) fn starts_a_unit(taken_bytes: usize, block_bytes: usize) -> bool {
+    block_bytes >= MOST_OF_UNIT && taken_bytes < LARGE_DEPOT
+}
+
 /// Which of the wholly free units that a new block touches should be huge pages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum HugePages {
@@ -117,7 +126,7 @@ impl HugePages {
     /// The depot asks for huge pages for a block of at least 1.5 MiB, or once it has given out ten
     /// units. One partly used huge page then wastes little.
     pub(super) fn in_depot(taken_bytes: usize, block_bytes: usize) -> Self {
-        let is_worth_it = block_bytes >= UNIT / 4 * 3 || taken_bytes >= 10 * UNIT;
+        let is_worth_it = block_bytes >= MOST_OF_UNIT || taken_bytes >= LARGE_DEPOT;
         if is_worth_it { Self::Always } else { Self::WhereResident }
     }
 }

@@ -9,6 +9,7 @@ use crate::pool::{
     front::{Run, Tier},
     policy::{self, HugePages, MAX_CLEAN_IN_FRONT, MAX_COLLECTED, MIN_MAPPED_ALONE},
     shard::Locked,
+    size::UNIT,
     source::Source,
     stock::AreaRef,
 };
@@ -115,7 +116,12 @@ impl Cache {
     ) -> Option<Result<Taken, Shortage>> {
         let (bytes, align) = (request.size.bytes(), request.size.align());
         let stock = locked.stock(Granule::for_block(bytes));
-        let (entry, addr) = searches.iter().find_map(|&search| stock.find(search, bytes, align))?;
+        let find = |&search: &Search| {
+            let is_on_unit =
+                search == Search::Any && policy::starts_a_unit(stock.mapped - stock.free, bytes);
+            stock.find(search, bytes, if is_on_unit { UNIT } else { align })
+        };
+        let (entry, addr) = searches.iter().find_map(find)?;
         Some(self.claim(locked, entry, addr..addr + bytes, request))
     }
 
