@@ -33,8 +33,8 @@ const ORDER: [Spare; 6] = [
     Spare::EmptyBlocks,
 ];
 
-/// Follows an attempt that failed with `error`, and makes `attempt` again until it succeeds or nothing
-/// is left to give up.
+/// Follows an attempt that failed with `error`, and makes `attempt` again until it succeeds or
+/// nothing is left to give up.
 ///
 /// After each failure, `give_up` is offered the kinds of spare memory in order. It returns `true`
 /// for the first that it could give up, and must not do so for ever.

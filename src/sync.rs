@@ -20,8 +20,8 @@ pub(crate) use imp::{
 
 /// Goes between a `SeqCst` write and a `SeqCst` read of another atomic that must not overtake it.
 ///
-/// `SeqCst` orders the two already, so this is nothing. But loom takes `SeqCst` accesses for `AcqRel`
-/// ones, and needs a fence to model them.
+/// `SeqCst` orders the two already, so this is nothing. But loom takes `SeqCst` accesses for
+/// `AcqRel` ones, and needs a fence to model them.
 #[inline(always)]
 pub(crate) fn store_load_fence() {
     #[cfg(memctx_loom)]
@@ -51,8 +51,8 @@ pub(crate) fn thread_number() -> usize {
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     debug_assert!(safe_point::is_outside_allocator(), "a lock is taken inside the allocator");
     let lock = || mutex.lock().unwrap_or_else(PoisonError::into_inner);
-    // On other platforms a mutex can allocate when it is first locked. Charged to its own account, that
-    // allocation would keep the account alive for ever.
+    // On other platforms a mutex can allocate when it is first locked. Charged to its own account,
+    // that allocation would keep the account alive for ever.
     if cfg!(any(target_os = "linux", windows)) { lock() } else { crate::meter::pause(lock) }
 }
 

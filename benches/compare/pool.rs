@@ -98,7 +98,8 @@ fn phases(contender: &impl Contender, shortfall: u32) -> Vec<f64> {
     chunks.clear();
     let sizes = PHASE_KIB.map(|kib| (kib << 10) - shortfall);
     let faults = sizes.map(|size| {
-        // A chunk of whole pages takes one more for its block's header, which counts towards the 200 MiB.
+        // A chunk of whole pages takes one more for its block's header, which counts towards the
+        // 200 MiB.
         let count = PHASE / (size + BLOCK_HEADER).next_multiple_of(4096) as usize;
         let before = process::faults();
         hold(contender, &mut chunks, size, count * size as usize);

@@ -1,6 +1,7 @@
 //! The pool over a fake operating system that can fail any call and have any page size.
 //!
-//! The library offers no way to put a system under a pool, so this compiles the pool's source itself.
+//! The library offers no way to put a system under a pool, so this compiles the pool's source
+//! itself.
 #![no_main]
 #![allow(dead_code, unexpected_cfgs, unused_imports)]
 

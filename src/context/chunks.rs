@@ -113,7 +113,8 @@ impl<K: Kind> Context<K> {
         }
     }
 
-    /// Tries to get memory for `layout` until nothing spare is left. If that fails, records the refusal.
+    /// Tries to get memory for `layout` until nothing spare is left. If that fails, records the
+    /// refusal.
     #[inline(always)]
     fn obtain<'s, T>(
         &'s self,

@@ -5,8 +5,8 @@ use std::cell::Cell;
 
 use crate::account::Mode;
 
-/// A kind tries once and never again by itself. It only says whether a smaller block would have done,
-/// and the context decides what to give up, by the rule in [`spare`](crate::spare).
+/// A kind tries once and never again by itself. It only says whether a smaller block would have
+/// done, and the context decides what to give up, by the rule in [`spare`](crate::spare).
 #[allow(missing_debug_implementations)]
 pub struct Attempt {
     pub(super) mode: Mode,
@@ -29,7 +29,8 @@ impl Attempt {
         self.could_be_smaller.set(could);
     }
 
-    /// Has the next try ask for a smaller block. `false` if the last one was the smallest that will do.
+    /// Has the next try ask for a smaller block. `false` if the last one was the smallest that will
+    /// do.
     pub(crate) fn reduce(&self) -> bool {
         let could = self.could_be_smaller.take();
         self.reductions.update(|reductions| reductions + u32::from(could));

@@ -2,8 +2,8 @@
 //!
 //! A freed medium block stays as the spare, so that a loop that allocates and frees touches no
 //! account. A large context that keeps asking for one medium size takes several spares for one
-//! charge, so that threads seldom meet at an account that they share. Without that, two threads under
-//! one account run such a query at half the speed.
+//! charge, so that threads seldom meet at an account that they share. Without that, two threads
+//! under one account run such a query at half the speed.
 //!
 //! # Invariants
 //!

@@ -141,7 +141,8 @@ pub unsafe trait State: Sized {
     ///
     /// # Safety
     ///
-    /// `chunk` is live and has the layout `old`. Both layouts suit, and `chunk` is aligned for `new`.
+    /// `chunk` is live and has the layout `old`. Both layouts suit, and `chunk` is aligned for
+    /// `new`.
     unsafe fn resize(&self, chunk: usize, old: Layout, new: Layout) -> bool;
 
     /// Returns the kind's blocks that hold no live chunk and are only kept for later.

@@ -9,7 +9,8 @@
 //! 1. Every aligned block of the store has a [`Slots`] before its first slot, or is a reserve.
 //! 2. A free slot is in `hand`, in its block's `free`, or in `fresh`, which has never been used.
 //! 3. A block in bucket `b` has `threshold(b) - countdown` slots on its `free` list, and its
-//!    countdown is above 0. Bucket 0 has none and no list; the block is on `partial[b - 1]` otherwise.
+//!    countdown is above 0. Bucket 0 has none and no list; the block is on `partial[b - 1]`
+//!    otherwise.
 
 use std::{alloc::Layout, cell::Cell};
 

@@ -1,8 +1,8 @@
 //! The runs of free memory in front of a shard's bitmaps.
 //!
-//! Blocks are mostly taken and freed next to the last one. So a shard keeps one run for each tier of
-//! sizes, which a block is cut from or joined to by moving one end. The bitmaps change only when a run
-//! is replaced.
+//! Blocks are mostly taken and freed next to the last one. So a shard keeps one run for each tier
+//! of sizes, which a block is cut from or joined to by moving one end. The bitmaps change only when
+//! a run is replaced.
 //!
 //! # Invariants
 //!

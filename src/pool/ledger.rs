@@ -1,7 +1,7 @@
 //! A pool's totals, against its limit and its cap.
 //!
-//! Counting every cached byte in one place would make all threads meet there. So each shard, and each
-//! thread's cache, draws an allowance, and counts only when it passes that.
+//! Counting every cached byte in one place would make all threads meet there. So each shard, and
+//! each thread's cache, draws an allowance, and counts only when it passes that.
 //!
 //! # Invariants
 //!

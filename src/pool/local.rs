@@ -1,10 +1,11 @@
-//! What a thread keeps for itself: the number of its shard, and its cache of the global pool's blocks.
+//! What a thread keeps for itself: the number of its shard, and its cache of the global pool's
+//! blocks.
 //!
 //! # Invariants
 //!
 //! 1. `cache`, if set, is this thread's own, and the thread has a reference to it.
-//! 2. `cache` is set only while [`end_thread`] is still to be called. The thread-local itself needs no
-//!    destructor, so it works in any other one.
+//! 2. `cache` is set only while [`end_thread`] is still to be called. The thread-local itself needs
+//!    no destructor, so it works in any other one.
 
 use std::{
     cell::Cell,

@@ -3,8 +3,8 @@
 //!
 //! # Invariants
 //!
-//! 1. A shelf owns each block on it. The block starts with a [`Tag`], which is on `by_age` and on the
-//!    ring of the block's class.
+//! 1. A shelf owns each block on it. The block starts with a [`Tag`], which is on `by_age` and on
+//!    the ring of the block's class.
 
 use std::{
     alloc::{self, Layout},

@@ -192,9 +192,10 @@ impl Pool {
 
     /// Sets a hard limit on bytes in use plus bytes cached. The default is none.
     ///
-    /// At the limit cached memory is returned to the system, with what idle threads have cached, and
-    /// then the request is refused with [`Reason::PoolLimit`](crate::Reason::PoolLimit). An
-    /// [`Overdraft`](crate::Overdraft) may pass it, which [`is_over_limit`](Self::is_over_limit) tells.
+    /// At the limit cached memory is returned to the system, with what idle threads have cached,
+    /// and then the request is refused with [`Reason::PoolLimit`](crate::Reason::PoolLimit). An
+    /// [`Overdraft`](crate::Overdraft) may pass it, which [`is_over_limit`](Self::is_over_limit)
+    /// tells.
     pub fn set_limit(&self, bytes: Option<usize>) {
         self.with_own_cache_closed().set_limit(bytes.unwrap_or(usize::MAX));
     }
@@ -241,8 +242,8 @@ impl Pool {
         self.cache().stats()
     }
 
-    /// Empties this thread's cache into the shards, lets the next free open it again, and returns what
-    /// the pool's threads share.
+    /// Empties this thread's cache into the shards, lets the next free open it again, and returns
+    /// what the pool's threads share.
     fn with_own_cache_closed(&self) -> &Cache {
         if self.0.is_none() {
             local::close_cache();
@@ -289,7 +290,8 @@ impl Pool {
     ///
     /// # Safety
     ///
-    /// The caller owns the block at `addr`, which this pool gave with this size, and is done with it.
+    /// The caller owns the block at `addr`, which this pool gave with this size, and is done with
+    /// it.
     #[inline(always)]
     pub(crate) unsafe fn give(&self, addr: usize, size: BlockSize) {
         sanitizer::poison(addr, size.bytes());
@@ -328,8 +330,8 @@ impl Pool {
             && unsafe { local::give(addr, size) }
     }
 
-    /// Gives back many blocks, of about `bytes` in all. From the first that the thread's cache refuses,
-    /// they go to the shards together.
+    /// Gives back many blocks, of about `bytes` in all. From the first that the thread's cache
+    /// refuses, they go to the shards together.
     ///
     /// A large context's blocks all go there. Its units are then wholly free, so a query that is run
     /// again gets the same addresses, which are still in the processor's caches.

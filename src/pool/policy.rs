@@ -51,21 +51,21 @@ pub(super) fn max_thread_caches(cap: usize, limit: usize) -> usize {
     (cap / 4).min(limit / 16) / THREAD_CACHE
 }
 
-/// The length of the next region. Regions double the mapped bytes, up to 32 MiB at a time, so a small
-/// pool takes little address space and a large one few mappings.
+/// The length of the next region. Regions double the mapped bytes, up to 32 MiB at a time, so a
+/// small pool takes little address space and a large one few mappings.
 pub(super) fn region_len(mapped: usize, least: usize) -> usize {
     mapped.next_multiple_of(UNIT).min(16 * UNIT).max(least)
 }
 
-/// Whether a new region is advised for huge pages throughout. Most units of a pool that has outgrown its
-/// first two end up as huge pages, and this saves a system call for each.
+/// Whether a new region is advised for huge pages throughout. Most units of a pool that has
+/// outgrown its first two end up as huge pages, and this saves a system call for each.
 pub(super) fn region_starts_huge(mapped: usize) -> bool {
     mapped >= 2 * UNIT
 }
 
-/// How many of the `free` bytes to unmap for a request that the system has refused. Each hole costs the
-/// process a mapping, so none goes for a request that they could do little for. A new mapping needs up
-/// to a unit more while it is aligned, and a region is rounded up by as much.
+/// How many of the `free` bytes to unmap for a request that the system has refused. Each hole costs
+/// the process a mapping, so none goes for a request that they could do little for. A new mapping
+/// needs up to a unit more while it is aligned, and a region is rounded up by as much.
 pub(super) fn holes_to_unmap(free: usize, requested: usize) -> usize {
     if free >= requested / 2 { requested + 2 * UNIT } else { 0 }
 }
@@ -102,8 +102,8 @@ pub(super) fn is_worth_splitting(free_bytes: usize) -> bool {
 const MOST_OF_UNIT: usize = UNIT / 4 * 3;
 const LARGE_DEPOT: usize = 10 * UNIT;
 
-/// Whether a block of new memory starts a unit. In a small depot the units before it have small pages,
-/// so skipping their ends costs nothing, and the block then lies wholly in huge pages.
+/// Whether a block of new memory starts a unit. In a small depot the units before it have small
+/// pages, so skipping their ends costs nothing, and the block then lies wholly in huge pages.
 pub(super) fn starts_a_unit(taken_bytes: usize, block_bytes: usize) -> bool {
     block_bytes >= MOST_OF_UNIT && taken_bytes < LARGE_DEPOT
 }

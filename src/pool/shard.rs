@@ -10,7 +10,8 @@
 //! 1. No lock is held across a system call or a call to the global allocator. Nor does a thread wait
 //!    for one lock while it holds another, so the locks need no order. The handler for `fork` is the
 //!    one exception.
-//! 2. While a shard is unlocked, its [`Summary`] is true, and its allowance covers what it has cached.
+//! 2. While a shard is unlocked, its [`Summary`] is true, and its allowance covers what it has
+//!    cached.
 //! 3. `stocked` has a bit for each shard that has an allowance.
 
 use std::{
@@ -98,8 +99,8 @@ impl Holdings {
     }
 }
 
-/// What other threads can learn of a shard without locking it. It only guides their choice of a shard
-/// to lock, so these are plain atomics in the loom models too.
+/// What other threads can learn of a shard without locking it. It only guides their choice of a
+/// shard to lock, so these are plain atomics in the loom models too.
 #[derive(Default)]
 pub(super) struct Summary {
     cached: std::sync::atomic::AtomicUsize,

@@ -1,5 +1,5 @@
-//! Mappings from the operating system, in the pool's terms: any range of granules, whatever the size of
-//! the system's pages. Nothing here is called with a lock held.
+//! Mappings from the operating system, in the pool's terms: any range of granules, whatever the
+//! size of the system's pages. Nothing here is called with a lock held.
 
 use std::{
     ops::Range,
@@ -16,8 +16,8 @@ use crate::raw;
 ///
 /// # Safety
 ///
-/// Each method does what it says. Memory that is mapped is readable and writable, overlaps nothing else,
-/// has its provenance exposed, and leaves the pool's `HEADROOM` above it.
+/// Each method does what it says. Memory that is mapped is readable and writable, overlaps nothing
+/// else, has its provenance exposed, and leaves the pool's `HEADROOM` above it.
 pub(super) unsafe trait Os: Send + Sync + UnwindSafe + RefUnwindSafe {
     /// A power of two from 4 to 64 KiB.
     fn page_size(&self) -> usize;
@@ -129,7 +129,8 @@ impl Source {
     /// They are still held.
     pub(super) unsafe fn purge(&self, purge: &Purge) {
         if purge.method == Method::Split {
-            // Without the advice, the kernel would in time fill the holes to make the huge page again.
+            // Without the advice, the kernel would in time fill the holes to make the huge page
+            // again.
             self.advise(Advice { range: purge.unit.clone(), is_huge: false });
             // Dropping part of a huge page frees nothing until the page is split.
             if let Some(pages) =

@@ -4,14 +4,15 @@
 //! # Invariants
 //!
 //! 1. An [`AreaRef`] is used only while its entry is live. That is so while the entry is in a stock
-//!    whose lock the user holds, while the user has some of its granules taken, and while it is in no
-//!    stock and belongs to the user.
-//! 2. An entry that is in no stock belongs to the thread that made or removed it. Otherwise, all of it
-//!    but `owner` and `region` is touched only under the lock of the shard that `owner` names. While
-//!    any of its granules is taken, `owner` changes only with the old and the new shard both locked.
-//! 3. The totals are the sums over the stock's areas. An entry is only on the rings of its own stock:
-//!    on `by_age` while it has cached memory, on `spare` while it has a spare unit, and in the bucket
-//!    of its rank unless that is 0.
+//!    whose lock the user holds, while the user has some of its granules taken, and while it is in
+//!    no stock and belongs to the user.
+//! 2. An entry that is in no stock belongs to the thread that made or removed it. Otherwise, all of
+//!    it but `owner` and `region` is touched only under the lock of the shard that `owner` names.
+//!    While any of its granules is taken, `owner` changes only with the old and the new shard both
+//!    locked.
+//! 3. The totals are the sums over the stock's areas. An entry is only on the rings of its own
+//!    stock: on `by_age` while it has cached memory, on `spare` while it has a spare unit, and in
+//!    the bucket of its rank unless that is 0.
 
 use std::{
     cell::{Cell, Ref, RefCell},
@@ -45,8 +46,8 @@ pub(super) struct Entry {
     region: Cell<Option<AreaRef>>,
     area: RefCell<Area>,
     links: [Links<Entry>; 4],
-    /// For each kind of search, the [`rank`] of the longest block that it may find here. A free raises
-    /// this by a cheap estimate, and a search that fails lowers it to the truth.
+    /// For each kind of search, the [`rank`] of the longest block that it may find here. A free
+    /// raises this by a cheap estimate, and a search that fails lowers it to the truth.
     ranks: [Cell<usize>; 2],
 }
 
@@ -82,8 +83,8 @@ impl NewEntry {
     }
 }
 
-/// An unchecked pointer to an entry. Using it against invariant 1 or 2 is undefined behaviour, even in a
-/// file that has no `unsafe`.
+/// An unchecked pointer to an entry. Using it against invariant 1 or 2 is undefined behaviour, even
+/// in a file that has no `unsafe`.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct AreaRef(pub(super) NonNull<Entry>);
 

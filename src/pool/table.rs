@@ -1,4 +1,5 @@
-//! Finds the area that an address lies in, with no lock: a radix tree with a leaf entry for each unit.
+//! Finds the area that an address lies in, with no lock: a radix tree with a leaf entry for each
+//! unit.
 //!
 //! # Invariants
 //!

@@ -10,8 +10,8 @@
 //!
 //! 1. `stacks[class]` owns blocks of that class, and while the cache is open, the tally's room plus
 //!    their bytes is [`THREAD_CACHE`].
-//! 2. The stacks are touched only by the owner while it is busy and has found the cache open, or by the
-//!    one thread that has recalled the cache and then found the owner not busy. Only the owner
+//! 2. The stacks are touched only by the owner while it is busy and has found the cache open, or by
+//!    the one thread that has recalled the cache and then found the owner not busy. Only the owner
 //!    writes the tally.
 //! 3. Only the owner opens the cache, and only once it is closed.
 //! 4. `references` counts the owner, and the pool from the opening until the cache is closed.
@@ -57,8 +57,8 @@ const LOOK_MASK: u64 = 63 * HIT;
 /// The alignment keeps what the owner writes off its neighbours' cache lines.
 #[repr(C, align(128))]
 pub(super) struct ThreadCache {
-    /// Whether the owner is busy, the room left, and the hits since the cache was opened. They share a
-    /// word so that one store ends an operation.
+    /// Whether the owner is busy, the room left, and the hits since the cache was opened. They
+    /// share a word so that one store ends an operation.
     tally: AtomicU64,
     state: AtomicU32,
     /// The owner looks at the clock when these bits of the tally are 0.
@@ -206,7 +206,8 @@ impl ThreadCache {
     ///
     /// # Safety
     ///
-    /// This thread has recalled the cache and has not closed it, or else is the owner and is opening it.
+    /// This thread has recalled the cache and has not closed it, or else is the owner and is
+    /// opening it.
     pub(super) unsafe fn reopen(&self, now: Millis) {
         self.opened_at.store(now, Relaxed);
         self.state.store(self.open_state, Release);
@@ -216,8 +217,8 @@ impl ThreadCache {
     ///
     /// # Safety
     ///
-    /// This thread has recalled the cache. It is the owner, or has found the owner not busy after the
-    /// barrier. `receive` takes every block.
+    /// This thread has recalled the cache. It is the owner, or has found the owner not busy after
+    /// the barrier. `receive` takes every block.
     pub(super) unsafe fn close(
         &self,
         receive: impl FnOnce(&mut dyn Iterator<Item = (usize, BlockSize)>),

@@ -33,7 +33,8 @@ pub fn explore_within(preemptions: usize, model: impl Fn() + Send + Sync + 'stat
         let model = model.clone();
         builder.check(move || {
             let model = model.clone();
-            // The first thread's stack, of 32 KiB, is too small to build a pool on without optimisation.
+            // The first thread's stack, of 32 KiB, is too small to build a pool on without
+            // optimisation.
             let roomy = loom::thread::Builder::new().stack_size(1 << 14);
             roomy.spawn(move || model()).unwrap().join().unwrap();
         });

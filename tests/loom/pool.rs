@@ -1,5 +1,5 @@
-//! A pool of loose blocks, which is what every pool is under loom. A model's two threads have a shard
-//! each. The models of units and of the threads' caches are in `src/pool/tests/races.rs`.
+//! A pool of loose blocks, which is what every pool is under loom. A model's two threads have a
+//! shard each. The models of units and of the threads' caches are in `src/pool/tests/races.rs`.
 
 use memctx::{Bump, OutOfMemory, Pool, Reason, Root};
 

@@ -60,8 +60,8 @@ impl Granule {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Search {
     Cached,
-    /// A run that starts with cached memory, and may go on into clean. For large blocks, insisting on
-    /// cached memory throughout would let each stray clean page cut a long run in two.
+    /// A run that starts with cached memory, and may go on into clean. For large blocks, insisting
+    /// on cached memory throughout would let each stray clean page cut a long run in two.
     FromCached,
     Any,
 }
@@ -327,8 +327,8 @@ impl Area {
         }
     }
 
-    /// Records that a taken range has been unmapped. The units around it can no longer be huge pages,
-    /// and must get no more advice, which would reach whatever is mapped in the hole.
+    /// Records that a taken range has been unmapped. The units around it can no longer be huge
+    /// pages, and must get no more advice, which would reach whatever is mapped in the hole.
     pub(super) fn lose(&mut self, range: Range<usize>) {
         self.lost += range.len() >> self.shift;
         self.units_of(&range).for_each(|unit| self.units[unit].backing = Backing::Nothing);

@@ -33,7 +33,8 @@ impl Cache {
         Some(Taken { addr, zero_from: if is_cached { size.bytes() } else { 0 } })
     }
 
-    /// Cuts up to `most` neighbouring blocks from the cached memory in front of shard number `shard`.
+    /// Cuts up to `most` neighbouring blocks from the cached memory in front of shard number
+    /// `shard`.
     #[inline]
     pub(in crate::pool) fn take_run(
         &self,
@@ -90,8 +91,8 @@ impl Cache {
         }
     }
 
-    /// Carves a block from the depot's cached memory, to which the shards' spare units are added if it
-    /// has too little. They all come, so that neighbours join into long runs.
+    /// Carves a block from the depot's cached memory, to which the shards' spare units are added if
+    /// it has too little. They all come, so that neighbours join into long runs.
     pub(super) fn carve_cached_large(
         &self,
         request: Request<'_>,
@@ -125,9 +126,9 @@ impl Cache {
         Some(self.claim(locked, entry, addr..addr + bytes, request))
     }
 
-    /// Takes a free range of an area that `locked` owns, which is a miss if any of it is clean. In a
-    /// unit, some of the memory that follows the range goes to the front: cached after a hit, and clean
-    /// after a miss.
+    /// Takes a free range of an area that `locked` owns, which is a miss if any of it is clean. In
+    /// a unit, some of the memory that follows the range goes to the front: cached after a hit, and
+    /// clean after a miss.
     pub(super) fn claim(
         &self,
         mut locked: Locked<'_>,

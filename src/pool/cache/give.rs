@@ -99,7 +99,8 @@ impl Cache {
         self.retire_if_finished(locked, area)
     }
 
-    /// Moves these tiers' runs from a shard's front to their areas. It may unlock the shard meanwhile.
+    /// Moves these tiers' runs from a shard's front to their areas. It may unlock the shard
+    /// meanwhile.
     #[inline]
     pub(super) fn empty_front<'a>(&'a self, mut locked: Locked<'a>, tiers: &[Tier]) -> Locked<'a> {
         for &tier in tiers {

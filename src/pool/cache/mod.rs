@@ -14,8 +14,8 @@
 //! 1. Without a source, every block is loose. With one, a block is carved from an area if the table
 //!    has an entry at its [`key`]. Otherwise it has a mapping of its own if it is at least
 //!    [`MIN_MAPPED_ALONE`], and is loose if it is smaller.
-//! 2. The ledger's total rises before memory is taken from the system or from clean granules, and falls
-//!    as memory is chosen to go back.
+//! 2. The ledger's total rises before memory is taken from the system or from clean granules, and
+//!    falls as memory is chosen to go back.
 
 mod carve;
 mod give;

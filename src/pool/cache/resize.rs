@@ -16,7 +16,8 @@ use crate::{
 };
 
 impl Cache {
-    /// Below [`MIN_MAPPED_ALONE`] a copy is cheap, and leaves the old block for the next query to reuse.
+    /// Below [`MIN_MAPPED_ALONE`] a copy is cheap, and leaves the old block for the next query to
+    /// reuse.
     pub(in crate::pool) fn can_resize(&self, old: BlockSize, new: BlockSize) -> bool {
         self.source.is_some() && old.bytes().min(new.bytes()) >= MIN_MAPPED_ALONE
     }
@@ -95,7 +96,8 @@ impl Cache {
         }
     }
 
-    /// Moves a block a unit at a time, dropping its pages as it goes, so that the total is unchanged.
+    /// Moves a block a unit at a time, dropping its pages as it goes, so that the total is
+    /// unchanged.
     ///
     /// # Safety
     ///

@@ -41,8 +41,8 @@ impl Cache {
         self.enforce_bounds(self.ledger().total(), (self.clock)());
     }
 
-    /// Brings the pool within its cap and its limit, after `freed` bytes were cached. It purges little
-    /// more than that, so that no small free pays for another thread's large one.
+    /// Brings the pool within its cap and its limit, after `freed` bytes were cached. It purges
+    /// little more than that, so that no small free pays for another thread's large one.
     #[inline]
     pub(super) fn enforce_bounds(&self, freed: usize, now: Millis) {
         if self.ledger().drawn() > self.ledger().cap() || self.ledger().excess(0) > 0 {
@@ -59,20 +59,23 @@ impl Cache {
             let cached = self.shards.cached() + self.threads.allowance();
             cached.saturating_sub(self.ledger().cap()).max(self.ledger().excess(0))
         };
-        // Before each step, a batch of idle threads gives up its allowances, and its blocks to be purged.
+        // Before each step, a batch of idle threads gives up its allowances, and its blocks to be
+        // purged.
         self.purge_while(freed + PURGE_FOR_OTHERS, || match excess() {
             1.. if self.recall_some(now.saturating_sub(THREAD_CACHE_GRACE)) => excess(),
             unchanged => unchanged,
         });
     }
 
-    /// Purges until `bytes` more would fit the limit. `false` if that neither fits nor made any room.
+    /// Purges until `bytes` more would fit the limit. `false` if that neither fits nor made any
+    /// room.
     pub(super) fn make_room(&self, bytes: usize) -> bool {
         let excess = || self.ledger().excess(bytes);
         self.purge_while(excess(), excess) > 0 || excess() == 0
     }
 
-    /// Gives back all that the shards have, and every free unit's addresses. `false` if that was nothing.
+    /// Gives back all that the shards have, and every free unit's addresses. `false` if that was
+    /// nothing.
     pub(super) fn purge_all(&self) -> bool {
         self.empty_fronts();
         let purged = self.purge_while(self.shards.cached(), || usize::MAX);

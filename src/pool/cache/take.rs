@@ -29,7 +29,8 @@ pub(super) struct Request<'a> {
 }
 
 impl Cache {
-    /// Takes a block for a thread that uses shard number `shard`. `overdraft` lets it pass the limit.
+    /// Takes a block for a thread that uses shard number `shard`. `overdraft` lets it pass the
+    /// limit.
     #[inline]
     pub(in crate::pool) fn take(
         &self,
@@ -144,7 +145,8 @@ impl Cache {
         let allocate = || {
             let addr = loose::allocate(size)?;
             if self.table.get(addr).is_some() {
-                // SAFETY: it was just allocated. It lies in a hole of an area, against invariant 1 of `cache`.
+                // SAFETY: it was just allocated. It lies in a hole of an area, against invariant 1
+                // of `cache`.
                 unsafe { loose::free(addr, size) };
                 return None;
             }
@@ -158,7 +160,8 @@ impl Cache {
         source.map(bytes, self.uses_huge_pages()).inspect(|&addr| self.mark_mapped_alone(addr))
     }
 
-    /// Keeps invariant 1 of `cache` for a new mapping. An area that has lost the unit may have left an entry.
+    /// Keeps invariant 1 of `cache` for a new mapping. An area that has lost the unit may have left
+    /// an entry.
     pub(super) fn mark_mapped_alone(&self, addr: usize) {
         let unit = addr.next_multiple_of(UNIT);
         self.table.set(unit..unit + UNIT, None);

@@ -2,8 +2,8 @@
 //!
 //! # Invariants
 //!
-//! 1. A cache is on the ring `open` exactly while it is open. Whoever takes it off has recalled it, and
-//!    has the pool's reference to it until closing or reopening it.
+//! 1. A cache is on the ring `open` exactly while it is open. Whoever takes it off has recalled it,
+//!    and has the pool's reference to it until closing or reopening it.
 //! 2. `count` is the number of caches that are open or recalled. Each has drawn [`THREAD_CACHE`] of
 //!    allowance.
 
@@ -80,7 +80,8 @@ impl Cache {
             if has_room {
                 self.threads.count.fetch_add(1, Relaxed);
                 self.ledger().draw(THREAD_CACHE);
-                // SAFETY: the caller's promise. The pool's reference keeps the cache live on the ring.
+                // SAFETY: the caller's promise. The pool's reference keeps the cache live on the
+                // ring.
                 unsafe {
                     thread_cache.as_ref().open(now);
                     open.push_front(thread_cache);
@@ -97,7 +98,8 @@ impl Cache {
         is_open
     }
 
-    /// Ages the pool for a thread that is served by its cache alone, and empties that when it is due.
+    /// Ages the pool for a thread that is served by its cache alone, and empties that when it is
+    /// due.
     ///
     /// # Safety
     ///
@@ -113,7 +115,8 @@ impl Cache {
         }
     }
 
-    /// Empties a cache, unless it is closed or another thread is recalling it. This needs no barrier.
+    /// Empties a cache, unless it is closed or another thread is recalling it. This needs no
+    /// barrier.
     ///
     /// # Safety
     ///
@@ -138,7 +141,8 @@ impl Cache {
         (0..batches.max(1)).fold(false, |any, _| self.recall_some(NEVER) | any)
     }
 
-    /// Empties up to a batch of the caches that were opened before `time`. `false` if it emptied none.
+    /// Empties up to a batch of the caches that were opened before `time`. `false` if it emptied
+    /// none.
     pub(super) fn recall_some(&self, time: Millis) -> bool {
         let mut recalled = SmallVec::<[NonNull<ThreadCache>; BATCH]>::new();
         let mut open = self.threads.open.lock();
@@ -180,8 +184,8 @@ impl Cache {
     ///
     /// As for [`ThreadCache::close`].
     unsafe fn close(&self, thread_cache: NonNull<ThreadCache>, freed_at: Millis) {
-        // SAFETY: the caller's promise, and invariant 1. The cache's allowance covers its blocks until
-        // the shards' allowances do, so the pool stays within its cap.
+        // SAFETY: the caller's promise, and invariant 1. The cache's allowance covers its blocks
+        // until the shards' allowances do, so the pool stays within its cap.
         unsafe {
             let hits = thread_cache.as_ref().close(|blocks| {
                 self.keep_all(thread_cache.as_ref().shard, blocks, freed_at);

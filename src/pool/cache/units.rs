@@ -35,7 +35,8 @@ impl Cache {
         self.add_region(source, UNIT)
     }
 
-    /// Moves a wholly free unit to `shard` from the region that `choose` picks, with `new` as its entry.
+    /// Moves a wholly free unit to `shard` from the region that `choose` picks, with `new` as its
+    /// entry.
     fn lend(
         &self,
         shard: &Shard,
@@ -57,8 +58,8 @@ impl Cache {
         true
     }
 
-    /// Moves up to `most` spare units from shards to the depot. Those that have been spare for longest
-    /// go first, so a thread that is running keeps its own. `false` if there were none.
+    /// Moves up to `most` spare units from shards to the depot. Those that have been spare for
+    /// longest go first, so a thread that is running keeps its own. `false` if there were none.
     pub(super) fn collect_spare_units(&self, most: usize) -> bool {
         let collect = |shard: &Shard| {
             let mut depot = self.shards.lock(&self.shards.depot);
@@ -118,7 +119,8 @@ impl Cache {
         self.shards.stocked().filter(is_worth_asking).find_map(adopt).is_some()
     }
 
-    /// Maps a region with room for `bytes`. If the system refuses the usual length, the least will do.
+    /// Maps a region with room for `bytes`. If the system refuses the usual length, the least will
+    /// do.
     #[cold]
     pub(super) fn add_region(&self, source: &Source, bytes: usize) -> Result<(), Shortage> {
         let mapped = self.shards.lock(&self.shards.depot).stock(Granule::Page).mapped;
@@ -138,7 +140,8 @@ impl Cache {
         Ok(())
     }
 
-    /// Makes a cached region of a freed block that had a mapping of its own. `false` if it cannot be one.
+    /// Makes a cached region of a freed block that had a mapping of its own. `false` if it cannot
+    /// be one.
     ///
     /// # Safety
     ///
@@ -236,8 +239,8 @@ impl Cache {
         self.unmap_runs(source, LONG_HOLE, source.page_size(), wanted) > 0
     }
 
-    /// Unmaps free runs whose lengths are multiples of `len`, until `enough` bytes have gone. Returns
-    /// how many went.
+    /// Unmaps free runs whose lengths are multiples of `len`, until `enough` bytes have gone.
+    /// Returns how many went.
     fn unmap_runs(&self, source: &Source, len: usize, align: usize, enough: usize) -> usize {
         let unmap_one = |shard: &Shard| {
             let mut locked = self.shards.lock(shard);

@@ -1,12 +1,13 @@
 //! Keeps every pool usable in the child of a `fork`.
 //!
-//! Only the forking thread lives on in the child, so a lock that another thread held would stay locked
-//! for ever. So the forking thread takes every pool's locks first, and both processes release them.
-//! No other thread waits while it holds one of those locks, so this cannot deadlock.
+//! Only the forking thread lives on in the child, so a lock that another thread held would stay
+//! locked for ever. So the forking thread takes every pool's locks first, and both processes
+//! release them. No other thread waits while it holds one of those locks, so this cannot deadlock.
 //!
 //! # Invariants
 //!
-//! 1. Every cache on `POOLS` is live and does not move. It is there before any of its locks is taken.
+//! 1. Every cache on `POOLS` is live and does not move. It is there before any of its locks is
+//!    taken.
 //! 2. The handlers may be registered more than once. `DEPTH` makes only the outermost pair act.
 
 use std::{

@@ -12,7 +12,8 @@ use libc::{c_int, c_long, c_void, pthread_key_t};
 
 use crate::pool::{local, policy::Millis};
 
-/// A clock that never goes back, good to a few milliseconds. It takes a fifth of the precise one's time.
+/// A clock that never goes back, good to a few milliseconds. It takes a fifth of the precise one's
+/// time.
 #[inline]
 pub(in crate::pool) fn now() -> Millis {
     // SAFETY: zeroes are a valid `timespec`, which the call only writes to.
@@ -47,8 +48,9 @@ static KEY: AtomicUsize = AtomicUsize::new(NO_KEY);
 
 /// Has [`local::end_thread`] called as this thread ends. `false` if that cannot be arranged.
 ///
-/// This uses a pthread key. The destructor of a Rust thread-local would never run if the thread first
-/// came here from the destructor of another key, whereas those run again while any key has a value.
+/// This uses a pthread key. The destructor of a Rust thread-local would never run if the thread
+/// first came here from the destructor of another key, whereas those run again while any key has a
+/// value.
 pub(in crate::pool) fn watch_for_thread_end() -> bool {
     if KEY.load(Acquire) == NO_KEY {
         create_key();

@@ -59,8 +59,8 @@ unsafe impl Os for Linux {
     }
 
     unsafe fn unmap(&self, pages: Range<usize>) {
-        // SAFETY: the caller's promise. Unmapping fails if splitting a mapping would pass the kernel's
-        // count of them. The memory then goes back, though its addresses do not.
+        // SAFETY: the caller's promise. Unmapping fails if splitting a mapping would pass the
+        // kernel's count of them. The memory then goes back, though its addresses do not.
         unsafe {
             if libc::munmap(at(pages.start), pages.len()) != 0 {
                 self.drop_pages(pages);
@@ -94,15 +94,16 @@ unsafe impl Os for Linux {
                 return None;
             }
         }
-        // Huge pages move whole only between aligned addresses. Some kernels count the growth against
-        // the process's limits while the target is still mapped, so room for that is tried too.
+        // Huge pages move whole only between aligned addresses. Some kernels count the growth
+        // against the process's limits while the target is still mapped, so room for that is tried
+        // too.
         let with_growth = new_len.saturating_add(new_len - pages.len());
         match self.map(with_growth) {
             Some(target) => {
                 // SAFETY: this is the end of the new mapping.
                 unsafe { self.unmap(target + new_len..target + with_growth) };
-                // A failure may or may not have unmapped the target, and another thread may have mapped
-                // something there since. So the target is then left alone.
+                // A failure may or may not have unmapped the target, and another thread may have
+                // mapped something there since. So the target is then left alone.
                 remap(libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED, target)
             }
             // With no address space for both, the kernel chooses the place. It never chooses the top

@@ -96,7 +96,8 @@ impl State {
 }
 
 fn fill(pages: Range<usize>, value: usize) {
-    // SAFETY: the pages are in the address space, and the pool has given them up or not yet had them.
+    // SAFETY: the pages are in the address space, and the pool has given them up or not yet had
+    // them.
     unsafe { marks(pages) }.for_each(|mark| *mark = value);
 }
 
@@ -160,8 +161,8 @@ impl Fake {
     }
 }
 
-// SAFETY: mapped ranges are disjoint parts of one allocation, and as far as the marks go, each call does
-// what it should.
+// SAFETY: mapped ranges are disjoint parts of one allocation, and as far as the marks go, each call
+// does what it should.
 unsafe impl Os for Fake {
     fn page_size(&self) -> usize {
         self.state().page_size

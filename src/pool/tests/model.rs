@@ -1,5 +1,5 @@
-//! Turns bytes into operations on a pool over the fake system, and checks each outcome. The test feeds
-//! it seeded bytes, and the `pool` fuzz target a fuzzer's.
+//! Turns bytes into operations on a pool over the fake system, and checks each outcome. The test
+//! feeds it seeded bytes, and the `pool` fuzz target a fuzzer's.
 
 use arbitrary::Unstructured;
 

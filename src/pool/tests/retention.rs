@@ -37,7 +37,8 @@ fn after_a_spike_only_what_is_still_needed_stays() {
             cached(&rig) / LARGE
         });
         assert_eq!(cached[..4], [80; 4]);
-        // The unit that was in the shard's front counts as used until the first sweep after the spike.
+        // The unit that was in the shard's front counts as used until the first sweep after the
+        // spike.
         assert!(cached[4] <= UNIT / LARGE && cached[5..] == [4; 3], "{cached:?}");
     }
 }

@@ -27,8 +27,8 @@ pub(super) fn size(bytes: usize) -> BlockSize {
     BlockSize::at_least(bytes).unwrap()
 }
 
-/// A block that a test holds. Its marks have a value that no other block's do, so a block that overlaps
-/// it, or a purge that reaches into it, is found out.
+/// A block that a test holds. Its marks have a value that no other block's do, so a block that
+/// overlaps it, or a purge that reaches into it, is found out.
 pub(super) struct Block {
     pub(super) addr: usize,
     pub(super) size: BlockSize,

@@ -1,5 +1,5 @@
-//! The pool's mappings, under the limits and settings that a process can have. A test that changes or
-//! measures the whole process runs in one of its own.
+//! The pool's mappings, under the limits and settings that a process can have. A test that changes
+//! or measures the whole process runs in one of its own.
 
 use std::{
     collections::HashSet,
@@ -161,7 +161,8 @@ fn contexts_work_under_mlockall_with_the_usual_limit() {
         // SAFETY: this only writes the struct.
         unsafe { libc::getrlimit(libc::RLIMIT_MEMLOCK, &mut limit) };
         set_rlimit!(libc::RLIMIT_MEMLOCK, limit.rlim_max.min(8 << 20));
-        // SAFETY: this changes only the process's user, if it is root, to whom the limit does not apply.
+        // SAFETY: this changes only the process's user, if it is root, to whom the limit does not
+        // apply.
         unsafe { libc::setuid(65534) };
         lock_future_mappings();
         assert_small_work_succeeds();

@@ -140,7 +140,8 @@ fn threads_that_end_leave_nothing_behind() {
         for round in 0..40 {
             let from_here = query(pool);
             let work = move || {
-                // Its destructor runs after the thread cache's in one case, and before it in the other.
+                // Its destructor runs after the thread cache's in one case, and before it in the
+                // other.
                 if round % 2 == 0 {
                     KEPT.with(|_| ());
                 }
