@@ -6,6 +6,7 @@ use super::{Cache, take::Request};
 use crate::pool::{
     Shortage,
     area::{Advice, Area, Granule, Search},
+    front::Tier,
     policy::{self, ASLEEP, LONG_HOLE, Millis},
     shard::{Locked, Shard},
     size::UNIT,
@@ -20,9 +21,11 @@ impl Cache {
         let (shard, granule) = (request.shard, Granule::for_block(request.size.bytes()));
         let new = Area::new(0..UNIT, granule, false).and_then(NewEntry::new);
         let new = &mut Some(new.ok_or(Shortage::System)?);
+        // A large block in the front may be all that keeps a unit from being spare.
+        let mut locked = self.empty_front(self.shards.lock(shard), &[Tier::Large]);
         // Most threads need only a few pieces, and must not each hold a cached unit for those.
-        let wants_cached =
-            granule == Granule::Page || self.shards.lock(shard).stock(granule).mapped > 0;
+        let wants_cached = granule == Granule::Page || locked.stock(granule).mapped > 0;
+        drop(locked);
         let spare = |regions: &mut Stock| regions.newest_spare();
         let any = |regions: &mut Stock| Some(regions.find(Search::Any, UNIT, UNIT)?.0);
         let has_cached_unit = wants_cached

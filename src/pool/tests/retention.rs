@@ -82,6 +82,12 @@ fn memory_freed_in_one_size_serves_the_others_on_any_thread() {
 }
 
 #[test]
+fn a_large_block_that_has_just_been_freed_serves_small_ones() {
+    let rig = Rig::new(4 * KIB);
+    assert_eq!([query(&rig, 0, MIB, 1), query(&rig, 0, 64 * KIB, 16)], [1, 0]);
+}
+
+#[test]
 fn holes_in_a_sleeping_threads_units_serve_a_busy_thread() {
     let rig = Rig::new(4 * KIB);
     let mut blocks = rig.take_many(0, LARGE, 64);
