@@ -271,7 +271,7 @@ pub fn fanout(total: usize, tables: Option<u64>) -> usize {
     /// The memory for pages that makes another partition worth its small writes and reads.
     const BYTES_PER_PARTITION: usize = 8 * KIB;
     let affordable = 1 << (total / 4 * 3 / BYTES_PER_PARTITION).max(1).ilog2();
-    let needed = tables.map_or(u64::MAX, |tables| tables.saturating_mul(4));
+    let needed = tables.unwrap_or(u64::MAX).saturating_mul(4);
     (needed.min(MAX_FANOUT as u64) as usize).next_power_of_two().min(affordable).max(MIN_FANOUT)
 }
 

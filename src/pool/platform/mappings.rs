@@ -83,7 +83,9 @@ unsafe impl Os for Linux {
     unsafe fn remap(&self, pages: Range<usize>, new_len: usize) -> Option<usize> {
         // SAFETY: the caller's promise. A fixed target is a new mapping that nothing else knows of.
         let remap = |flags: c_int, target: usize| unsafe {
-            mapped(libc::mremap(at(pages.start), pages.len(), new_len, flags, at(target)))
+            mapped(libc::mremap(at(pages.start), pages.len(), new_len, flags, at(target))).inspect(
+                |addr| tell_valgrind_initialised(addr + pages.len(), new_len - pages.len()),
+            )
         };
         // This first try also tells whether a move could work. `ENOMEM` means that there is no room
         // here. Pages that are not all alike, as when one is locked, give another error.
@@ -126,7 +128,8 @@ unsafe impl Os for Linux {
     }
 }
 
-/// valgrind does not know that purged pages are zeroes, and would report reads of a zeroed chunk.
+/// valgrind does not know that purged pages are zeroes, and can miss the pages that a remap adds. It
+/// would report their use.
 #[allow(unused_variables)]
 fn tell_valgrind_initialised(addr: usize, len: usize) {
     // SAFETY: the rotations add up to two full turns, so on a processor this changes only the flags.
