@@ -28,8 +28,9 @@ pub fn check_shape(columns: &[Column<'_>], types: &[Type]) -> Result<usize, Inva
 /// not the size of a dictionary or of other data that it shares.
 pub fn check_rows(values: &Column<'_>, column: usize) -> Result<(), Invalid> {
     let rows = values.len();
-    let bools = if let Data::Bools(bits) = values.data { Some(bits) } else { None };
-    if values.validity.into_iter().chain(bools).any(|bits| bits.len() < rows) {
+    if matches!(values.validity, Some(bits) if bits.len() < rows)
+        || matches!(values.data, Data::Bools(bits) if bits.len() < rows)
+    {
         return Err(Invalid::Bitmap { column });
     }
     let mut present = (0..rows).filter(|&row| values.validity.is_none_or(|bits| bits.get(row)));
