@@ -39,7 +39,7 @@ fn workloads(criterion: &mut Criterion) {
     use Workload::*;
     let refills = [Order::Fifo, Order::Lifo, Order::Random].map(Refill);
     for workload in
-        [Rows, Churn, Oversized, Queue, Lifecycle, Query, Bitmap].into_iter().chain(refills)
+        [Rows, Churn, Small, Oversized, Queue, Lifecycle, Query, Bitmap].into_iter().chain(refills)
     {
         let group = criterion.benchmark_group(format!("{workload:?}").to_lowercase());
         let mut group = Group { group, workload, contender: "" };
@@ -52,7 +52,7 @@ fn workloads(criterion: &mut Criterion) {
             }
             Refill(_) => group.add("Slab", Ours::new(Slab::new(Layout::new::<[u64; 8]>()))),
             Queue => group.add("Generation", Ours::new(Generation::new())),
-            Churn | Oversized => {}
+            Churn | Small | Oversized => {}
         }
         group.add("mimalloc", Malloc(MiMalloc));
         group.add("system", Malloc(System));

@@ -34,7 +34,7 @@ pub use account::{
     Account, Budget, CheckedReader, Fault, Limit, OutOfMemory, Reason, Reservation, SpillFlag,
 };
 pub use context::{
-    Arena, Child, Context, Family, Overdraft, Owned, Root, RootBuilder, Shared, VecExt,
+    Arena, Branch, Child, Context, Family, Overdraft, Owned, Root, RootBuilder, Shared, VecExt,
 };
 pub use kind::{AllocSet, Bump, Generation, Kind, Slab};
 pub use meter::{Metered, unmetered};

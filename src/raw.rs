@@ -7,8 +7,6 @@
 
 use std::ptr::{self, NonNull};
 
-use crate::sanitizer;
-
 /// A pointer to `addr` that is valid for the whole block around it.
 ///
 /// # Safety
@@ -20,29 +18,24 @@ pub(crate) unsafe fn pointer<T>(addr: usize) -> NonNull<T> {
     unsafe { NonNull::new_unchecked(ptr::with_exposed_provenance_mut(addr)) }
 }
 
-/// Reads a word of bookkeeping from memory that is poisoned for everyone else.
+/// Reads a word of bookkeeping from a block.
 ///
 /// # Safety
 ///
 /// `addr` is an aligned word of a live block, outside any live chunk, set by [`write_word`].
 #[inline(always)]
 pub(crate) unsafe fn read_word(addr: usize) -> usize {
-    sanitizer::unpoison(addr, size_of::<usize>());
     // SAFETY: the caller's promise.
-    let word = unsafe { pointer::<usize>(addr).read() };
-    sanitizer::poison(addr, size_of::<usize>());
-    word
+    unsafe { pointer::<usize>(addr).read() }
 }
 
-/// Writes a word of bookkeeping to memory that is poisoned for everyone else.
+/// Writes a word of bookkeeping to a block.
 ///
 /// # Safety
 ///
 /// `addr` is an aligned word of a live block, outside any live chunk.
 #[inline(always)]
 pub(crate) unsafe fn write_word(addr: usize, word: usize) {
-    sanitizer::unpoison(addr, size_of::<usize>());
     // SAFETY: the caller's promise.
     unsafe { pointer::<usize>(addr).write(word) };
-    sanitizer::poison(addr, size_of::<usize>());
 }

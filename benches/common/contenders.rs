@@ -6,7 +6,9 @@ use std::{
 };
 
 use bump_scope::traits::BumpAllocatorTyped;
-use memctx::{Account, AllocSet, Child, Kind, Limit, Root, allocator_api2::alloc::Allocator};
+use memctx::{
+    Account, AllocSet, Child, Kind, Limit, Root, Shared, allocator_api2::alloc::Allocator,
+};
 
 pub trait Arena {
     /// Whether dropping or resetting it frees its chunks. If not, a workload frees each.
@@ -85,6 +87,29 @@ impl<K: Kind> Arena for Child<'_, K> {
     #[inline(always)]
     fn reset(&mut self) {
         Child::reset(self);
+    }
+}
+
+/// One context, which every arena and every thread uses.
+impl Contender for Shared {
+    #[inline(always)]
+    fn arena(&self) -> impl Arena {
+        self.clone()
+    }
+}
+
+impl Arena for Shared {
+    const FREES_IN_BULK: bool = false;
+
+    #[inline(always)]
+    fn alloc(&self, layout: Layout) -> NonNull<u8> {
+        self.allocate(layout).unwrap().cast()
+    }
+
+    #[inline(always)]
+    unsafe fn free(&self, chunk: NonNull<u8>, layout: Layout) {
+        // SAFETY: the caller's promise.
+        unsafe { self.deallocate(chunk, layout) }
     }
 }
 

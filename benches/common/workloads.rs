@@ -25,6 +25,7 @@ pub enum Order {
 pub enum Workload {
     Rows,
     Churn,
+    Small,
     Oversized,
     Refill(Order),
     Queue,
@@ -38,6 +39,7 @@ impl Workload {
         match self {
             Self::Rows => rows(contender, timer),
             Self::Churn => churn(contender, timer),
+            Self::Small => small(contender, timer),
             Self::Oversized => oversized(contender, timer),
             Self::Refill(order) => refill(contender, timer, order),
             Self::Queue => queue(contender, timer),
@@ -138,6 +140,20 @@ fn churn(contender: &impl Contender, timer: &mut impl Timer) {
         }
     });
     live.into_iter().for_each(|chunk| free(&arena, chunk));
+}
+
+/// One of ten chunks of 16 to 88 bytes, which are allocated and then all freed.
+#[inline(never)]
+fn small(contender: &impl Contender, timer: &mut impl Timer) {
+    let (arena, sizes) = (contender.arena(), [16, 24, 32, 40, 48, 56, 64, 72, 80, 88]);
+    let mut live = [(NonNull::dangling(), 0); 10];
+    timer.time(10_000 * sizes.len(), || {
+        for _ in 0..10_000 {
+            let (arena, sizes) = black_box((&arena, &sizes));
+            live.iter_mut().zip(sizes).for_each(|(chunk, &size)| *chunk = take(arena, size));
+            black_box(&live).iter().for_each(|&chunk| free(arena, chunk));
+        }
+    });
 }
 
 /// Allocate and free 32 KiB.

@@ -24,13 +24,14 @@ const POOL_PEERS: &[&str] =
 type Target = (&'static str, f64, &'static [&'static str]);
 
 /// A workload, its targets, and other contenders to show.
-const CASES: [(&str, &[Target], &[&str]); 11] = [
+const CASES: [(&str, &[Target], &[&str]); 12] = [
     (
         "rows",
         &[("Bump", 1.05, &["bump-scope", "bumpalo"]), ("AllocSet", 0.5, MIMALLOC)],
         &["glibc"],
     ),
     ("churn", &[("AllocSet", 0.9, MIMALLOC)], &["jemalloc", "glibc"]),
+    ("small", &[("AllocSet", 0.8, MIMALLOC)], &["glibc"]),
     ("oversized", &[("AllocSet", 0.5, MALLOCS)], &[]),
     ("fifo", &[("Slab", 0.95, MIMALLOC)], &["glibc"]),
     ("lifo", &[("Slab", 0.95, MIMALLOC)], &["glibc"]),
@@ -155,6 +156,7 @@ pub fn by_name(workload: &str) -> Workload {
     match workload {
         "rows" => Workload::Rows,
         "churn" => Workload::Churn,
+        "small" => Workload::Small,
         "oversized" => Workload::Oversized,
         "fifo" => Workload::Refill(Order::Fifo),
         "lifo" => Workload::Refill(Order::Lifo),

@@ -20,9 +20,10 @@ mod threads;
 /// A section's name, what prints it, and what its child processes run.
 type Section = (&'static str, fn(&[String]), fn(&[String]) -> Vec<f64>);
 
-const SECTIONS: [Section; 8] = [
+const SECTIONS: [Section; 9] = [
     ("allocation", allocation::report, allocation::child),
     ("threads", threads::report, threads::child),
+    ("shared", threads::report_shared, threads::child),
     ("pool", pool::report, pool::child),
     ("budgets", budgets::report, budgets::child),
     ("metering", metering::report, metering::child),

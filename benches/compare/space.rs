@@ -62,6 +62,13 @@ pub fn report(_: &[String]) {
     row("The same to 1 KiB, beyond rounding to 8: `Bump`", worst, 3, "");
     let worst = worst_overhead(Generation::new(), 1 << 10, 8);
     row("The same: `Generation`", worst, 3, "");
+    let (ours, bumpalo) = (root(Bump::new()), bumpalo::Bump::new());
+    for token in (0..1_000_000).map(|index| &"abc"[index % 3..]) {
+        assert_eq!(ours.alloc_str(token), bumpalo.alloc_str(token));
+    }
+    row("1,000,000 strings of 1 to 3 B in a `Bump`", ours.held() as f64, 0, " B");
+    row("The same in bumpalo", bumpalo.allocated_bytes_including_metadata() as f64, 0, " B");
+    drop((ours, bumpalo));
     let slab = root(Slab::new(layout(512)));
     fill(&slab, 512, 512_000_000);
     row("1,000,000 chunks of 512 B in a `Slab`", slab.held() as f64, 0, " B");

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use memctx::{Account, AllocSet, Limit};
+use memctx::{Account, AllocSet, Limit, Root};
 use mimalloc::MiMalloc;
 
 use crate::{
@@ -49,6 +49,19 @@ pub fn report(_: &[String]) {
     }
 }
 
+/// The cost of a `Shared`, beside allocators that take no lock.
+pub fn report_shared(_: &[String]) {
+    table_header(&["Workload", "Allocator", "One thread", "Two threads, together"]);
+    for workload in ["small", "churn"] {
+        let names = ["one `Shared`", "a `Shared` each", "a context each", "mimalloc"];
+        let command = |name| ["1", "2"].map(|n| process::command(&["threads", workload, name, n]));
+        let times = process::best_of(7, names.map(command).as_flattened_mut()).concat();
+        for (name, times) in names.into_iter().zip(times.chunks(2)) {
+            println!("| {workload} | {name} | {} | {} |", duration(times[0]), duration(times[1]));
+        }
+    }
+}
+
 /// Repeats a batch, and counts its operations, until told to stop.
 struct Counting<'a> {
     /// Threads that are past their warm-up.
@@ -73,10 +86,18 @@ pub fn child(args: &[String]) -> Vec<f64> {
     let (workload, threads) = (allocation::by_name(&args[0]), args[2].parse().unwrap());
     let root = Account::new("server", Limit::hard(usize::MAX / 2));
     let (warm, done, stop) = (&AtomicUsize::new(0), &AtomicUsize::new(0), &AtomicBool::new(false));
+    let new_shared = || {
+        let account = root.child("query", Limit::hard(1 << 30));
+        Root::builder("shared", AllocSet::new()).account(&account).build().unwrap().into_shared()
+    };
+    let shared = (args[1] == "one `Shared`").then(new_shared);
     let work = || {
         let timer = &mut Counting { warm, done, stop };
         let account = match &*args[1] {
             "mimalloc" => return workload.run(&Malloc(MiMalloc), timer),
+            "one `Shared`" | "a `Shared` each" => {
+                return workload.run(&shared.clone().unwrap_or_else(new_shared), timer);
+            }
             "separate accounts" => nested_account(),
             "floors under one shared root" => allocation::floored(&root),
             "leases under one shared root" => allocation::leased(&root),

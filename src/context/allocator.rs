@@ -2,7 +2,7 @@
 
 use std::{alloc::Layout, ptr::NonNull};
 
-use super::{Arena, Child, Context, Root, Shared};
+use super::{Arena, Branch, Child, Context, Root, Shared};
 use crate::{Kind, account::Mode};
 
 /// A view of a context as an allocator that no limit refuses.
@@ -84,39 +84,67 @@ impl<H: Handle> Handle for Overdraft<H> {
     }
 }
 
-/// Runs a request for a chunk of `layout`, and if it fails leaves the reason where `?` finds it.
-#[inline(always)]
-fn request<H: Handle>(
-    handle: &H,
-    layout: Layout,
-    shortcut: impl FnOnce(&Context<H::Kind>) -> Option<NonNull<u8>>,
-    action: impl FnOnce(&Context<H::Kind>, Mode) -> Option<NonNull<u8>>,
-) -> Option<NonNull<[u8]>> {
-    #[cold]
-    fn remember_refusal(context: &Context<impl Kind>) {
-        context.refusal().remember();
+/// The body of an `Allocator`. A failure leaves its reason where `?` finds it.
+pub(super) trait Chunks {
+    fn new_chunk(&self, layout: Layout, zeroed: bool) -> Option<NonNull<u8>>;
+
+    /// # Safety
+    ///
+    /// As for `Allocator::deallocate`.
+    unsafe fn free(&self, chunk: NonNull<u8>, layout: Layout);
+
+    /// Changes a chunk from the first layout to the second.
+    ///
+    /// # Safety
+    ///
+    /// As for `Allocator::shrink` if `is_shrink`, and otherwise as for `Allocator::grow`.
+    unsafe fn resize(
+        &self,
+        chunk: NonNull<u8>,
+        layouts: (Layout, Layout),
+        is_shrink: bool,
+        zeroed: bool,
+    ) -> Option<NonNull<u8>>;
+}
+
+impl<H: Handle> Chunks for H {
+    #[inline(always)]
+    fn new_chunk(&self, layout: Layout, zeroed: bool) -> Option<NonNull<u8>> {
+        self.enter_with_shortcut(
+            #[inline(always)]
+            |cx| cx.allocate_at_hand(layout, zeroed).map(Some),
+            #[inline(always)]
+            |cx| cx.remember_if_refused(cx.allocate_chunk(layout, H::MODE, zeroed)),
+        )
     }
-    let chunk = handle.enter_with_shortcut(
-        |context| shortcut(context).map(Some),
-        |context| {
-            let chunk = action(context, H::MODE);
-            if chunk.is_none() {
-                remember_refusal(context);
-            }
-            chunk
-        },
-    );
-    Some(NonNull::slice_from_raw_parts(chunk?, layout.size()))
+
+    #[inline(always)]
+    unsafe fn free(&self, chunk: NonNull<u8>, layout: Layout) {
+        // SAFETY: the caller's promise.
+        let free = |cx: &Context<H::Kind>| unsafe { cx.free_chunk(chunk, layout) };
+        self.enter_with_shortcut(|cx| cx.frees_in_place(layout).then(|| free(cx)), free);
+    }
+
+    #[inline(always)]
+    unsafe fn resize(
+        &self,
+        chunk: NonNull<u8>,
+        (old, new): (Layout, Layout),
+        is_shrink: bool,
+        zeroed: bool,
+    ) -> Option<NonNull<u8>> {
+        // `shrink_to_fit` aborts if it is refused.
+        let mode = if is_shrink { Mode::Overdraft } else { H::MODE };
+        self.enter(|cx| {
+            // SAFETY: the caller's promise.
+            cx.remember_if_refused(unsafe { cx.resize_chunk(chunk, old, new, mode, zeroed) })
+        })
+    }
 }
 
 #[inline(always)]
-fn allocate(handle: &impl Handle, layout: Layout, zeroed: bool) -> Option<NonNull<[u8]>> {
-    request(
-        handle,
-        layout,
-        |cx| cx.allocate_at_hand(layout, zeroed),
-        |cx, mode| cx.allocate_chunk(layout, mode, zeroed),
-    )
+fn with_size(chunk: Option<NonNull<u8>>, layout: Layout) -> Option<NonNull<[u8]>> {
+    Some(NonNull::slice_from_raw_parts(chunk?, layout.size()))
 }
 
 macro_rules! implement {
@@ -126,37 +154,37 @@ macro_rules! implement {
             &Context<K>, &Root<K>, &Child<'_, K>, Arena<'_, K>, Shared<K>,
             Overdraft<&Context<K>>, Overdraft<Arena<'_, K>>, Overdraft<Shared<K>>
         }
+        implement!(@one [$($api)::+] [] Branch<'_, '_>);
     };
-    (@each $api:tt $($handle:ty),*) => { $(implement!(@one $api $handle);)* };
-    (@one [$($api:tt)*] $handle:ty) => {
-        // SAFETY: chunks stay valid until the context is reset or dropped, which cannot happen while
-        // this handle or a clone of it exists. The size returned is the size asked for, so the only
-        // layout that fits a chunk is the one that it has. Nothing here unwinds.
-        unsafe impl<K: Kind> $($api)*::Allocator for $handle {
+    (@each $api:tt $($handle:ty),*) => { $(implement!(@one $api [K: Kind] $handle);)* };
+    (@one [$($api:tt)*] [$($generics:tt)*] $handle:ty) => {
+        // SAFETY: chunks stay valid until the context is reset or dropped, or their branch is
+        // rewound. None of those can happen while this handle or a clone of it exists. The size
+        // returned is the size asked for, so the only layout that fits a chunk is the one that it
+        // has. Nothing here unwinds.
+        unsafe impl<$($generics)*> $($api)*::Allocator for $handle {
             #[inline(always)]
             fn allocate(&self, layout: Layout) -> Result<NonNull<[u8]>, $($api)*::AllocError> {
-                allocate(self, layout, false).ok_or($($api)*::AllocError)
+                with_size(self.new_chunk(layout, false), layout).ok_or($($api)*::AllocError)
             }
 
             #[inline]
             fn allocate_zeroed(&self, layout: Layout) -> Result<NonNull<[u8]>, $($api)*::AllocError> {
-                allocate(self, layout, true).ok_or($($api)*::AllocError)
+                with_size(self.new_chunk(layout, true), layout).ok_or($($api)*::AllocError)
             }
 
             #[inline(always)]
             unsafe fn deallocate(&self, chunk: NonNull<u8>, layout: Layout) {
                 // SAFETY: the trait's contract.
-                let free = |cx: &Context<K>| unsafe { cx.free_chunk(chunk, layout) };
-                self.enter_with_shortcut(|cx| cx.frees_in_place(layout).then(|| free(cx)), free)
+                unsafe { self.free(chunk, layout) }
             }
 
-            implement!(@resize [$($api)*] grow, |mode| mode, false);
-            implement!(@resize [$($api)*] grow_zeroed, |mode| mode, true);
-            // `shrink_to_fit` aborts if it is refused.
-            implement!(@resize [$($api)*] shrink, |_| Mode::Overdraft, false);
+            implement!(@resize [$($api)*] grow, is_shrink: false, zeroed: false);
+            implement!(@resize [$($api)*] grow_zeroed, is_shrink: false, zeroed: true);
+            implement!(@resize [$($api)*] shrink, is_shrink: true, zeroed: false);
         }
     };
-    (@resize [$($api:tt)*] $method:ident, $mode:expr, $zeroed:expr) => {
+    (@resize [$($api:tt)*] $method:ident, is_shrink: $is_shrink:expr, zeroed: $zeroed:expr) => {
         #[inline]
         unsafe fn $method(
             &self,
@@ -164,10 +192,9 @@ macro_rules! implement {
             old: Layout,
             new: Layout,
         ) -> Result<NonNull<[u8]>, $($api)*::AllocError> {
-            let choose: fn(Mode) -> Mode = $mode;
             // SAFETY: the trait's contract.
-            let resize = |cx: &Context<K>, mode| unsafe { cx.resize_chunk(chunk, old, new, choose(mode), $zeroed) };
-            request(self, new, |_| None, resize).ok_or($($api)*::AllocError)
+            let chunk = unsafe { self.resize(chunk, (old, new), $is_shrink, $zeroed) };
+            with_size(chunk, new).ok_or($($api)*::AllocError)
         }
     };
 }

@@ -3,17 +3,13 @@
 //! The record lies outside the context's blocks and is not charged. So a stray write cannot damage
 //! it, a bad pointer is never followed, and totals are the same as without the feature.
 
-use std::{
-    alloc::Layout,
-    cell::RefCell,
-    collections::BTreeMap,
-    fmt,
-    io::{self, Write},
-    ops::Range,
-    process,
-};
+use std::{alloc::Layout, cell::RefCell, collections::BTreeMap, fmt, ops::Range};
 
-use super::{Context, tree::Node};
+use super::{
+    Context,
+    misuse::{self, fail},
+    tree::Node,
+};
 use crate::{Kind, kind::Tie, meter, pool::MIN_BLOCK, raw};
 
 /// What freed memory is filled with. As a pointer it is invalid, and as a length absurd.
@@ -26,13 +22,6 @@ impl Default for LiveChunks {
     fn default() -> Self {
         Self(meter::pause(Box::default))
     }
-}
-
-/// An allocator may not unwind, so misuse ends the process.
-#[cold]
-fn fail(context: &str, problem: fmt::Arguments<'_>) -> ! {
-    let _ = writeln!(io::stderr(), "memctx: in context {context:?}: {problem}");
-    process::abort()
 }
 
 /// # Safety
@@ -68,10 +57,7 @@ impl LiveChunks {
                 )
             }
             None if layout.size() == 0 => {}
-            None => fail(
-                context,
-                format_args!("double free or foreign pointer: {chunk:#x} is not live"),
-            ),
+            None => misuse::not_live(context, chunk),
         }
     }
 
@@ -80,9 +66,9 @@ impl LiveChunks {
         self.0.borrow_mut().remove(&chunk);
     }
 
-    /// Wipes and forgets every chunk, as the context is reset or deleted.
-    pub(super) fn wipe_all(&self) {
-        for (chunk, layout) in self.0.take() {
+    /// Wipes and forgets the chunks that start at these addresses, as they are freed in bulk.
+    pub(super) fn wipe_all(&self, chunks: Range<usize>) {
+        for (chunk, layout) in self.0.borrow_mut().extract_if(chunks, |_, _| true) {
             // SAFETY: the record says that it is live, and the caller is taking it back.
             unsafe { wipe(chunk, layout.size()) };
         }
@@ -137,20 +123,20 @@ impl Node {
         let rooms = store.blocks().map(|block| block.room()).chain([store.home_room()]);
         let rooms: BTreeMap<usize, usize> = rooms.map(|room| (room.start, room.end)).collect();
         let mut seen = BTreeMap::new();
-        let mut claim = |what: &str, Range { start, end }: Range<usize>| {
+        let mut claim = |what: &str, Range { start, end }: Range<usize>, align: usize| {
             let inside = rooms.range(..=start).next_back().is_some_and(|(_, &limit)| end <= limit);
-            let aligned = start.is_multiple_of(8);
+            let aligned = start.is_multiple_of(align);
             self.ensure(inside && aligned, format_args!("{what} {start:#x} is not in its blocks"));
             let overlaps = seen.range(..end).next_back().is_some_and(|(_, &other)| other > start);
             self.ensure(!overlaps, format_args!("{what} {start:#x} overlaps another"));
             seen.insert(start, end);
         };
         for (&chunk, layout) in self.live.0.borrow().iter() {
-            claim("live chunk", chunk..chunk + layout.size());
+            claim("live chunk", chunk..chunk + layout.size(), layout.align());
         }
         self.visit_free(&mut |chunk, len| {
             if len > 0 {
-                claim("free chunk", chunk..chunk.saturating_add(len));
+                claim("free chunk", chunk..chunk.saturating_add(len), 8);
             }
         });
     }

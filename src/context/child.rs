@@ -70,6 +70,21 @@ impl<'p, K: Kind> Child<'p, K> {
         unsafe { Context::reset(self) }
     }
 
+    /// Runs `work` and then [resets](Self::reset), even if it panics, as
+    /// [`Root::scope`](crate::Root::scope) does.
+    ///
+    /// ```
+    /// let query = memctx::Root::new("query", memctx::AllocSet::new());
+    /// let mut row = query.child("row", memctx::Bump::new())?;
+    /// assert_eq!(row.scope(|cx| cx.alloc_fmt(format_args!("{:>5}", 42)).len()), 5);
+    /// # Ok::<(), memctx::OutOfMemory>(())
+    /// ```
+    #[inline]
+    pub fn scope<R>(&mut self, work: impl FnOnce(&Context<K>) -> R) -> R {
+        // SAFETY: we have `&mut` to the owning handle.
+        unsafe { Context::run_and_reset(self, work) }
+    }
+
     /// Leaves the context to its parent, whose next reset or drop deletes it.
     #[inline]
     pub fn keep(self) -> &'p Context<K> {

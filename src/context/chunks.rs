@@ -1,13 +1,10 @@
 //! Allocating, freeing and resizing chunks: the untyped core under every public method.
 //!
-//! This picks each chunk's route, and tells the sanitizer and the checks. A *padded* layout is the
-//! user's with its red zone, if the build has those. A failure is recorded in the context.
+//! This picks each chunk's route, and tells the checks. A failure is recorded in the context. The
+//! functions with `in_block` in their names deal in real chunks. The ones that call them exchange
+//! those for what the user has, which under AddressSanitizer is a stand-in (see `quarantine`).
 
-use std::{
-    alloc::Layout,
-    hint,
-    ptr::{self, NonNull},
-};
+use std::{alloc::Layout, hint, ptr::NonNull};
 
 use super::{Context, shortage};
 use crate::{
@@ -25,14 +22,18 @@ impl<K: Kind> Context<K> {
         mode: Mode,
         zeroed: bool,
     ) -> Option<NonNull<u8>> {
-        match self.take_at_hand(layout) {
-            // SAFETY: the kind has just given the chunk.
-            Some(chunk) => Some(unsafe { self.hand_out(chunk, layout, dirty(layout, zeroed)) }),
-            None => {
-                hint::cold_path();
-                self.allocate_otherwise(layout, mode, zeroed)
-            }
-        }
+        let chunk = self.allocate_in_block(layout, mode, zeroed)?;
+        Some(self.node.stand_ins.begin(chunk, layout, zeroed))
+    }
+
+    /// A chunk for values that are not going to be resized, which the kind may pack.
+    #[inline(always)]
+    pub(super) fn place(&self, layout: Layout) -> Result<NonNull<u8>, OutOfMemory> {
+        let state = self.state();
+        // SAFETY: the layout suits.
+        let at_hand = state.suits(layout).then(|| unsafe { state.take_for_values(layout) });
+        let chunk = self.hand_out_or_allocate(at_hand.flatten(), layout, Mode::Strict, false);
+        Ok(self.node.stand_ins.begin(chunk.ok_or_else(|| self.refusal())?, layout, false))
     }
 
     /// The fast path of [`Self::allocate_chunk`] by itself. It neither charges nor releases.
@@ -40,27 +41,50 @@ impl<K: Kind> Context<K> {
     pub(super) fn allocate_at_hand(&self, layout: Layout, zeroed: bool) -> Option<NonNull<u8>> {
         let chunk = self.take_at_hand(layout)?;
         // SAFETY: the kind has just given the chunk.
-        Some(unsafe { self.hand_out(chunk, layout, dirty(layout, zeroed)) })
+        let chunk = unsafe { self.hand_out(chunk, layout, bytes_to_zero(layout, zeroed)) };
+        Some(self.node.stand_ins.begin(chunk, layout, zeroed))
+    }
+
+    #[inline(always)]
+    fn allocate_in_block(&self, layout: Layout, mode: Mode, zeroed: bool) -> Option<NonNull<u8>> {
+        self.hand_out_or_allocate(self.take_at_hand(layout), layout, mode, zeroed)
+    }
+
+    /// `at_hand` is what the kind has just given for `layout`.
+    #[inline(always)]
+    fn hand_out_or_allocate(
+        &self,
+        at_hand: Option<usize>,
+        layout: Layout,
+        mode: Mode,
+        zeroed: bool,
+    ) -> Option<NonNull<u8>> {
+        let Some(chunk) = at_hand else {
+            hint::cold_path();
+            return self.allocate_slow(layout, mode, zeroed);
+        };
+        // SAFETY: the kind has just given the chunk.
+        Some(unsafe { self.hand_out(chunk, layout, bytes_to_zero(layout, zeroed)) })
     }
 
     #[inline(always)]
     fn take_at_hand(&self, layout: Layout) -> Option<usize> {
-        let padded = sanitizer::pad(layout);
         // SAFETY: the layout suits.
-        self.state().suits(padded).then(|| unsafe { self.state().take(padded) }).flatten()
+        self.state().suits(layout).then(|| unsafe { self.state().take(layout) }).flatten()
     }
 
     #[inline(never)]
-    fn allocate_otherwise(&self, layout: Layout, mode: Mode, zeroed: bool) -> Option<NonNull<u8>> {
+    fn allocate_slow(&self, layout: Layout, mode: Mode, zeroed: bool) -> Option<NonNull<u8>> {
         if layout.size() == 0 {
-            return NonNull::new(ptr::without_provenance_mut(layout.align()));
+            return Some(layout.dangling_ptr());
         }
-        let padded = sanitizer::pad(layout);
-        if !self.state().suits(padded)
-            && let Some(chunk) = large::take_spare(self.store(), padded)
-        {
+        let held = match self.state().suits(layout) {
+            true => self.state().search(layout),
+            false => large::take_spare(self.store(), layout),
+        };
+        if let Some(chunk) = held {
             // SAFETY: the chunk is new.
-            return Some(unsafe { self.hand_out(chunk, layout, dirty(layout, zeroed)) });
+            return Some(unsafe { self.hand_out(chunk, layout, bytes_to_zero(layout, zeroed)) });
         }
         self.allocate_from_new_block(layout, mode, zeroed)
     }
@@ -72,25 +96,24 @@ impl<K: Kind> Context<K> {
         mode: Mode,
         zeroed: bool,
     ) -> Option<NonNull<u8>> {
-        let padded = sanitizer::pad(layout);
         let (chunk, not_zero) = self.obtain(
             layout,
             mode,
             #[inline(always)]
             move |attempt| {
-                if self.state().suits(padded) {
+                if self.state().suits(layout) {
                     // SAFETY: the layout suits.
                     Ok((
-                        unsafe { self.state().refill(self.store(), padded, attempt) }?,
+                        unsafe { self.state().refill(self.store(), layout, attempt) }?,
                         layout.size(),
                     ))
                 } else {
-                    large::take(self.store(), padded, attempt)
+                    large::take(self.store(), layout, attempt)
                 }
             },
         )?;
         // SAFETY: the chunk is new.
-        Some(unsafe { self.hand_out(chunk, layout, dirty(layout, zeroed).min(not_zero)) })
+        Some(unsafe { self.hand_out(chunk, layout, bytes_to_zero(layout, zeroed).min(not_zero)) })
     }
 
     /// Makes a chunk the user's, and zeroes its first `to_zero` bytes.
@@ -99,8 +122,13 @@ impl<K: Kind> Context<K> {
     ///
     /// `chunk` is new, of this context, and fits `layout`, which is at least `to_zero` long.
     #[inline(always)]
-    unsafe fn hand_out(&self, chunk: usize, layout: Layout, to_zero: usize) -> NonNull<u8> {
-        sanitizer::unpoison(chunk, layout.size());
+    #[cfg_attr(not(feature = "checks"), allow(unused_variables))]
+    pub(super) unsafe fn hand_out(
+        &self,
+        chunk: usize,
+        layout: Layout,
+        to_zero: usize,
+    ) -> NonNull<u8> {
         #[cfg(feature = "checks")]
         self.node.live.add(self.name(), chunk, layout);
         // SAFETY: the caller's promise.
@@ -116,14 +144,13 @@ impl<K: Kind> Context<K> {
     /// Tries to get memory for `layout` until nothing spare is left. If that fails, records the
     /// refusal.
     #[inline(always)]
-    fn obtain<'s, T>(
+    pub(super) fn obtain<'s, T>(
         &'s self,
         layout: Layout,
         mode: Mode,
         try_once: impl Fn(&Attempt) -> Result<T, Denial<'s>>,
     ) -> Option<T> {
-        let padded = sanitizer::pad(layout);
-        let cut_up = move || self.state().suits(padded) && self.state().cut_up_free_chunk(padded);
+        let cut_up = move || self.state().suits(layout) && self.state().cut_up_free_chunk(layout);
         shortage::obtain(layout.size(), mode, try_once, cut_up, || self.release_any_spare())
             .map_err(|refusal| self.node.refusal.set(Some(refusal)))
             .ok()
@@ -143,6 +170,20 @@ impl<K: Kind> Context<K> {
         self.last_refusal().unwrap_or_else(|| self.overflow())
     }
 
+    /// If `chunk` is `None`, leaves the failure just recorded where `?` on a collection's error
+    /// finds it.
+    #[inline(always)]
+    pub(super) fn remember_if_refused(&self, chunk: Option<NonNull<u8>>) -> Option<NonNull<u8>> {
+        #[cold]
+        fn remember(context: &Context<impl Kind>) {
+            context.refusal().remember();
+        }
+        if chunk.is_none() {
+            remember(self);
+        }
+        chunk
+    }
+
     /// Records, and returns, the failure of a request too large to have a layout.
     #[cold]
     pub(super) fn overflow(&self) -> OutOfMemory {
@@ -151,10 +192,17 @@ impl<K: Kind> Context<K> {
         OutOfMemory::new(self.node.name.clone(), refusal)
     }
 
+    /// Whether shrinking a chunk of `layout` is sure to take no block. An `AllocSet` may have to move
+    /// one that has a large alignment.
+    #[inline(always)]
+    pub(super) fn shrinks_without_block(&self, layout: Layout) -> bool {
+        self.state().suits(layout) && layout.align() <= align_of::<u128>()
+    }
+
     /// Whether freeing a chunk of `layout` is sure to release nothing.
     #[inline(always)]
     pub(super) fn frees_in_place(&self, layout: Layout) -> bool {
-        !K::__State::PUT_RELEASES && self.state().suits(sanitizer::pad(layout))
+        !K::__State::PUT_RELEASES && self.state().suits(layout)
     }
 
     /// # Safety
@@ -162,15 +210,26 @@ impl<K: Kind> Context<K> {
     /// `chunk` is live, of this context, has `layout`, and is not used again.
     #[inline(always)]
     pub(super) unsafe fn free_chunk(&self, chunk: NonNull<u8>, layout: Layout) {
-        let (chunk, padded) = (chunk.addr().get(), sanitizer::pad(layout));
+        // SAFETY: the caller's promise.
+        unsafe {
+            let chunk = self.node.stand_ins.end(self.name(), chunk, layout);
+            self.free_in_block(chunk, layout);
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Self::free_chunk`].
+    #[inline(always)]
+    unsafe fn free_in_block(&self, chunk: usize, layout: Layout) {
         // SAFETY: the caller's promise, and the route is the one that gave the chunk.
         unsafe {
             self.take_back(chunk, layout);
-            if self.state().suits(padded) {
-                self.state().put(self.store(), chunk, padded);
+            if self.state().suits(layout) {
+                self.state().put(self.store(), chunk, layout);
             } else {
                 hint::cold_path();
-                self.free_otherwise(chunk, layout.size());
+                self.free_slow(chunk, layout.size());
             }
         }
     }
@@ -179,7 +238,7 @@ impl<K: Kind> Context<K> {
     ///
     /// As for [`Self::free_chunk`], for a chunk of `size` bytes that does not suit the kind.
     #[inline(never)]
-    unsafe fn free_otherwise(&self, chunk: usize, size: usize) {
+    unsafe fn free_slow(&self, chunk: usize, size: usize) {
         if size > 0 {
             // SAFETY: the caller's promise.
             unsafe { large::put(self.store(), chunk) };
@@ -192,15 +251,14 @@ impl<K: Kind> Context<K> {
     ///
     /// As for [`Self::free_chunk`].
     #[inline(always)]
-    unsafe fn take_back(&self, chunk: usize, layout: Layout) {
+    #[cfg_attr(not(feature = "checks"), allow(unused_variables))]
+    pub(super) unsafe fn take_back(&self, chunk: usize, layout: Layout) {
         // SAFETY: the caller's promise.
         #[cfg(feature = "checks")]
         unsafe {
             self.node.live.remove(self.name(), chunk, layout);
             super::checks::wipe(chunk, layout.size());
         }
-        sanitizer::assert_live(chunk, layout.size());
-        sanitizer::poison(chunk, layout.size());
     }
 
     /// Gives a chunk the layout `new`, keeping its contents. On failure it is intact.
@@ -217,21 +275,37 @@ impl<K: Kind> Context<K> {
         mode: Mode,
         zeroed: bool,
     ) -> Option<NonNull<u8>> {
-        let addr = chunk.addr().get();
-        let (old_padded, new_padded) = (sanitizer::pad(old), sanitizer::pad(new));
+        // SAFETY: the caller's promise.
+        unsafe {
+            let resize = |chunk| self.resize_in_block(chunk, old, new, mode, zeroed);
+            self.node.stand_ins.resize(self.name(), chunk, (old, new), zeroed, resize)
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Self::resize_chunk`].
+    #[inline(always)]
+    unsafe fn resize_in_block(
+        &self,
+        addr: usize,
+        old: Layout,
+        new: Layout,
+        mode: Mode,
+        zeroed: bool,
+    ) -> Option<NonNull<u8>> {
         #[cfg(feature = "checks")]
         self.node.live.expect(self.name(), addr, old);
-        sanitizer::assert_live(addr, old.size());
         // SAFETY: the caller's promise, and the tests just before `resize`.
         unsafe {
-            if self.state().suits(old_padded)
-                && self.state().suits(new_padded)
+            if self.state().suits(old)
+                && self.state().suits(new)
                 && addr & (new.align() - 1) == 0
-                && self.state().resize(addr, old_padded, new_padded)
+                && self.state().resize(addr, old, new)
             {
-                Some(self.relabel(addr, addr, old, new, dirty(new, zeroed)))
+                Some(self.relabel(addr, addr, old, new, bytes_to_zero(new, zeroed)))
             } else {
-                self.resize_otherwise(addr, old, new, mode, zeroed)
+                self.resize_slow(addr, old, new, mode, zeroed)
             }
         }
     }
@@ -240,7 +314,7 @@ impl<K: Kind> Context<K> {
     ///
     /// As for [`Self::resize_chunk`].
     #[inline(never)]
-    unsafe fn resize_otherwise(
+    unsafe fn resize_slow(
         &self,
         chunk: usize,
         old: Layout,
@@ -248,16 +322,15 @@ impl<K: Kind> Context<K> {
         mode: Mode,
         zeroed: bool,
     ) -> Option<NonNull<u8>> {
-        let is_large =
-            |layout: Layout| layout.size() > 0 && !self.state().suits(sanitizer::pad(layout));
+        let is_large = |layout: Layout| layout.size() > 0 && !self.state().suits(layout);
         let may_stay = is_large(old) && is_large(new) && chunk & (new.align() - 1) == 0;
-        let padded = sanitizer::pad(new);
         // SAFETY: the caller's promise. `large` is given only a live chunk that it gave, and the
         // copy is between two live chunks that both hold that much.
         unsafe {
-            let relabel =
-                |to, not_zero| self.relabel(chunk, to, old, new, dirty(new, zeroed).min(not_zero));
-            let resize = |attempt: &_| large::resize(self.store(), chunk, padded, attempt, relabel);
+            let relabel = |to, not_zero| {
+                self.relabel(chunk, to, old, new, bytes_to_zero(new, zeroed).min(not_zero))
+            };
+            let resize = |attempt: &_| large::resize(self.store(), chunk, new, attempt, relabel);
             let is_shrink = new.size() <= old.size();
             if may_stay {
                 match self.obtain(new, mode, resize) {
@@ -266,17 +339,17 @@ impl<K: Kind> Context<K> {
                     _ => {}
                 }
             }
-            let Some(moved) = self.allocate_chunk(new, mode, zeroed) else {
+            let Some(moved) = self.allocate_in_block(new, mode, zeroed) else {
                 // Even the system's refusal does not fail a shrink that can stay where it is.
                 return (may_stay && is_shrink).then(|| self.relabel(chunk, chunk, old, new, 0));
             };
-            moved.copy_from_nonoverlapping(raw::pointer(chunk), old.size().min(new.size()));
+            copy_contents(chunk, moved, old.size().min(new.size()));
             if is_shrink && is_large(old) {
                 // The point of shrinking is to hold less, so the block does not stay as a spare.
                 self.take_back(chunk, old);
                 large::give(self.store(), chunk);
             } else {
-                self.free_chunk(raw::pointer(chunk), old);
+                self.free_in_block(chunk, old);
             }
             Some(moved)
         }
@@ -289,7 +362,8 @@ impl<K: Kind> Context<K> {
     ///
     /// That is so, and `zero_to` is within `new`.
     #[inline(always)]
-    unsafe fn relabel(
+    #[cfg_attr(not(feature = "checks"), allow(unused_variables))]
+    pub(super) unsafe fn relabel(
         &self,
         from: usize,
         to: usize,
@@ -299,7 +373,6 @@ impl<K: Kind> Context<K> {
     ) -> NonNull<u8> {
         #[cfg(feature = "checks")]
         self.node.live.remove(self.name(), from, old);
-        sanitizer::poison(from, old.size());
         // SAFETY: the caller's promise.
         unsafe {
             let chunk = self.hand_out(to, new, 0);
@@ -311,8 +384,21 @@ impl<K: Kind> Context<K> {
     }
 }
 
-/// How much of a chunk has to be zeroed, if nothing is known of what it holds.
+/// Copies `len` bytes from one real chunk to another, unless stand-ins have their contents.
+///
+/// # Safety
+///
+/// Both chunks are live, and at least that long.
 #[inline(always)]
-fn dirty(layout: Layout, zeroed: bool) -> usize {
-    if zeroed { layout.size() } else { 0 }
+pub(super) unsafe fn copy_contents(from: usize, to: NonNull<u8>, len: usize) {
+    if !sanitizer::ENABLED {
+        // SAFETY: the caller's promise.
+        unsafe { to.copy_from_nonoverlapping(raw::pointer(from), len) };
+    }
+}
+
+/// How much of a real chunk has to be zeroed, if nothing is known of what it holds.
+#[inline(always)]
+pub(super) fn bytes_to_zero(layout: Layout, zeroed: bool) -> usize {
+    if zeroed && !sanitizer::ENABLED { layout.size() } else { 0 }
 }

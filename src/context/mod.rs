@@ -6,17 +6,24 @@
 //!    the block's address, never from a `&self`, and nobody ever has a `&mut Context`.
 //! 2. Chunks are taken back in bulk only through `&mut` to, or the drop of, the handle that owns
 //!    the context or an ancestor. Every chunk and every handle to a descendant borrows that handle,
-//!    and nothing yields a descendant from a `&Context`.
+//!    and nothing yields a descendant from a `&Context`. The one exception is a failed `branch`.
 //! 3. A whole tree is used by one thread at a time: only a root can be sent, and only unborrowed.
 //! 4. No `Allocator` method unwinds.
 
 mod allocator;
+mod branch;
 #[cfg(feature = "checks")]
 mod checks;
 mod child;
 mod chunks;
 mod cleanup;
+mod format;
+mod lock;
+#[cfg(any(feature = "checks", memctx_asan))]
+mod misuse;
 mod owned;
+#[cfg_attr(not(memctx_asan), path = "no_quarantine.rs")]
+mod quarantine;
 mod root;
 mod shared;
 mod shortage;
@@ -33,6 +40,7 @@ use crate::{
     name::Name,
 };
 pub use allocator::Overdraft;
+pub use branch::Branch;
 pub use child::Child;
 pub use owned::{Arena, Family, Owned};
 pub use root::{Root, RootBuilder};

@@ -26,7 +26,8 @@ use allocator_api2::alloc::{AllocError, Allocator};
 use super::{Context, Overdraft, Root};
 use crate::{AllocSet, Kind};
 
-/// Names the type of the data in an [`Owned`], for any lifetime and allocator.
+/// Names a type for any lifetime and allocator: the data in an [`Owned`], or what a
+/// [`Branch`](crate::Branch) returns.
 pub trait Family: 'static {
     /// The data, whose references into the context last for `'a` and whose collections use `A`.
     type Of<'a, A: Allocator + Copy + 'a>;
@@ -39,6 +40,11 @@ type Data<'a, F, K> = <F as Family>::Of<'a, Arena<'a, K>>;
 /// It allocates with no lock, and is `Send` if the data would be with a `Send` allocator. The data
 /// is reached through closures, and is dropped before the tree. Generic code that sends one writes
 /// `where Owned<F, K>: Send`.
+///
+/// That rule has one exception. A wrapper that is `Send` whatever it holds, such as the one in the
+/// `send_wrapper` crate, must not hold an [`Arena`] or a collection here. After the `Owned` has been
+/// sent and a reference to the wrapper sent back, two threads could use the context at once. Such a
+/// wrapper does the same to any type that is `Send` but not `Sync`, std's `Cell` among them.
 ///
 /// ```
 /// use memctx::allocator_api2::{alloc::Allocator, vec::Vec};

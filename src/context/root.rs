@@ -98,15 +98,8 @@ impl<K: Kind> Root<K> {
     /// ```
     #[inline]
     pub fn scope<R>(&mut self, work: impl FnOnce(&Context<K>) -> R) -> R {
-        struct ResetOnExit<'a, K: Kind>(&'a mut Root<K>);
-        impl<K: Kind> Drop for ResetOnExit<'_, K> {
-            #[inline]
-            fn drop(&mut self) {
-                self.0.reset();
-            }
-        }
-        let guard = ResetOnExit(self);
-        work(guard.0)
+        // SAFETY: we have `&mut` to the owning handle.
+        unsafe { Context::run_and_reset(self, work) }
     }
 
     /// Puts the tree behind a lock, as an allocator that can be cloned and shared.

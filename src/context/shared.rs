@@ -3,10 +3,10 @@
 
 use std::{fmt, panic::AssertUnwindSafe};
 
-use super::{Context, Overdraft, Root, allocator::Handle};
+use super::{Context, Overdraft, Root, allocator::Handle, lock::Lock};
 use crate::{
     Account, AllocSet, Kind, OutOfMemory, Report, meter,
-    sync::{Arc, Mutex, contain, lock},
+    sync::{Arc, contain},
     wake,
 };
 
@@ -15,6 +15,9 @@ use crate::{
 /// It suits collections that live in structs or across `.await`. Each allocation takes the lock, so
 /// for many small ones [`Owned`](crate::Owned) is faster. The tree is deleted with the last clone;
 /// a cleanup's panic then goes no further.
+///
+/// Use hashbrown 0.17.2 or later with it. Earlier versions leak their allocator when a map that has
+/// never allocated is iterated by value, and here that leaks the whole tree.
 ///
 /// ```
 /// use memctx::{AllocSet, Root, Shared, allocator_api2::vec::Vec};
@@ -34,14 +37,14 @@ pub struct Shared<K: Kind = AllocSet>(Arc<Inner<K>>);
 
 struct Inner<K: Kind> {
     /// `None` only once it has been taken to be dropped or given back.
-    root: AssertUnwindSafe<Mutex<Option<Root<K>>>>,
+    root: AssertUnwindSafe<Lock<Option<Root<K>>>>,
     /// The root's, where it can be read without the lock.
     account: Option<Account>,
 }
 
 impl<K: Kind> Inner<K> {
     fn take_root(&self) -> Option<Root<K>> {
-        lock(&self.root).take()
+        self.root.lock().take()
     }
 }
 
@@ -55,7 +58,7 @@ impl<K: Kind> Drop for Inner<K> {
 impl<K: Kind> Shared<K> {
     pub(super) fn new(root: Root<K>) -> Self {
         let account = root.account().cloned();
-        let inner = Inner { root: AssertUnwindSafe(Mutex::new(Some(root))), account };
+        let inner = Inner { root: AssertUnwindSafe(Lock::new(Some(root))), account };
         Self(meter::pause(|| Arc::new(inner)))
     }
 
@@ -99,7 +102,7 @@ impl<K: Kind> Shared<K> {
     #[must_use = "nothing is reset if there are other clones"]
     pub fn try_reset(&mut self) -> bool {
         Arc::get_mut(&mut self.0)
-            .and_then(|inner| lock(&inner.root).as_mut().map(Root::reset))
+            .and_then(|inner| inner.root.lock().as_mut().map(Root::reset))
             .is_some()
     }
 
@@ -127,7 +130,7 @@ impl<K: Kind> Handle for Shared<K> {
         shortcut: impl FnOnce(&Context<K>) -> Option<R>,
         action: impl FnOnce(&Context<K>) -> R,
     ) -> R {
-        let guard = lock(&self.0.root);
+        let guard = self.0.root.lock();
         if let Some(result) = shortcut(present(&guard)) {
             return result;
         }

@@ -13,12 +13,14 @@ use std::{
     cell::Cell,
     hint,
     mem::{self, ManuallyDrop},
+    ops::Range,
     ptr::{self, NonNull},
 };
 
 use super::{
     Context,
     cleanup::{Cleanups, FirstPanic},
+    quarantine::StandIns,
     shortage,
 };
 use crate::{
@@ -27,7 +29,7 @@ use crate::{
     kind::{HOME_OFFSET, Header, KindInfo, State, Store, Tie},
     name::Name,
     pool::{BlockSize, MIN_BLOCK},
-    raw, sanitizer,
+    raw,
 };
 
 /// The part of a context that does not depend on its kind. It starts with the [`Header`].
@@ -37,6 +39,7 @@ pub(super) struct Node {
     pub(super) name: Name,
     pub(super) cleanups: Cleanups,
     pub(super) refusal: Cell<Option<Refusal>>,
+    pub(super) stand_ins: StandIns,
     #[cfg(feature = "checks")]
     pub(super) live: super::checks::LiveChunks,
 }
@@ -66,9 +69,22 @@ impl Node {
     #[inline(always)]
     fn has_anything_to_drop(&mut self) -> bool {
         const { assert!(!mem::needs_drop::<Store>() && !mem::needs_drop::<Cleanups>()) };
-        cfg!(feature = "checks")
+        cfg!(any(feature = "checks", memctx_asan))
             || matches!(self.name, Name::Owned(_))
             || self.refusal.get_mut().is_some()
+    }
+
+    /// Tells the checks and the sanitizer that the chunks at these addresses are freed in bulk.
+    ///
+    /// # Safety
+    ///
+    /// None of those chunks is used again.
+    #[inline(always)]
+    pub(super) unsafe fn end_chunks(&self, addresses: Range<usize>) {
+        #[cfg(feature = "checks")]
+        self.live.wipe_all(addresses.clone());
+        // SAFETY: the caller's promise.
+        unsafe { self.stand_ins.end_all(addresses) };
     }
 
     pub(super) fn last_refusal(&self) -> Option<OutOfMemory> {
@@ -143,7 +159,6 @@ impl<K: Kind> Context<K> {
         tie: Tie,
     ) -> NonNull<Self> {
         const { assert!(size_of::<Self>() <= MIN_BLOCK) };
-        sanitizer::unpoison(home, size_of::<Self>());
         // SAFETY: the block is ours, and large and aligned enough for a context.
         unsafe {
             let context = raw::pointer::<Self>(home);
@@ -153,6 +168,7 @@ impl<K: Kind> Context<K> {
             (&raw mut (*node).name).write(name);
             (&raw mut (*node).cleanups).write(Cleanups::default());
             (&raw mut (*node).refusal).write(Cell::new(None));
+            (&raw mut (*node).stand_ins).write(StandIns::default());
             #[cfg(feature = "checks")]
             (&raw mut (*node).live).write(Default::default());
             let state = &raw mut (*context.as_ptr()).state;
@@ -178,6 +194,25 @@ impl<K: Kind> Context<K> {
         }
     }
 
+    /// Runs `work` and then resets, even if it panics.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::reset`].
+    #[inline(always)]
+    pub(super) unsafe fn run_and_reset<R>(&self, work: impl FnOnce(&Self) -> R) -> R {
+        struct ResetOnExit<'a, K: Kind>(&'a Context<K>);
+        impl<K: Kind> Drop for ResetOnExit<'_, K> {
+            #[inline]
+            fn drop(&mut self) {
+                // SAFETY: the caller's promise, and nothing that `work` returns borrows from it.
+                unsafe { self.0.reset() };
+            }
+        }
+        let guard = ResetOnExit(self);
+        work(guard.0)
+    }
+
     /// # Safety
     ///
     /// As for [`Self::reset`].
@@ -194,10 +229,11 @@ impl<K: Kind> Context<K> {
     /// As for [`Self::reset`], and no descendant or cleanup is left.
     #[inline(always)]
     unsafe fn reset_chunks(&self, owed: usize) {
-        #[cfg(feature = "checks")]
-        self.node.live.wipe_all();
         // SAFETY: the caller's promise.
-        unsafe { self.state().reset(self.store(), owed) };
+        unsafe {
+            self.node.end_chunks(0..usize::MAX);
+            self.state().reset(self.store(), owed);
+        }
     }
 }
 
@@ -336,8 +372,7 @@ unsafe fn give_blocks(header: NonNull<Header>, pool: &Pool) -> usize {
     // SAFETY: the caller's promise.
     unsafe {
         let held = node(header).store.held();
-        #[cfg(feature = "checks")]
-        node(header).live.wipe_all();
+        node(header).end_chunks(0..usize::MAX);
         if held > MIN_BLOCK {
             give_other_blocks(header);
         }

@@ -1,9 +1,16 @@
-//! Placing values, strings and slices in a context.
+//! Placing values, strings and slices in a context, directly or through a [`Branch`].
+//!
+//! # Invariants
+//!
+//! 1. `place` gives a new chunk that fits its layout. The chunk lasts as long as the references that
+//!    the methods here return: for the borrow of a context, or for the first lifetime of a branch.
 #![allow(clippy::mut_from_ref)] // Each call returns a new chunk.
 
-use std::{alloc::Layout, ptr::NonNull, slice, str};
+use std::{alloc::Layout, fmt, ptr::NonNull, slice, str};
 
-use super::Context;
+use allocator_api2::vec::Vec;
+
+use super::{Branch, Context, VecExt, format::Formatted};
 use crate::{Kind, OutOfMemory, account::Mode};
 
 #[inline(always)]
@@ -20,146 +27,380 @@ pub(super) fn or_panic<T>(result: Result<T, OutOfMemory>) -> T {
     }
 }
 
+/// The methods that a context and a branch have in common. What they return lasts for the given
+/// lifetime, or with none for the borrow of `self`.
+///
+/// The type has four more for these to use: `place`, `context`, `allocator` and `keep_items`.
+macro_rules! placing_methods {
+    ($($a:lifetime)?) => {
+        /// Moves `value` into the context. It is never dropped.
+        ///
+        /// # Panics
+        ///
+        /// If the memory is refused.
+        #[inline(always)]
+        #[track_caller]
+        pub fn alloc<T>(&self, value: T) -> &$($a)? mut T {
+            or_panic(self.try_alloc(value))
+        }
+
+        /// Like [`alloc`](Self::alloc), but returns the error.
+        ///
+        /// # Errors
+        ///
+        /// If the memory is refused.
+        #[inline(always)]
+        pub fn try_alloc<T>(&self, value: T) -> Result<&$($a)? mut T, OutOfMemory> {
+            self.try_alloc_with(|| value)
+        }
+
+        /// Allocates, and then places what `make` returns, which can spare a large value a copy.
+        ///
+        /// # Panics
+        ///
+        /// If the memory is refused.
+        #[inline(always)]
+        #[track_caller]
+        pub fn alloc_with<T>(&self, make: impl FnOnce() -> T) -> &$($a)? mut T {
+            or_panic(self.try_alloc_with(make))
+        }
+
+        /// Like [`alloc_with`](Self::alloc_with), but returns the error.
+        ///
+        /// # Errors
+        ///
+        /// If the memory is refused. `make` is then not called.
+        #[inline(always)]
+        pub fn try_alloc_with<T>(
+            &self,
+            make: impl FnOnce() -> T,
+        ) -> Result<&$($a)? mut T, OutOfMemory> {
+            let mut chunk = self.place(Layout::new::<T>())?.cast::<T>();
+            // SAFETY: invariant 1.
+            unsafe {
+                chunk.write(make());
+                Ok(chunk.as_mut())
+            }
+        }
+
+        /// Copies `text` into the context.
+        ///
+        /// # Panics
+        ///
+        /// If the memory is refused.
+        #[inline]
+        #[track_caller]
+        pub fn alloc_str(&self, text: &str) -> &$($a)? mut str {
+            or_panic(self.try_alloc_str(text))
+        }
+
+        /// Like [`alloc_str`](Self::alloc_str), but returns the error.
+        ///
+        /// # Errors
+        ///
+        /// If the memory is refused.
+        #[inline]
+        pub fn try_alloc_str(&self, text: &str) -> Result<&$($a)? mut str, OutOfMemory> {
+            let bytes = self.try_alloc_slice_copy(text.as_bytes())?;
+            // SAFETY: they are a copy of a `str`.
+            Ok(unsafe { str::from_utf8_unchecked_mut(bytes) })
+        }
+
+        /// Formats into the context, as `format!` does on the heap. It takes a `format_args!`.
+        ///
+        /// Long text is built in a buffer that doubles. Over 16 KiB it keeps that buffer's unused
+        /// part.
+        ///
+        /// # Panics
+        ///
+        /// If the memory is refused. Also if a value's own formatting returns an error.
+        #[inline]
+        #[track_caller]
+        pub fn alloc_fmt(&self, arguments: fmt::Arguments<'_>) -> &$($a)? mut str {
+            or_panic(self.try_alloc_fmt(arguments))
+        }
+
+        /// Like [`alloc_fmt`](Self::alloc_fmt), but returns the error.
+        ///
+        /// # Errors
+        ///
+        /// If the memory is refused.
+        ///
+        /// # Panics
+        ///
+        /// If a value's own formatting returns an error.
+        #[inline]
+        #[track_caller]
+        pub fn try_alloc_fmt(
+            &self,
+            arguments: fmt::Arguments<'_>,
+        ) -> Result<&$($a)? mut str, OutOfMemory> {
+            let mut text = Formatted::new_in(self.allocator());
+            text.write(arguments)?;
+            if let Some(short) = text.as_short() {
+                return self.try_alloc_str(short);
+            }
+            // SAFETY: formatted text is UTF-8.
+            Ok(unsafe { str::from_utf8_unchecked_mut(self.keep_items(text.into_long())) })
+        }
+
+        /// Copies `items` into the context.
+        ///
+        /// # Panics
+        ///
+        /// If the memory is refused.
+        #[inline]
+        #[track_caller]
+        pub fn alloc_slice_copy<T: Copy>(&self, items: &[T]) -> &$($a)? mut [T] {
+            or_panic(self.try_alloc_slice_copy(items))
+        }
+
+        /// Like [`alloc_slice_copy`](Self::alloc_slice_copy), but returns the error.
+        ///
+        /// # Errors
+        ///
+        /// If the memory is refused.
+        #[inline]
+        pub fn try_alloc_slice_copy<T: Copy>(
+            &self,
+            items: &[T],
+        ) -> Result<&$($a)? mut [T], OutOfMemory> {
+            let chunk = self.place(Layout::for_value(items))?.cast::<T>().as_ptr();
+            // SAFETY: invariant 1.
+            unsafe {
+                chunk.copy_from_nonoverlapping(items.as_ptr(), items.len());
+                Ok(slice::from_raw_parts_mut(chunk, items.len()))
+            }
+        }
+
+        /// Places a clone of each of `items`.
+        ///
+        /// # Panics
+        ///
+        /// If the memory is refused.
+        #[inline]
+        #[track_caller]
+        pub fn alloc_slice_clone<T: Clone>(&self, items: &[T]) -> &$($a)? mut [T] {
+            or_panic(self.try_alloc_slice_clone(items))
+        }
+
+        /// Like [`alloc_slice_clone`](Self::alloc_slice_clone), but returns the error.
+        ///
+        /// # Errors
+        ///
+        /// If the memory is refused.
+        #[inline]
+        pub fn try_alloc_slice_clone<T: Clone>(
+            &self,
+            items: &[T],
+        ) -> Result<&$($a)? mut [T], OutOfMemory> {
+            self.try_alloc_slice_fill_with(items.len(), |index| items[index].clone())
+        }
+
+        /// Places `len` values, each made by `make` from its index.
+        ///
+        /// # Panics
+        ///
+        /// If the memory is refused, or the size overflows.
+        #[inline]
+        #[track_caller]
+        pub fn alloc_slice_fill_with<T>(
+            &self,
+            len: usize,
+            make: impl FnMut(usize) -> T,
+        ) -> &$($a)? mut [T] {
+            or_panic(self.try_alloc_slice_fill_with(len, make))
+        }
+
+        /// Like [`alloc_slice_fill_with`](Self::alloc_slice_fill_with), but returns the error.
+        ///
+        /// # Errors
+        ///
+        /// If the memory is refused, or the size overflows. `make` is then not called.
+        #[inline]
+        pub fn try_alloc_slice_fill_with<T>(
+            &self,
+            len: usize,
+            mut make: impl FnMut(usize) -> T,
+        ) -> Result<&$($a)? mut [T], OutOfMemory> {
+            let layout = Layout::array::<T>(len).map_err(|_| self.context().overflow())?;
+            let chunk = self.place(layout)?.cast::<T>().as_ptr();
+            // SAFETY: invariant 1. If `make` panics, no reference to the chunk exists.
+            unsafe {
+                (0..len).for_each(|index| chunk.add(index).write(make(index)));
+                Ok(slice::from_raw_parts_mut(chunk, len))
+            }
+        }
+
+        /// Places `len` copies of `value`.
+        ///
+        /// # Panics
+        ///
+        /// If the memory is refused, or the size overflows.
+        #[inline]
+        #[track_caller]
+        pub fn alloc_slice_fill_copy<T: Copy>(&self, len: usize, value: T) -> &$($a)? mut [T] {
+            or_panic(self.try_alloc_slice_fill_copy(len, value))
+        }
+
+        /// Like [`alloc_slice_fill_copy`](Self::alloc_slice_fill_copy), but returns the error.
+        ///
+        /// # Errors
+        ///
+        /// If the memory is refused, or the size overflows.
+        #[inline]
+        pub fn try_alloc_slice_fill_copy<T: Copy>(
+            &self,
+            len: usize,
+            value: T,
+        ) -> Result<&$($a)? mut [T], OutOfMemory> {
+            self.try_alloc_slice_fill_with(len, |_| value)
+        }
+
+        /// Places `len` clones of `value`.
+        ///
+        /// # Panics
+        ///
+        /// If the memory is refused, or the size overflows.
+        #[inline]
+        #[track_caller]
+        pub fn alloc_slice_fill_clone<T: Clone>(&self, len: usize, value: &T) -> &$($a)? mut [T] {
+            or_panic(self.try_alloc_slice_fill_clone(len, value))
+        }
+
+        /// Like [`alloc_slice_fill_clone`](Self::alloc_slice_fill_clone), but returns the error.
+        ///
+        /// # Errors
+        ///
+        /// If the memory is refused, or the size overflows.
+        #[inline]
+        pub fn try_alloc_slice_fill_clone<T: Clone>(
+            &self,
+            len: usize,
+            value: &T,
+        ) -> Result<&$($a)? mut [T], OutOfMemory> {
+            self.try_alloc_slice_fill_with(len, |_| value.clone())
+        }
+
+        /// Places `len` default values.
+        ///
+        /// # Panics
+        ///
+        /// If the memory is refused, or the size overflows.
+        #[inline]
+        #[track_caller]
+        pub fn alloc_slice_fill_default<T: Default>(&self, len: usize) -> &$($a)? mut [T] {
+            or_panic(self.try_alloc_slice_fill_default(len))
+        }
+
+        /// Like [`alloc_slice_fill_default`](Self::alloc_slice_fill_default), but returns the
+        /// error.
+        ///
+        /// # Errors
+        ///
+        /// If the memory is refused, or the size overflows.
+        #[inline]
+        pub fn try_alloc_slice_fill_default<T: Default>(
+            &self,
+            len: usize,
+        ) -> Result<&$($a)? mut [T], OutOfMemory> {
+            self.try_alloc_slice_fill_with(len, |_| T::default())
+        }
+
+        /// Places as many of `items` as the iterator's `len` says that it has. For an iterator of
+        /// unknown length, use [`alloc_slice_collect`](Self::alloc_slice_collect).
+        ///
+        /// # Panics
+        ///
+        /// If the memory is refused, or the size overflows. Also if the iterator ends early.
+        #[inline]
+        #[track_caller]
+        pub fn alloc_slice_fill_iter<T, I>(&self, items: I) -> &$($a)? mut [T]
+        where
+            I: IntoIterator<Item = T, IntoIter: ExactSizeIterator>,
+        {
+            or_panic(self.try_alloc_slice_fill_iter(items))
+        }
+
+        /// Like [`alloc_slice_fill_iter`](Self::alloc_slice_fill_iter), but returns the error.
+        ///
+        /// # Errors
+        ///
+        /// If the memory is refused, or the size overflows. No item has then been taken.
+        ///
+        /// # Panics
+        ///
+        /// If the iterator ends early.
+        #[inline]
+        #[track_caller]
+        pub fn try_alloc_slice_fill_iter<T, I>(
+            &self,
+            items: I,
+        ) -> Result<&$($a)? mut [T], OutOfMemory>
+        where
+            I: IntoIterator<Item = T, IntoIter: ExactSizeIterator>,
+        {
+            let mut items = items.into_iter();
+            self.try_alloc_slice_fill_with(items.len(), |_| {
+                items.next().expect("the iterator has fewer items than its `len` says")
+            })
+        }
+
+        /// Places all of `items`, however many there are.
+        ///
+        /// They are gathered in a buffer that doubles. Over 16 KiB the slice keeps that buffer's
+        /// unused part.
+        ///
+        /// # Panics
+        ///
+        /// If the memory is refused, or the size overflows.
+        #[inline]
+        #[track_caller]
+        pub fn alloc_slice_collect<T>(
+            &self,
+            items: impl IntoIterator<Item = T>,
+        ) -> &$($a)? mut [T] {
+            or_panic(self.try_alloc_slice_collect(items))
+        }
+
+        /// Like [`alloc_slice_collect`](Self::alloc_slice_collect), but returns the error.
+        ///
+        /// # Errors
+        ///
+        /// If the memory is refused, or the size overflows. The items taken so far have then been
+        /// dropped.
+        #[inline]
+        pub fn try_alloc_slice_collect<T>(
+            &self,
+            items: impl IntoIterator<Item = T>,
+        ) -> Result<&$($a)? mut [T], OutOfMemory> {
+            let (mut items, mut buffer) = (items.into_iter(), Vec::new_in(self.allocator()));
+            buffer.try_reserve_exact(items.size_hint().0)?;
+            items.try_for_each(|item| buffer.try_push(item))?;
+            Ok(self.keep_items(buffer))
+        }
+    };
+}
+
 /// Values placed by these methods are never dropped: their memory is simply taken back at a reset.
 /// [`alloc_owned`](Self::alloc_owned) is for a value whose destructor has to run.
 ///
 /// Each `try_` method fails if a limit or the system refuses the memory, and the method without the
 /// prefix then panics with that error's message.
+///
+/// ```
+/// let cx = memctx::Root::new("row", memctx::Bump::new());
+/// let total = cx.alloc(40);
+/// *total += 2;
+///
+/// let (table, column) = ("orders", "price");
+/// assert_eq!(cx.try_alloc_fmt(format_args!("{table}.{column}"))?, "orders.price");
+/// assert_eq!(cx.alloc_slice_fill_iter((0..4).map(|i| i * i)), [0, 1, 4, 9]);
+/// assert_eq!(cx.alloc_slice_collect("a,b".split(',')), ["a", "b"]);
+/// # Ok::<(), memctx::OutOfMemory>(())
+/// ```
 impl<K: Kind> Context<K> {
-    /// Moves `value` into the context. It is never dropped.
-    ///
-    /// ```
-    /// let cx = memctx::Root::new("row", memctx::Bump::new());
-    /// let total = cx.alloc(40);
-    /// *total += 2;
-    /// assert_eq!(*total, 42);
-    /// ```
-    ///
-    /// # Panics
-    ///
-    /// If the memory is refused.
-    #[inline(always)]
-    #[track_caller]
-    pub fn alloc<T>(&self, value: T) -> &mut T {
-        or_panic(self.try_alloc(value))
-    }
-
-    /// Like [`alloc`](Self::alloc), but returns the error.
-    ///
-    /// # Errors
-    ///
-    /// If the memory is refused.
-    #[inline(always)]
-    pub fn try_alloc<T>(&self, value: T) -> Result<&mut T, OutOfMemory> {
-        self.try_alloc_with(|| value)
-    }
-
-    /// Allocates, and then places what `make` returns, which can spare a large value a copy.
-    ///
-    /// # Panics
-    ///
-    /// If the memory is refused.
-    #[inline(always)]
-    #[track_caller]
-    pub fn alloc_with<T>(&self, make: impl FnOnce() -> T) -> &mut T {
-        or_panic(self.try_alloc_with(make))
-    }
-
-    /// Like [`alloc_with`](Self::alloc_with), but returns the error.
-    ///
-    /// # Errors
-    ///
-    /// If the memory is refused. `make` is then not called.
-    #[inline(always)]
-    pub fn try_alloc_with<T>(&self, make: impl FnOnce() -> T) -> Result<&mut T, OutOfMemory> {
-        let mut chunk = self.try_alloc_layout(Layout::new::<T>())?.cast::<T>();
-        // SAFETY: the chunk is new, fits a `T`, and lasts as long as this borrow of the context.
-        unsafe {
-            chunk.write(make());
-            Ok(chunk.as_mut())
-        }
-    }
-
-    /// Copies `text` into the context.
-    ///
-    /// # Panics
-    ///
-    /// If the memory is refused.
-    #[inline]
-    #[track_caller]
-    pub fn alloc_str(&self, text: &str) -> &mut str {
-        or_panic(self.try_alloc_str(text))
-    }
-
-    /// Like [`alloc_str`](Self::alloc_str), but returns the error.
-    ///
-    /// # Errors
-    ///
-    /// If the memory is refused.
-    #[inline]
-    pub fn try_alloc_str(&self, text: &str) -> Result<&mut str, OutOfMemory> {
-        let bytes = self.try_alloc_slice_copy(text.as_bytes())?;
-        // SAFETY: they are a copy of a `str`.
-        Ok(unsafe { str::from_utf8_unchecked_mut(bytes) })
-    }
-
-    /// Copies `items` into the context.
-    ///
-    /// # Panics
-    ///
-    /// If the memory is refused.
-    #[inline]
-    #[track_caller]
-    pub fn alloc_slice_copy<T: Copy>(&self, items: &[T]) -> &mut [T] {
-        or_panic(self.try_alloc_slice_copy(items))
-    }
-
-    /// Like [`alloc_slice_copy`](Self::alloc_slice_copy), but returns the error.
-    ///
-    /// # Errors
-    ///
-    /// If the memory is refused.
-    #[inline]
-    pub fn try_alloc_slice_copy<T: Copy>(&self, items: &[T]) -> Result<&mut [T], OutOfMemory> {
-        let chunk = self.try_alloc_layout(Layout::for_value(items))?.cast::<T>().as_ptr();
-        // SAFETY: the chunk is new, fits the items, and lasts as long as this borrow.
-        unsafe {
-            chunk.copy_from_nonoverlapping(items.as_ptr(), items.len());
-            Ok(slice::from_raw_parts_mut(chunk, items.len()))
-        }
-    }
-
-    /// Places `len` values, each made by `make` from its index. They are never dropped.
-    ///
-    /// # Panics
-    ///
-    /// If the memory is refused, or the size overflows.
-    #[inline]
-    #[track_caller]
-    pub fn alloc_slice_fill_with<T>(&self, len: usize, make: impl FnMut(usize) -> T) -> &mut [T] {
-        or_panic(self.try_alloc_slice_fill_with(len, make))
-    }
-
-    /// Like [`alloc_slice_fill_with`](Self::alloc_slice_fill_with), but returns the error.
-    ///
-    /// # Errors
-    ///
-    /// If the memory is refused, or the size overflows. `make` is then not called.
-    #[inline]
-    pub fn try_alloc_slice_fill_with<T>(
-        &self,
-        len: usize,
-        mut make: impl FnMut(usize) -> T,
-    ) -> Result<&mut [T], OutOfMemory> {
-        let layout = Layout::array::<T>(len).map_err(|_| self.overflow())?;
-        let chunk = self.try_alloc_layout(layout)?.cast::<T>().as_ptr();
-        // SAFETY: the chunk is new, fits `len` values, and lasts as long as this borrow. If `make`
-        // panics, no reference to it exists.
-        unsafe {
-            (0..len).for_each(|index| chunk.add(index).write(make(index)));
-            Ok(slice::from_raw_parts_mut(chunk, len))
-        }
-    }
+    placing_methods!();
 
     /// Allocates an uninitialised chunk, valid until the context is reset or dropped.
     ///
@@ -180,5 +421,43 @@ impl<K: Kind> Context<K> {
     #[inline(always)]
     pub fn try_alloc_layout(&self, layout: Layout) -> Result<NonNull<u8>, OutOfMemory> {
         self.allocate_chunk(layout, Mode::Strict, false).ok_or_else(|| self.refusal())
+    }
+
+    #[inline(always)]
+    fn context(&self) -> &Self {
+        self
+    }
+
+    #[inline(always)]
+    fn allocator(&self) -> &Self {
+        self
+    }
+
+    /// Leaves the items to the context, and frees the rest of their buffer if that takes no block.
+    /// A shrink is never refused, so one that did could pass a limit.
+    #[inline]
+    fn keep_items<'a, T>(&self, mut buffer: Vec<T, &'a Self>) -> &'a mut [T] {
+        let layout = Layout::array::<T>(buffer.capacity());
+        if layout.is_ok_and(|layout| self.shrinks_without_block(layout)) {
+            buffer.shrink_to_fit();
+        }
+        buffer.leak()
+    }
+}
+
+/// These are the methods of a [`Context`], and what they place is never dropped either.
+impl<'a> Branch<'a, '_> {
+    placing_methods!('a);
+
+    #[inline(always)]
+    fn allocator(&self) -> Branch<'a, 'a> {
+        *self
+    }
+
+    /// Leaves the items to the branch. Any of its chunks can shrink where it lies.
+    #[inline]
+    fn keep_items<T>(&self, mut buffer: Vec<T, Branch<'a, 'a>>) -> &'a mut [T] {
+        buffer.shrink_to_fit();
+        buffer.leak()
     }
 }

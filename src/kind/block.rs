@@ -10,7 +10,7 @@ use std::{cell::Cell, iter, num::NonZeroUsize, ops::Range};
 
 use crate::{
     pool::{BLOCK_ALIGN, BlockSize},
-    raw, sanitizer,
+    raw,
 };
 
 /// Bytes at the start of a block that hold no chunk.
@@ -44,7 +44,6 @@ impl Block {
     /// The caller owns a block of `size` at `addr`, and keeps invariant 1.
     #[inline]
     pub(super) unsafe fn init(addr: usize, size: BlockSize) -> Self {
-        sanitizer::unpoison(addr, size_of::<Prefix>());
         // SAFETY: the caller's promise; blocks are aligned for the prefix and longer than it.
         unsafe {
             raw::pointer(addr).write(Prefix { links: Links::default(), size });
@@ -109,7 +108,6 @@ impl Block {
         const {
             assert!(size_of::<T>() <= BLOCK_HEADER - EXTRA && EXTRA.is_multiple_of(align_of::<T>()))
         };
-        sanitizer::unpoison(self.addr() + shift + EXTRA, size_of::<T>());
         // SAFETY: invariants 1 and 2, and the caller's promise.
         unsafe { raw::pointer(self.addr() + shift + EXTRA).write(extra) };
     }

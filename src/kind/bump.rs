@@ -1,10 +1,17 @@
 //! `Bump`: chunks packed end to end, and freed all at once.
+//!
+//! A span is used from both ends. Chunks at the front are rounded up to [`GRAIN`], so they need no
+//! padding, and the last of them can grow. Strings and other values of a small alignment are packed
+//! at the back, to the byte. The two never pad each other, and the aligned path pays nothing for it.
 
 use std::alloc::Layout;
 
 use super::{
-    Attempt, Kind, Sealed, State, Store, Visit, is_within, round_to_grain, runway::Runway,
-    span::room_for,
+    Attempt, GRAIN, Kind, Sealed, State, Store, Visit,
+    branches::{BranchNumber, Branches},
+    is_within, round_to_grain,
+    runway::Runway,
+    span::{Span, room_for},
 };
 use crate::account::Denial;
 
@@ -13,9 +20,13 @@ const MAX_ALIGN: usize = 256;
 
 /// The kind for chunks that are never freed singly: a hash join's rows, or scratch space for a row.
 ///
-/// Chunks are packed end to end, in multiples of 8 bytes. Only the newest is resized in place or
-/// taken back when freed; the rest wait for a reset. A chunk over 16 KiB has a block of its own,
-/// which freeing it does return.
+/// Chunks are packed end to end. What the `alloc` methods place takes no more than its size, and a
+/// collection's buffer is rounded up to 8 bytes. Only the newest chunk is resized in place or taken
+/// back when freed; the rest wait for a reset. A chunk over 16 KiB has a block of its own, which
+/// freeing it does return.
+///
+/// [`try_branch`](crate::Context::try_branch) gives back what a parser's failed alternative has
+/// allocated.
 ///
 /// ```
 /// use memctx::{Bump, Root};
@@ -45,10 +56,45 @@ impl Sealed for Bump {
     type __State = BumpState;
 }
 
-#[allow(missing_debug_implementations)]
-pub struct BumpState(Runway);
+/// The end of a span that a chunk is cut from.
+#[derive(Clone, Copy)]
+pub(crate) enum End {
+    Front,
+    Back,
+}
 
-// SAFETY: chunks are cut from the runway's span, which regains only a chunk that is freed.
+impl End {
+    /// The end for values that are not going to be resized.
+    #[inline(always)]
+    pub(crate) fn for_values(layout: Layout) -> Self {
+        if layout.align() < GRAIN { Self::Back } else { Self::Front }
+    }
+}
+
+#[repr(C)]
+#[allow(missing_debug_implementations)]
+pub struct BumpState {
+    runway: Runway,
+    branches: Branches,
+}
+
+/// Takes a chunk back if it is the newest at either end of `span`.
+#[inline(always)]
+fn put_in(span: &Span, chunk: usize, layout: Layout) {
+    if !span.resize_last(chunk, round_to_grain(layout.size()), 0) && layout.align() < GRAIN {
+        span.put_at_end(chunk, layout.size());
+    }
+}
+
+/// Resizes a chunk where it lies. Any can shrink, but only the newest at the front can grow.
+#[inline(always)]
+fn resize_in(span: &Span, chunk: usize, old: Layout, new: Layout) -> bool {
+    span.resize_last(chunk, round_to_grain(old.size()), round_to_grain(new.size()))
+        || new.size() <= old.size()
+}
+
+// SAFETY: chunks are cut from the runway's span, which regains only a chunk that is freed. A packed
+// chunk lies beyond the span's end, so it is never mistaken for the newest at the front.
 unsafe impl State for BumpState {
     type Settings = Bump;
     const NAME: &'static str = "Bump";
@@ -56,7 +102,7 @@ unsafe impl State for BumpState {
 
     #[inline]
     fn new(_: Bump, store: &Store) -> Self {
-        Self(Runway::new(store))
+        Self { runway: Runway::new(store), branches: Branches::default() }
     }
 
     #[inline(always)]
@@ -66,7 +112,20 @@ unsafe impl State for BumpState {
 
     #[inline(always)]
     unsafe fn take(&self, layout: Layout) -> Option<usize> {
-        self.0.span.take(round_to_grain(layout.size()), layout.align())
+        // This may be a buffer that is going to grow, so it is packed only where that saves the
+        // most: if it is shorter than a grain, and the context has outgrown its home block.
+        if layout.align() < GRAIN && layout.size() < GRAIN && self.runway.taken() > 0 {
+            return self.runway.span.take_from_end(layout.size(), layout.align());
+        }
+        self.runway.span.take(round_to_grain(layout.size()), layout.align())
+    }
+
+    #[inline(always)]
+    unsafe fn take_for_values(&self, layout: Layout) -> Option<usize> {
+        match End::for_values(layout) {
+            End::Front => self.runway.span.take(round_to_grain(layout.size()), layout.align()),
+            End::Back => self.runway.span.take_from_end(layout.size(), layout.align()),
+        }
     }
 
     unsafe fn refill<'s>(
@@ -77,8 +136,8 @@ unsafe impl State for BumpState {
     ) -> Result<usize, Denial<'s>> {
         let size = round_to_grain(layout.size());
         loop {
-            self.0.extend(store, room_for(size, layout.align()), attempt)?;
-            if let Some(chunk) = self.0.span.take(size, layout.align()) {
+            self.runway.extend(store, room_for(size, layout.align()), attempt)?;
+            if let Some(chunk) = self.runway.span.take(size, layout.align()) {
                 return Ok(chunk);
             }
         }
@@ -86,30 +145,109 @@ unsafe impl State for BumpState {
 
     #[inline(always)]
     unsafe fn put(&self, _: &Store, chunk: usize, layout: Layout) {
-        self.0.span.resize_last(chunk, round_to_grain(layout.size()), 0);
+        put_in(&self.runway.span, chunk, layout);
     }
 
     #[inline]
     unsafe fn resize(&self, chunk: usize, old: Layout, new: Layout) -> bool {
-        let (old, new) = (round_to_grain(old.size()), round_to_grain(new.size()));
-        self.0.span.resize_last(chunk, old, new) || new <= old
+        resize_in(&self.runway.span, chunk, old, new)
     }
 
     fn shed(&self, store: &Store) {
-        if self.0.is_untouched() {
-            // SAFETY: just checked, and only the runway refers to blocks.
-            unsafe { self.0.shed(store) };
+        if self.runway.is_untouched() {
+            // SAFETY: just checked, and only the runway refers to its blocks.
+            unsafe { self.runway.shed(store) };
         }
     }
 
     #[inline]
     unsafe fn reset(&self, store: &Store, owed: usize) {
+        self.branches.forget();
         // SAFETY: the caller's promise.
-        unsafe { self.0.reset(store, owed) }
+        unsafe { self.runway.reset(store, owed) }
     }
 
     fn visit_free(&self, _: &Store, visit: Visit<'_>) -> usize {
-        visit(self.0.span.room().start, self.0.span.room().len());
+        let of_branches = self.branches.with_span(|span| Some(span.room()));
+        for room in [self.runway.span.room(), of_branches.unwrap_or_default()] {
+            visit(room.start, room.len());
+        }
         0
+    }
+}
+
+/// The counterparts of [`State`]'s methods for a branch's chunks. They serve every layout that is not
+/// empty, so that a rewind has only one kind of block to return.
+impl BumpState {
+    #[inline(always)]
+    pub(crate) fn branches(&self) -> &Branches {
+        &self.branches
+    }
+
+    /// Calls `action` with the span that serves `branch`. For one that is not current, that is the
+    /// runway's, which is never rewound.
+    #[inline(always)]
+    fn with_span_for<R>(
+        &self,
+        branch: BranchNumber,
+        action: impl FnOnce(&Span) -> Option<R>,
+    ) -> Option<R> {
+        match self.branches.is_current(branch) {
+            true => self.branches.with_span(action),
+            false => action(&self.runway.span),
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn take_for(&self, branch: BranchNumber, layout: Layout, end: End) -> Option<usize> {
+        self.with_span_for(branch, |span| match end {
+            End::Front => span.take_any(round_to_grain(layout.size()), layout.align()),
+            End::Back => span.take_from_end(layout.size(), layout.align()),
+        })
+    }
+
+    pub(crate) fn refill_for<'s>(
+        &self,
+        branch: BranchNumber,
+        store: &'s Store,
+        layout: Layout,
+        attempt: &Attempt,
+    ) -> Result<usize, Denial<'s>> {
+        let room = room_for(round_to_grain(layout.size()), layout.align());
+        loop {
+            match self.branches.is_current(branch) {
+                true => self.branches.extend(store, room, attempt)?,
+                false => _ = self.runway.extend(store, room, attempt)?,
+            }
+            if let Some(chunk) = self.take_for(branch, layout, End::Front) {
+                return Ok(chunk);
+            }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// `chunk` is live, is of `branch`, has `layout`, and is not used again.
+    #[inline(always)]
+    pub(crate) unsafe fn put_for(&self, branch: BranchNumber, chunk: usize, layout: Layout) {
+        self.with_span_for(branch, |span| {
+            put_in(span, chunk, layout);
+            Some(())
+        });
+    }
+
+    /// # Safety
+    ///
+    /// `chunk` is live, is of `branch`, has the layout `old`, and is aligned for `new`.
+    #[inline(always)]
+    pub(crate) unsafe fn resize_for(
+        &self,
+        branch: BranchNumber,
+        chunk: usize,
+        old: Layout,
+        new: Layout,
+    ) -> bool {
+        self.with_span_for(branch, |span| Some(resize_in(span, chunk, old, new)))
+            .unwrap_or(new.size() <= old.size())
     }
 }

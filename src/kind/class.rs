@@ -1,61 +1,132 @@
-//! The size classes of `AllocSet`: steps of 8 bytes to 128, then eight to each doubling.
+//! The classes of `AllocSet`'s chunks, each of which has a free list.
+//!
+//! Sizes go in *steps* of 8 bytes to 128, and then eight steps to each doubling. There are three
+//! sets of classes over those steps, so that the common chunks need no padding:
+//!
+//! | Alignment asked for | Sizes | A chunk is aligned to |
+//! |---|---|---|
+//! | Up to 8 | Every step | 8 |
+//! | 16, as hashbrown does | Every step | 16 |
+//! | 32 to 128, which is *wide* | Four times a step | What divides its size, up to 128 |
+//!
+//! A wide request is first rounded up to its alignment. The size of its class is then a multiple of
+//! that too, so one set serves all three alignments.
 #![forbid(unsafe_code)]
+
+use std::alloc::Layout;
 
 use super::GRAIN;
 
 pub(super) const MAX_CHUNK: usize = 16 << 10;
+pub(super) const MAX_ALIGN: usize = 128;
+/// The largest alignment that is not wide.
+const NARROW: usize = 16;
+const WIDE_SCALE: usize = 2 * NARROW / GRAIN;
+
 const LINEAR: usize = 16;
 const PER_DOUBLING: usize = 8;
-pub(super) const CLASSES: usize =
-    LINEAR + PER_DOUBLING * (MAX_CHUNK / (LINEAR * GRAIN)).ilog2() as usize;
+const STEPS: usize = steps_to(MAX_CHUNK);
 
-const fn compute_size(class: usize) -> usize {
-    if class < LINEAR {
-        return (class + 1) * GRAIN;
+pub(super) const LISTS: usize = 2 * STEPS + steps_to(MAX_CHUNK / WIDE_SCALE);
+/// The lists of chunks up to 128 bytes that are aligned to 8. They come first.
+pub(super) const COMMON_LISTS: usize = LINEAR;
+/// The lists whose chunks are only [`GRAIN`] long.
+pub(super) const SHORTEST_LISTS: [usize; 2] = [0, STEPS];
+
+/// How many steps there are up to `size`, a power of two from 128.
+const fn steps_to(size: usize) -> usize {
+    LINEAR + PER_DOUBLING * (size / (LINEAR * GRAIN)).ilog2() as usize
+}
+
+const fn compute_size(step: usize) -> usize {
+    if step < LINEAR {
+        return (step + 1) * GRAIN;
     }
-    let start = (LINEAR * GRAIN) << ((class - LINEAR) / PER_DOUBLING);
-    start + start / PER_DOUBLING * ((class - LINEAR) % PER_DOUBLING + 1)
+    let start = (LINEAR * GRAIN) << ((step - LINEAR) / PER_DOUBLING);
+    start + start / PER_DOUBLING * ((step - LINEAR) % PER_DOUBLING + 1)
 }
 
 // Tables, as a branch on an unpredictable size costs more than a load. They are constants so that
 // the lookup folds away where the size is known.
-const SIZES: &[u16; CLASSES] = &{
-    let mut sizes = [0; CLASSES];
-    let mut class = 0;
-    while class < CLASSES {
-        sizes[class] = compute_size(class) as u16;
-        class += 1;
+const SIZES: &[u16; STEPS] = &{
+    let mut sizes = [0; STEPS];
+    let mut step = 0;
+    while step < STEPS {
+        sizes[step] = compute_size(step) as u16;
+        step += 1;
     }
     sizes
 };
 
 const BY_GRAINS: &[u8; MAX_CHUNK / GRAIN] = &{
-    let mut classes = [0; MAX_CHUNK / GRAIN];
-    let (mut index, mut class) = (0, 0);
-    while index < classes.len() {
-        if (index + 1) * GRAIN > compute_size(class) {
-            class += 1;
+    let mut steps = [0; MAX_CHUNK / GRAIN];
+    let (mut index, mut step) = (0, 0);
+    while index < steps.len() {
+        if (index + 1) * GRAIN > compute_size(step) {
+            step += 1;
         }
-        classes[index] = class as u8;
+        steps[index] = step as u8;
         index += 1;
     }
-    classes
+    steps
 };
 
-/// The smallest class that holds `size` bytes, from 1 to [`MAX_CHUNK`].
+/// The first step that holds `size` bytes, from 1 to [`MAX_CHUNK`].
 #[inline(always)]
-pub(super) fn of(size: usize) -> usize {
+fn step_for(size: usize) -> usize {
     usize::from(BY_GRAINS[(size - 1) / GRAIN])
 }
 
-#[inline(always)]
-pub(super) fn size(class: usize) -> usize {
-    usize::from(SIZES[class])
+/// A free list, with the size and alignment that all its chunks have.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Class {
+    pub(super) list: usize,
+    pub(super) size: usize,
+    pub(super) align: usize,
 }
 
-/// The largest class that fits in `room` bytes.
-pub(super) fn within(room: usize) -> Option<usize> {
-    SIZES.partition_point(|&size| usize::from(size) <= room).checked_sub(1)
+impl Class {
+    /// The class for a layout that is not empty, and is within [`MAX_CHUNK`] and [`MAX_ALIGN`].
+    #[inline(always)]
+    pub(super) fn of(layout: Layout) -> Self {
+        if layout.align() > NARROW {
+            return Self::wide(step_for(layout.pad_to_align().size() / WIDE_SCALE));
+        }
+        Self::narrow(step_for(layout.size()), layout.align() == NARROW)
+    }
+
+    pub(super) fn of_list(list: usize) -> Self {
+        match list / STEPS {
+            2 => Self::wide(list % STEPS),
+            set => Self::narrow(list % STEPS, set == 1),
+        }
+    }
+
+    /// The largest class that fits in `room` bytes, wherever they lie.
+    #[inline]
+    pub(super) fn within(room: usize) -> Option<Self> {
+        let steps = SIZES.partition_point(|&size| usize::from(size) <= room);
+        Some(Self::narrow(steps.checked_sub(1)?, false))
+    }
+
+    #[inline(always)]
+    fn narrow(step: usize, is_second_set: bool) -> Self {
+        let (list, align) = if is_second_set { (STEPS + step, NARROW) } else { (step, GRAIN) };
+        Self { list, size: size_of_step(step), align }
+    }
+
+    #[inline(always)]
+    fn wide(step: usize) -> Self {
+        let size = WIDE_SCALE * size_of_step(step);
+        Self { list: 2 * STEPS + step, size, align: 1 << (size | MAX_ALIGN).trailing_zeros() }
+    }
+}
+
+#[inline(always)]
+fn size_of_step(step: usize) -> usize {
+    // A step beyond the table cannot occur. With no panic for it, the lookup goes away on the paths
+    // that do not use the size.
+    SIZES.get(step).map_or(MAX_CHUNK, |&size| usize::from(size))
 }
 
 #[cfg(test)]
@@ -63,13 +134,25 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_size_gets_the_tightest_class() {
-        for bytes in 1..=MAX_CHUNK {
-            let class = of(bytes);
-            assert!(size(class) >= bytes && (class == 0 || size(class - 1) < bytes));
-            assert!(size(class) - bytes < GRAIN.max(bytes / 8 + 1));
-            assert_eq!(within(size(class) + GRAIN - 1), Some(class));
+    fn every_layout_gets_the_tightest_class_that_is_aligned_for_it() {
+        for align in (0..=MAX_ALIGN.ilog2()).map(|log| 1 << log) {
+            for bytes in 1..=MAX_CHUNK {
+                let layout = Layout::from_size_align(bytes, align).unwrap();
+                let class = Class::of(layout);
+                let needed = if align > NARROW { layout.pad_to_align().size() } else { bytes };
+                assert!(class.size >= needed && class.align >= align && class.list < LISTS);
+                assert!(class.size - needed < GRAIN.max(needed / 8 + 1));
+                assert_eq!(Class::of_list(class.list), class);
+                assert_eq!(SHORTEST_LISTS.contains(&class.list), class.size == GRAIN);
+            }
         }
-        assert_eq!((of(MAX_CHUNK), within(GRAIN - 1)), (CLASSES - 1, None));
+    }
+
+    #[test]
+    fn spare_room_goes_to_the_largest_class_that_fits() {
+        for class in (0..STEPS).map(Class::of_list) {
+            assert_eq!(Class::within(class.size + GRAIN - 1), Some(class));
+        }
+        assert_eq!(Class::within(GRAIN - 1), None);
     }
 }

@@ -7,13 +7,16 @@
 //!    exactly the size that they asked for, so a chunk comes back with the layout that it has.
 //! 2. Taking or returning a block can run a host's budget, which can reach the same context again.
 //!    So state is in `Cell`s, is whole at each such call, and is read afresh after it.
-//! 3. Chunks start and end at multiples of [`GRAIN`], so a freed one can hold a link.
+//! 3. Chunks start and end at multiples of [`GRAIN`], so a freed one can hold a link. The exception
+//!    is those that a `Bump` packs, and it has no links.
 
 mod alloc_set;
 mod attempt;
 mod block;
+mod branches;
 mod bump;
 mod class;
+mod free_lists;
 mod free_slots;
 mod generation;
 mod header;
@@ -33,7 +36,9 @@ use std::{
 use crate::account::Denial;
 pub use alloc_set::AllocSet;
 pub(crate) use attempt::Attempt;
+pub(crate) use branches::{BranchNumber, Mark};
 pub use bump::Bump;
+pub(crate) use bump::End;
 pub use generation::Generation;
 pub(crate) use header::{Header, KindInfo, Link, Tie};
 pub use slab::Slab;
@@ -92,8 +97,8 @@ pub trait Sealed: Sized {
 ///
 /// # Safety
 ///
-/// A chunk from `take` or `refill`, or resized by `resize`, fits its layout and overlaps no other
-/// live chunk, and stays in a block that the store holds until it is `put` or the state is `reset`.
+/// A chunk that any method gives, or that `resize` resizes, fits its layout and overlaps no other live
+/// chunk. It stays in a block that the store holds until it is `put` or the state is `reset`.
 pub unsafe trait State: Sized {
     type Settings;
     const NAME: &'static str;
@@ -111,6 +116,23 @@ pub unsafe trait State: Sized {
     ///
     /// `layout` suits.
     unsafe fn take(&self, layout: Layout) -> Option<usize>;
+
+    /// Like [`Self::take`], for values that are not going to be resized. A kind may pack those.
+    ///
+    /// # Safety
+    ///
+    /// `layout` suits.
+    #[inline(always)]
+    unsafe fn take_for_values(&self, layout: Layout) -> Option<usize> {
+        // SAFETY: the caller's promise.
+        unsafe { self.take(layout) }
+    }
+
+    /// When `take` has failed, looks for a free chunk where that takes a search. `layout` suits.
+    #[inline(always)]
+    fn search(&self, _layout: Layout) -> Option<usize> {
+        None
+    }
 
     /// The slow path, for when `take` has failed.
     ///

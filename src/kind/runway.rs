@@ -20,9 +20,8 @@ use super::{
     span::Span,
 };
 use crate::{
-    account::{Denial, Mode},
+    account::{Denial, Mode, Reason},
     pool::{BlockSize, MIN_BLOCK},
-    sanitizer,
 };
 
 const FIRST_BLOCK: usize = 1 << 10;
@@ -65,19 +64,11 @@ impl Runway {
         room: usize,
         attempt: &Attempt,
     ) -> Result<Range<usize>, Denial<'s>> {
-        let least = BLOCK_HEADER + room;
-        let bytes = next_block(self.taken(), self.expected.get() as usize) >> attempt.reductions();
-        let could_be_smaller = bytes > least.max(MIN_BLOCK);
-        attempt.set_could_be_smaller(could_be_smaller);
-        // An overdraft too takes a block that fits the limits, for as long as one does.
-        let mode = match attempt.mode {
-            Mode::Overdraft if could_be_smaller => Mode::Optional,
-            mode => mode,
-        };
-        let size = BlockSize::at_least(bytes.max(least)).unwrap_or(BlockSize::MIN);
-        let (block, _) = store.take(size, mode)?;
+        let wanted = next_block(self.taken(), self.expected.get() as usize);
+        let block = take_block(store, room, wanted, attempt)?;
+        let bytes = u32::try_from(block.size().bytes()).unwrap_or(u32::MAX);
         self.newest.set(Some(block));
-        self.taken.set(self.taken.get().saturating_add(block.size().bytes() as u32));
+        self.taken.set(self.taken.get().saturating_add(bytes));
         self.held_at_rest.set(0);
         Ok(self.span.replace(block.room()))
     }
@@ -122,12 +113,6 @@ impl Runway {
             // SAFETY: the caller's promise.
             _ => return unsafe { self.give_blocks(store, owed) },
         };
-        self.restart(room);
-    }
-
-    #[inline]
-    fn restart(&self, room: Range<usize>) {
-        sanitizer::poison(room.start, room.len());
         self.span.replace(room);
     }
 
@@ -148,14 +133,33 @@ impl Runway {
         } else {
             self.forget_blocks(if is_modest && taken > 0 { taken.next_power_of_two() } else { 0 });
         }
-        sanitizer::poison(store.home_room().start, store.home_room().len());
-        self.restart(keep.map_or(store.home_room(), Block::room));
+        self.span.replace(keep.map_or(store.home_room(), Block::room));
         store.release(given + owed);
     }
 }
 
+/// Takes a block with at least `room` bytes: one of `wanted` bytes, unless that has been denied.
+#[inline]
+pub(super) fn take_block<'s>(
+    store: &'s Store,
+    room: usize,
+    wanted: usize,
+    attempt: &Attempt,
+) -> Result<Block, Denial<'s>> {
+    let (least, bytes) = (room.saturating_add(BLOCK_HEADER), wanted >> attempt.reductions());
+    let could_be_smaller = bytes > least.max(MIN_BLOCK);
+    attempt.set_could_be_smaller(could_be_smaller);
+    // An overdraft too takes a block that fits the limits, for as long as one does.
+    let mode = match attempt.mode {
+        Mode::Overdraft if could_be_smaller => Mode::Optional,
+        mode => mode,
+    };
+    let size = BlockSize::at_least(bytes.max(least)).ok_or(Denial::new(Reason::Overflow))?;
+    Ok(store.take(size, mode)?.0)
+}
+
 /// The size wanted for the next block of a context that has `taken` bytes of them.
-fn next_block(taken: usize, expected: usize) -> usize {
+pub(super) fn next_block(taken: usize, expected: usize) -> usize {
     match taken.checked_ilog2() {
         None => expected.max(FIRST_BLOCK),
         Some(log) => {

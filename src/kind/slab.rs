@@ -22,7 +22,7 @@ use super::{
     reserve::Reserve,
     span::Span,
 };
-use crate::{account::Denial, pool::BlockSize, sanitizer};
+use crate::{account::Denial, pool::BlockSize};
 
 /// Buckets of partly used blocks, by the quarter of their slots that is free.
 const PARTIAL: usize = 4;
@@ -203,7 +203,7 @@ unsafe impl State for SlabState {
     const PUT_RELEASES: bool = true;
 
     fn new(Slab { slot, block }: Slab, _: &Store) -> Self {
-        let size = sanitizer::pad(slot).size().max(1).next_multiple_of(slot.align().max(GRAIN));
+        let size = slot.size().max(1).next_multiple_of(slot.align().max(GRAIN));
         let slots_in = |block: BlockSize| (block.bytes() - BLOCK_HEADER) / size;
         let block_size = block.unwrap_or_else(|| {
             let wanted = size.saturating_mul(MIN_SLOTS).saturating_add(BLOCK_HEADER);

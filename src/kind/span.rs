@@ -1,11 +1,11 @@
-//! Unused room in a block, handed out from the front.
+//! Unused room in a block, handed out from the front, or in a `Bump` from either end.
 #![forbid(unsafe_code)]
 
 use std::{cell::Cell, ops::Range};
 
 use super::GRAIN;
 
-/// Both ends are multiples of [`GRAIN`], and `next <= end`.
+/// `next` is a multiple of [`GRAIN`], and `next <= end`.
 #[derive(Default)]
 pub(super) struct Span {
     next: Cell<usize>,
@@ -43,7 +43,39 @@ impl Span {
         Some(next + padding)
     }
 
-    /// Changes the size of the chunk that was taken last. `false` if this is another, or it cannot.
+    /// Like [`Self::take`], for any size and alignment that make a `Layout`.
+    #[inline(always)]
+    pub(super) fn take_any(&self, size: usize, align: usize) -> Option<usize> {
+        let Range { start, end } = self.room();
+        let padding = if align <= GRAIN { 0 } else { start.wrapping_neg() & (align - 1) };
+        (padding + size <= end - start).then(|| {
+            self.next.set(start + padding + size);
+            start + padding
+        })
+    }
+
+    /// Takes exactly `size` bytes from the end. `align` is at most [`GRAIN`].
+    #[inline(always)]
+    pub(super) fn take_from_end(&self, size: usize, align: usize) -> Option<usize> {
+        debug_assert!(align <= GRAIN);
+        let Range { start, end } = self.room();
+        if size > end - start {
+            return None;
+        }
+        // Rounding down cannot pass the start, which is aligned.
+        self.end.set((end - size) & !(align - 1));
+        Some(self.end.get())
+    }
+
+    /// Takes a chunk back if it was the last to be taken from the end.
+    #[inline(always)]
+    pub(super) fn put_at_end(&self, chunk: usize, size: usize) {
+        if chunk == self.end.get() {
+            self.end.set(chunk + size);
+        }
+    }
+
+    /// Changes the size of the last chunk from the front. `false` if this is another, or it cannot.
     #[inline(always)]
     pub(super) fn resize_last(&self, chunk: usize, old: usize, new: usize) -> bool {
         let possible = chunk + old == self.next.get() && new <= self.end.get() - chunk;
@@ -69,6 +101,15 @@ mod tests {
         assert_eq!(span.take(40, 16), None);
         assert_eq!(span.take(32, 16), Some(16));
         assert_eq!(span.take(8, 1), None);
+    }
+
+    #[test]
+    fn the_two_ends_meet_with_no_gap() {
+        let span = Span::new(8..32);
+        assert_eq!((span.take_from_end(3, 1), span.take_from_end(4, 4)), (Some(29), Some(24)));
+        assert_eq!((span.take_from_end(1, 1), span.take(16, 8)), (Some(23), None));
+        assert_eq!((span.take(8, 8), span.take_from_end(8, 1)), (Some(8), None));
+        assert_eq!(span.take_from_end(7, 1), Some(16));
     }
 
     #[test]

@@ -18,7 +18,6 @@ use super::{
 use crate::{
     account::{Account, Denial, Mode, Reason},
     pool::{BlockSize, MIN_BLOCK, Pool, Shortage, Taken},
-    sanitizer,
 };
 
 /// Where chunks may begin in the home block of a kind that puts them there.
@@ -270,7 +269,6 @@ impl Store {
         if let Some(block) = keep {
             self.blocks.push(block, Block::links);
             held += block.size().bytes();
-            sanitizer::poison(block.room().start, block.room().len());
         }
         self.header.held.replace(held) - held
     }

@@ -256,33 +256,35 @@ impl Pool {
         self.0.as_deref().map_or_else(|| global(), |private| &*private.0)
     }
 
-    /// Takes a block, poisoned throughout. `overdraft` lets it pass the limit.
+    /// Takes a block. `overdraft` lets it pass the limit.
     #[inline(always)]
     pub(crate) fn take(&self, size: BlockSize, overdraft: bool) -> Result<Taken, Shortage> {
-        let taken = match self.take_at_hand(size) {
-            Some(addr) => Taken { addr, zero_from: size.bytes() },
-            None => self.take_shared(size, overdraft)?,
-        };
-        sanitizer::poison(taken.addr, size.bytes());
-        Ok(taken)
+        match self.take_at_hand(size) {
+            Some(addr) => Ok(Taken { addr, zero_from: size.bytes() }),
+            None => self.take_shared(size, overdraft),
+        }
     }
 
-    /// Takes a block if this thread's cache has one. It is poisoned but for its first word.
+    /// Takes a block if this thread's cache has one.
     #[inline(always)]
     pub(crate) fn take_at_hand(&self, size: BlockSize) -> Option<usize> {
-        self.0.is_none().then(|| local::take(size)).flatten()
+        let addr = self.0.is_none().then(|| local::take(size)).flatten()?;
+        sanitizer::unpoison(addr, size.bytes());
+        Some(addr)
     }
 
     #[inline(never)]
     fn take_shared(&self, size: BlockSize, overdraft: bool) -> Result<Taken, Shortage> {
-        self.cache().take(local::shard(), size, overdraft)
+        let taken = self.cache().take(local::shard(), size, overdraft)?;
+        sanitizer::unpoison(taken.addr, size.bytes());
+        Ok(taken)
     }
 
     /// Takes up to `most` blocks, if they can be had at once, and returns their addresses.
     #[inline]
     pub(crate) fn take_run(&self, size: BlockSize, most: usize) -> impl Iterator<Item = usize> {
         let run = self.cache().take_run(local::shard(), size, most).unwrap_or_default();
-        sanitizer::poison(run.start, run.len());
+        sanitizer::unpoison(run.start, run.len());
         run.step_by(size.bytes())
     }
 

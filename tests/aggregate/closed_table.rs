@@ -69,7 +69,6 @@ impl Input {
 }
 
 #[test]
-#[cfg_attr(memctx_asan, ignore = "red zones make the same groups take more memory")]
 fn only_the_rows_of_keys_that_the_table_lacks_are_written() -> Result<(), Error> {
     let written = |input: Input| {
         let mut aggregator = aggregator()?;

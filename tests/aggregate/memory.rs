@@ -143,7 +143,6 @@ fn assert_half_the_limit_stays_in_memory(
 }
 
 #[test]
-#[cfg_attr(memctx_asan, ignore = "red zones make the same groups take more memory")]
 fn rows_whose_groups_take_half_the_limit_are_never_written() -> Result<(), Error> {
     assert_half_the_limit_stays_in_memory(INTEGER_GROUP, |limit, rows, keys, order| {
         count_by_rows(limit, rows, |row| sparse(order(row, keys)))
@@ -151,7 +150,6 @@ fn rows_whose_groups_take_half_the_limit_are_never_written() -> Result<(), Error
 }
 
 #[test]
-#[cfg_attr(memctx_asan, ignore = "red zones make the same groups take more memory")]
 fn integer_keys_that_take_half_the_limit_are_never_written() -> Result<(), Error> {
     assert_half_the_limit_stays_in_memory(INTEGER_GROUP, |limit, rows, keys, order| {
         let make = |rows: &_| [numbers(rows, |row| sparse(order(row, keys)))];
@@ -160,7 +158,6 @@ fn integer_keys_that_take_half_the_limit_are_never_written() -> Result<(), Error
 }
 
 #[test]
-#[cfg_attr(memctx_asan, ignore = "red zones make the same groups take more memory")]
 fn text_keys_that_take_half_the_limit_are_never_written() -> Result<(), Error> {
     assert_half_the_limit_stays_in_memory(TEXT_GROUP, |limit, rows, keys, order| {
         let make = |rows: &_| [strings(rows, |row| padded::<24>(order(row, keys)))];

@@ -37,7 +37,6 @@ fn counting(limit: usize) -> Result<PartialAggregator, Error> {
 }
 
 #[test]
-#[cfg_attr(memctx_asan, ignore = "red zones make the same groups take more memory")]
 fn groups_that_fit_are_given_out_once_at_the_end() -> Result<(), Error> {
     for (keys, limit) in [(1000, MIB), (10_000, MIB), (100_000, 16 * MIB)] {
         let mut partial = counting(limit)?;

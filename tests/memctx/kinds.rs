@@ -4,7 +4,7 @@ use std::{alloc::Layout, collections::VecDeque};
 
 use memctx::{
     AllocSet, Bump, Generation, Kind, Limit, Root, Slab,
-    allocator_api2::{boxed::Box, vec::Vec as CxVec},
+    allocator_api2::{alloc::Allocator, boxed::Box, vec::Vec as CxVec},
 };
 use rand::{Rng, SeedableRng, rngs::SmallRng, seq::SliceRandom};
 
@@ -80,6 +80,7 @@ fn no_block_is_kept_across_resets_near_a_limit() {
 }
 
 #[test]
+#[cfg_attr(memctx_asan, ignore = "every chunk has an address of its own, and growth moves it")]
 fn bump_resizes_and_takes_back_its_newest_chunk_in_place() {
     let cx = Root::new("bump", Bump::new());
     let mut bytes: CxVec<u8, _> = CxVec::with_capacity_in(8, &cx);
@@ -88,6 +89,67 @@ fn bump_resizes_and_takes_back_its_newest_chunk_in_place() {
     assert_eq!(bytes.as_ptr(), start);
     drop(bytes);
     assert_eq!(cx.alloc_layout(layout(1, 1)).as_ptr().cast_const(), start);
+}
+
+#[test]
+fn short_strings_in_a_bump_take_little_more_than_their_bytes() {
+    let count = scaled(1_000_000);
+    let (strings, raw) = (Root::new("tokens", Bump::new()), Root::new("raw", Bump::new()));
+    for token in (0..count).map(|index| &"abc"[index % 3..]) {
+        strings.alloc_str(token);
+        raw.alloc_layout(Layout::for_value(token));
+    }
+    assert!(strings.held().max(raw.held()) <= 2 * count * 11 / 10 + 16 * KIB);
+}
+
+#[test]
+fn strings_and_aligned_values_in_a_bump_do_not_pad_each_other() {
+    let cx = Root::new("mixed", Bump::new());
+    let pairs: Vec<_> = (0..20_000u64).map(|i| (cx.alloc_str("a"), cx.alloc(i))).collect();
+    assert!(pairs.into_iter().zip(0..).all(|((text, number), i)| text == "a" && *number == i));
+    assert!(cx.held() - cx.usage().free() < 20_000 * 9 * 102 / 100);
+}
+
+#[test]
+fn a_bump_stays_flat_when_chunks_of_mixed_alignments_are_freed_newest_first() {
+    let cx = Root::new("stack", Bump::new());
+    cx.alloc([0u8; 300]);
+    let held = cx.held();
+    for _ in 0..1000 {
+        let bytes = |len| CxVec::<u8, _>::with_capacity_in(len, &cx);
+        let _first = bytes(3);
+        let _second = Box::new_in(0u64, &cx);
+        let _third = bytes(13);
+        let _fourth = bytes(5);
+        let _fifth = Box::new_in(0u64, &cx);
+    }
+    assert_eq!(cx.held(), held);
+}
+
+#[test]
+fn aligned_values_in_an_alloc_set_take_little_more_than_their_aligned_size() {
+    for align in [32, 64, 128] {
+        let (cx, wanted) = (Root::new("vectors", AllocSet::new()), layout(32, align));
+        for _ in 0..2 {
+            let chunks: Vec<_> = (0..10_000).map(|_| cx.alloc_layout(wanted)).collect();
+            assert!(chunks.iter().all(|chunk| chunk.addr().get().is_multiple_of(align)));
+            // SAFETY: each was just allocated with this layout.
+            chunks.into_iter().for_each(|chunk| unsafe { (&cx).deallocate(chunk, wanted) });
+        }
+        assert!(cx.held() <= 10_000 * align * 13 / 10, "{} at {align}", cx.held());
+    }
+}
+
+#[test]
+fn a_small_alloc_set_reuses_its_chunks_without_growing() {
+    for (sizes, held) in [(16..=40, 512), (16..=88, 1536), (120..=152, 1536)] {
+        let cx = Root::new("small", AllocSet::new());
+        for _ in 0..100 {
+            let sizes = sizes.clone().step_by(8);
+            drop(Vec::from_iter(sizes.map(|size| CxVec::<u8, _>::with_capacity_in(size, &cx))));
+        }
+        assert_eq!(cx.held(), held);
+    }
 }
 
 #[test]

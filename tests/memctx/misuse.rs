@@ -37,14 +37,34 @@ mod sanitizer {
 
     const REPORT: &str = "ERROR: AddressSanitizer";
 
-    for_each_kind!(
+    /// Turns each bug into a test for each kind, with a small chunk and with one that has a block
+    /// of its own.
+    macro_rules! planted {
+        ($($bug:ident),* $(,)?) => {$(
+            mod $bug {
+                use super::*;
+
+                for_each_kind!(small, large);
+
+                fn small(kind: impl Kind) {
+                    caught(kind, 61, REPORT, |cx, chunk| unsafe { $bug(cx, chunk, 61) });
+                }
+
+                fn large(kind: impl Kind) {
+                    caught(kind, 30_000, REPORT, |cx, chunk| unsafe { $bug(cx, chunk, 30_000) });
+                }
+            }
+        )*};
+    }
+
+    planted!(
         overflow,
-        odd_overflow,
         underflow,
-        large_overflow,
-        use_after_free,
-        use_after_reset,
-        double_free
+        read_after_free_and_reuse,
+        free_after_free_and_reuse,
+        read_after_growth,
+        read_after_shrinking,
+        read_from_the_previous_input,
     );
 
     #[test]
@@ -61,40 +81,98 @@ mod sanitizer {
         });
     }
 
-    fn overflow(kind: impl Kind) {
-        caught(kind, 64, REPORT, |_, chunk| unsafe { chunk.add(64).write_volatile(1) });
-    }
-
-    fn odd_overflow(kind: impl Kind) {
-        caught(kind, 13, REPORT, |_, chunk| unsafe { chunk.add(13).write_volatile(1) });
-    }
-
-    fn underflow(kind: impl Kind) {
-        caught(kind, 64, REPORT, |_, chunk| unsafe { chunk.sub(1).write_volatile(1) });
-    }
-
-    fn large_overflow(kind: impl Kind) {
-        caught(kind, 40_000, REPORT, |_, chunk| unsafe { chunk.add(40_000).write_volatile(1) });
-    }
-
-    fn use_after_free(kind: impl Kind) {
-        caught(kind, 64, REPORT, |cx, chunk| unsafe {
-            free(cx, chunk, 64);
-            chunk.write_volatile(1);
+    #[test]
+    fn a_packed_string_has_red_zones() {
+        caught(memctx::Bump::new(), 8, REPORT, |cx, _| unsafe {
+            let words = ["ab", "cd", "ef"].map(|word| cx.alloc_str(word).as_mut_ptr());
+            words[1].add(2).read_volatile();
         });
     }
 
-    fn use_after_reset(kind: impl Kind) {
-        caught(kind, 64, REPORT, |cx, chunk| unsafe {
+    #[test]
+    fn a_chunk_that_is_freed_in_another_context_is_reported() {
+        caught(memctx::Bump::new(), 8, "foreign pointer", |_, chunk| unsafe {
+            free(&Root::new("other", memctx::Bump::new()), chunk, 8);
+        });
+    }
+
+    #[test]
+    fn a_pointer_into_a_failed_branch_is_reported() {
+        struct Unit;
+        impl memctx::Family for Unit {
+            type Of<'a, A: Allocator + Copy + 'a> = ();
+        }
+        caught(memctx::Bump::new(), 8, REPORT, |cx, _| {
+            let attempt = |succeeds| {
+                cx.try_branch::<Unit, _>(|cx| {
+                    let chunk = NonNull::from(cx.alloc(0u64));
+                    if succeeds { Ok(()) } else { Err(chunk) }
+                })
+            };
+            let stale = [true, false, true].map(attempt)[1].unwrap_err();
+            unsafe { stale.read_volatile() };
+        });
+    }
+
+    /// Takes every chunk that a free or a reset could have made available.
+    fn reuse(cx: &Root<impl Kind>, size: usize) {
+        (0..100).for_each(|_| _ = cx.alloc_layout(layout(size, 8)));
+    }
+
+    unsafe fn overflow(_: &mut Root<impl Kind>, chunk: NonNull<u8>, size: usize) {
+        unsafe { chunk.add(size).write_volatile(1) };
+    }
+
+    unsafe fn underflow(_: &mut Root<impl Kind>, chunk: NonNull<u8>, _: usize) {
+        unsafe { chunk.sub(1).write_volatile(1) };
+    }
+
+    unsafe fn read_after_free_and_reuse(cx: &mut Root<impl Kind>, _: NonNull<u8>, size: usize) {
+        let newest = cx.alloc_layout(layout(size, 8));
+        unsafe { free(cx, newest, size) };
+        reuse(cx, size);
+        unsafe { newest.read_volatile() };
+    }
+
+    unsafe fn free_after_free_and_reuse(cx: &mut Root<impl Kind>, _: NonNull<u8>, size: usize) {
+        let newest = cx.alloc_layout(layout(size, 8));
+        unsafe { free(cx, newest, size) };
+        reuse(cx, size);
+        unsafe { free(cx, newest, size) };
+    }
+
+    /// Every kind would grow the newest chunk by one byte where it lies.
+    unsafe fn read_after_growth(cx: &mut Root<impl Kind>, _: NonNull<u8>, size: usize) {
+        let newest = cx.alloc_layout(layout(size, 8));
+        unsafe { (&*cx).grow(newest, layout(size, 8), layout(size + 1, 8)) }.unwrap();
+        unsafe { newest.read_volatile() };
+    }
+
+    unsafe fn read_after_shrinking(cx: &mut Root<impl Kind>, chunk: NonNull<u8>, size: usize) {
+        unsafe { (&*cx).shrink(chunk, layout(size, 8), layout(size - 1, 8)) }.unwrap();
+        unsafe { chunk.read_volatile() };
+    }
+
+    /// After a few inputs, a context keeps its block across resets.
+    unsafe fn read_from_the_previous_input(cx: &mut Root<impl Kind>, _: NonNull<u8>, size: usize) {
+        let input = |_| {
             cx.reset();
-            chunk.write_volatile(1);
-        });
+            let first = cx.alloc_layout(layout(size, 8));
+            reuse(cx, size);
+            first
+        };
+        unsafe { [(); 5].map(input)[3].read_volatile() };
     }
 
-    fn double_free(kind: impl Kind) {
-        caught(kind, 64, REPORT, |cx, chunk| unsafe {
-            free(cx, chunk, 64);
-            free(cx, chunk, 64);
+    #[test]
+    fn a_private_pool_that_reuses_a_block_hides_no_stale_pointer() {
+        caught(memctx::Bump::new(), 8, REPORT, |_, _| {
+            let pool = memctx::Pool::new();
+            let new = || Root::builder("query", memctx::Bump::new()).pool(&pool).build().unwrap();
+            let stale = new().alloc_layout(layout(8, 8));
+            let next = new();
+            reuse(&next, 8);
+            unsafe { stale.read_volatile() };
         });
     }
 }

@@ -28,6 +28,11 @@ fn chunks_of_every_kind_keep_their_contents_and_their_totals() {
 }
 
 #[test]
+fn placed_values_survive_refusals_and_the_failure_of_other_branches() {
+    check(400, model::placing::run);
+}
+
+#[test]
 fn trees_hold_and_clean_up_what_the_model_says() {
     check(300, model::trees::run);
 }

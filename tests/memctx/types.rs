@@ -14,6 +14,7 @@ assert_not_impl_any!(Context: Send, Sync);
 assert_not_impl_any!(&Context: Send, Sync);
 assert_not_impl_any!(Child<'static>: Send, Sync);
 assert_not_impl_any!(Arena<'static>: Send, Sync);
+assert_not_impl_any!(Branch<'static, 'static>: Send, Sync);
 assert_not_impl_any!(Overdraft<&Context>: Send, Sync);
 assert_impl_all!(Shared<Slab>: Clone, Send, Sync, UnwindSafe, RefUnwindSafe);
 assert_impl_all!(Overdraft<Shared>: Clone, Send, Sync, RefUnwindSafe);

@@ -4,6 +4,7 @@
 pub mod accounts;
 pub mod chunks;
 pub mod metering;
+pub mod placing;
 pub mod trees;
 
 use std::alloc::Layout;

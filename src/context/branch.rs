@@ -1,0 +1,253 @@
+//! Backtracking in a `Bump`.
+//!
+//! # Invariants
+//!
+//! 1. The closure of a branch is generic over the lifetime of the branch's chunks, and its error
+//!    type is not. So unless it returns `Ok`, no such chunk and no copy of the handle outlives it.
+//! 2. A handle's first lifetime ends before any rewind of a branch whose number is not above its
+//!    own. That is because a handle gets a new number only from one that is current.
+//! 3. A chunk of a branch never has a block of its own, whatever its layout.
+
+use std::{alloc::Layout, fmt, hint, marker::PhantomData, ptr::NonNull};
+
+use super::{
+    Context, Family,
+    allocator::Chunks,
+    chunks::{bytes_to_zero, copy_contents},
+};
+use crate::{
+    Bump, OutOfMemory,
+    account::Mode,
+    kind::{BranchNumber, End, Mark},
+};
+
+/// Allocates for one alternative of a parser, in memory that is given back if the alternative fails.
+///
+/// [`Context::try_branch`] makes one. It is `Copy`, it has the `alloc` methods of a [`Context`], and
+/// it is an `Allocator` for collections. Its chunks last for `'a`. The second lifetime only tells
+/// the compiler that what was allocated before the branch lasts at least as long, so functions take
+/// a `Branch<'a, '_>`.
+///
+/// ```
+/// use memctx::{Branch, Bump, Family, Root, allocator_api2::alloc::Allocator};
+///
+/// // This names what a branch returns, for any lifetime.
+/// struct Numbers;
+/// impl Family for Numbers {
+///     type Of<'a, A: Allocator + Copy + 'a> = &'a [u32];
+/// }
+///
+/// fn numbers<'a>(cx: Branch<'a, '_>, text: &str, separator: char) -> Result<&'a [u32], ()> {
+///     let mut numbers = memctx::collections::Vec::new_in(cx);
+///     for word in text.split(separator) {
+///         numbers.push(word.parse().map_err(drop)?);
+///     }
+///     Ok(numbers.leak())
+/// }
+///
+/// let cx = Root::new("parser", Bump::new());
+/// let text = "1,2,3;4";
+/// assert!(cx.try_branch::<Numbers, _>(|cx| numbers(cx, text, ',')).is_err());
+/// assert_eq!(cx.held(), 512); // all of it is given back
+///
+/// let kept = cx.try_branch::<Numbers, _>(|cx| numbers(cx, &text[4..], ';'));
+/// assert_eq!(kept, Ok(&[3, 4][..]));
+/// ```
+#[derive(Clone, Copy)]
+pub struct Branch<'a, 'outer: 'a> {
+    context: &'a Context<Bump>,
+    number: BranchNumber,
+    outer: PhantomData<&'outer ()>,
+}
+
+/// What a branch returns when it succeeds.
+type Kept<'a, F> = <F as Family>::Of<'a, Branch<'a, 'a>>;
+
+impl Context<Bump> {
+    /// Runs `attempt` on a new [`Branch`]. If that returns `Ok`, all that it has allocated stays. If
+    /// it returns `Err` or panics, the memory is given back.
+    ///
+    /// `F` names the type of the `Ok` value, which may borrow from the branch and from anything that
+    /// was there before. Nothing else that borrows from the branch can leave `attempt`. See
+    /// [`Branch`] for an example.
+    ///
+    /// The context can still be used meanwhile, and no branch gives back what is allocated through
+    /// it. That includes a call of this method inside a branch: to nest, use [`Branch::try_branch`].
+    ///
+    /// # Errors
+    ///
+    /// What `attempt` returns. Opening a branch allocates nothing.
+    #[inline]
+    pub fn try_branch<'a, F: Family, E>(
+        &'a self,
+        attempt: impl for<'b> FnOnce(Branch<'b, 'a>) -> Result<Kept<'b, F>, E>,
+    ) -> Result<Kept<'a, F>, E> {
+        let outside = Branch { context: self, number: BranchNumber::default(), outer: PhantomData };
+        outside.try_branch::<F, E>(attempt)
+    }
+}
+
+impl<'a> Branch<'a, '_> {
+    /// Runs `attempt` on a branch inside this one, as [`Context::try_branch`] does. What that keeps
+    /// is still given back if this one fails.
+    ///
+    /// While the inner branch is open, use its handle. This one works too, but what is then
+    /// allocated through it stays until the context is reset.
+    ///
+    /// # Errors
+    ///
+    /// What `attempt` returns.
+    #[inline]
+    pub fn try_branch<F: Family, E>(
+        &self,
+        attempt: impl for<'b> FnOnce(Branch<'b, 'a>) -> Result<Kept<'b, F>, E>,
+    ) -> Result<Kept<'a, F>, E> {
+        let context = self.context;
+        let inner = |number| Branch { context, number, outer: PhantomData };
+        let Some(mark) = context.state().branches().open(self.number) else {
+            // What this returns must outlive the branch that is open, so it cannot lie above that.
+            return attempt(inner(self.number));
+        };
+        let mut open = OpenBranch { context, mark, has_succeeded: false };
+        let outcome = attempt(inner(open.mark.branch));
+        open.has_succeeded = outcome.is_ok();
+        outcome
+    }
+
+    /// The context that it allocates in. What is allocated through that is never given back by a
+    /// branch.
+    #[inline]
+    pub fn context(&self) -> &'a Context<Bump> {
+        self.context
+    }
+
+    /// A chunk for values that are not going to be resized, which may be packed.
+    #[inline(always)]
+    pub(super) fn place(&self, layout: Layout) -> Result<NonNull<u8>, OutOfMemory> {
+        self.cut(layout, End::for_values(layout), false).ok_or_else(|| self.context.refusal())
+    }
+
+    #[inline(always)]
+    fn cut(&self, layout: Layout, end: End, zeroed: bool) -> Option<NonNull<u8>> {
+        let chunk = self.cut_in_block(layout, end, zeroed)?;
+        Some(self.context.node.stand_ins.begin(chunk, layout, zeroed))
+    }
+
+    #[inline(always)]
+    fn cut_in_block(&self, layout: Layout, end: End, zeroed: bool) -> Option<NonNull<u8>> {
+        if layout.size() == 0 {
+            return Some(layout.dangling_ptr());
+        }
+        let chunk = self.context.state().take_for(self.number, layout, end).or_else(|| {
+            hint::cold_path();
+            self.cut_from_new_block(layout)
+        })?;
+        // SAFETY: the kind has just given the chunk.
+        Some(unsafe { self.context.hand_out(chunk, layout, bytes_to_zero(layout, zeroed)) })
+    }
+
+    #[inline(never)]
+    fn cut_from_new_block(self, layout: Layout) -> Option<usize> {
+        let cx = self.context;
+        cx.obtain(layout, Mode::Strict, |attempt| {
+            cx.state().refill_for(self.number, cx.store(), layout, attempt)
+        })
+    }
+
+    /// # Safety
+    ///
+    /// `chunk` is a real chunk of this branch, has `layout`, and is not used again.
+    #[inline(always)]
+    unsafe fn free_in_block(&self, chunk: usize, layout: Layout) {
+        if layout.size() > 0 {
+            // SAFETY: the caller's promise, and invariant 3.
+            unsafe {
+                self.context.take_back(chunk, layout);
+                self.context.state().put_for(self.number, chunk, layout);
+            }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// `chunk` is a real chunk of this branch and has the layout `old`.
+    #[inline(always)]
+    unsafe fn resize_in_block(
+        &self,
+        chunk: usize,
+        (old, new): (Layout, Layout),
+        zeroed: bool,
+    ) -> Option<NonNull<u8>> {
+        let cx = self.context;
+        #[cfg(feature = "checks")]
+        cx.node.live.expect(cx.name(), chunk, old);
+        let may_stay = old.size() > 0 && new.size() > 0 && chunk & (new.align() - 1) == 0;
+        // SAFETY: the caller's promise, and invariant 3. The copy is between two live chunks.
+        unsafe {
+            if may_stay && cx.state().resize_for(self.number, chunk, old, new) {
+                return Some(cx.relabel(chunk, chunk, old, new, bytes_to_zero(new, zeroed)));
+            }
+            let moved = self.cut_in_block(new, End::Front, zeroed)?;
+            copy_contents(chunk, moved, old.size().min(new.size()));
+            self.free_in_block(chunk, old);
+            Some(moved)
+        }
+    }
+}
+
+impl Chunks for Branch<'_, '_> {
+    #[inline(always)]
+    fn new_chunk(&self, layout: Layout, zeroed: bool) -> Option<NonNull<u8>> {
+        self.context.remember_if_refused(self.cut(layout, End::Front, zeroed))
+    }
+
+    #[inline(always)]
+    unsafe fn free(&self, chunk: NonNull<u8>, layout: Layout) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let chunk = self.context.node.stand_ins.end(self.context.name(), chunk, layout);
+            self.free_in_block(chunk, layout);
+        }
+    }
+
+    #[inline]
+    unsafe fn resize(
+        &self,
+        chunk: NonNull<u8>,
+        layouts: (Layout, Layout),
+        _: bool,
+        zeroed: bool,
+    ) -> Option<NonNull<u8>> {
+        let cx = self.context;
+        // SAFETY: the caller's promise.
+        cx.remember_if_refused(unsafe {
+            let resize = |chunk| self.resize_in_block(chunk, layouts, zeroed);
+            cx.node.stand_ins.resize(cx.name(), chunk, layouts, zeroed, resize)
+        })
+    }
+}
+
+impl fmt::Debug for Branch<'_, '_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Branch").field(self.context).finish()
+    }
+}
+
+/// Closes a branch when dropped, and first rewinds it unless it has succeeded.
+struct OpenBranch<'a> {
+    context: &'a Context<Bump>,
+    mark: Mark,
+    has_succeeded: bool,
+}
+
+impl Drop for OpenBranch<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        let (cx, branches) = (self.context, self.context.state().branches());
+        if !self.has_succeeded {
+            // SAFETY: the branch is open, and by invariants 1 and 2 nothing of it is used again.
+            unsafe { branches.rewind(cx.store(), &self.mark, |room| cx.node.end_chunks(room)) };
+        }
+        branches.close(&self.mark);
+    }
+}

@@ -1,0 +1,74 @@
+//! Formatting into a context.
+//!
+//! # Invariants
+//!
+//! 1. `short[..len]`, and `long`, each hold whole strings end to end, and so are UTF-8.
+
+use std::{fmt, str};
+
+use allocator_api2::{alloc::Allocator, vec::Vec};
+
+use crate::{OutOfMemory, VecExt};
+
+/// Text up to this long is formatted on the stack, and then placed like any other string.
+const SHORT: usize = 256;
+
+/// The text so far. It is in `short` until that overflows, and from then on all of it is in `long`.
+pub(super) struct Formatted<A: Allocator> {
+    short: [u8; SHORT],
+    len: usize,
+    long: Vec<u8, A>,
+    refusal: Option<OutOfMemory>,
+}
+
+impl<A: Allocator> Formatted<A> {
+    #[inline(always)]
+    pub(super) fn new_in(allocator: A) -> Self {
+        Self { short: [0; SHORT], len: 0, long: Vec::new_in(allocator), refusal: None }
+    }
+
+    /// Formats `arguments`. A refusal is an error even if a `Display` has ignored it.
+    #[track_caller]
+    pub(super) fn write(&mut self, arguments: fmt::Arguments<'_>) -> Result<(), OutOfMemory> {
+        let outcome = fmt::write(self, arguments);
+        if let Some(refusal) = self.refusal.take() {
+            return Err(refusal);
+        }
+        outcome.expect("a value failed to format itself, although there was memory for its text");
+        Ok(())
+    }
+
+    /// The text, if it is still on the stack.
+    #[inline(always)]
+    pub(super) fn as_short(&self) -> Option<&str> {
+        // SAFETY: invariant 1.
+        self.long.is_empty().then(|| unsafe { str::from_utf8_unchecked(&self.short[..self.len]) })
+    }
+
+    /// The text, if it is not on the stack. It is UTF-8.
+    #[inline(always)]
+    pub(super) fn into_long(self) -> Vec<u8, A> {
+        self.long
+    }
+
+    fn append_long(&mut self, text: &str) -> Result<(), OutOfMemory> {
+        self.long.try_reserve(self.len + text.len())?;
+        self.long.try_extend_from_slice(&self.short[..self.len])?;
+        self.len = 0;
+        self.long.try_extend_from_slice(text.as_bytes())
+    }
+}
+
+impl<A: Allocator> fmt::Write for Formatted<A> {
+    fn write_str(&mut self, text: &str) -> fmt::Result {
+        match self.short[self.len..].get_mut(..text.len()) {
+            _ if self.refusal.is_some() => {}
+            Some(room) if self.long.is_empty() => {
+                room.copy_from_slice(text.as_bytes());
+                self.len += text.len();
+            }
+            _ => self.refusal = self.append_long(text).err(),
+        }
+        if self.refusal.is_some() { Err(fmt::Error) } else { Ok(()) }
+    }
+}

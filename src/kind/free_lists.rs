@@ -1,0 +1,228 @@
+//! The free chunks of an `AllocSet`, on a list for each class.
+//!
+//! A *table* has the heads of the first so many lists. A table for them all is larger than a small
+//! context, so there may be a short one, or none. A chunk whose list is not in the table *waits* on
+//! one list that all such chunks share. That list is searched, but only a small context has it.
+//!
+//! # Invariants
+//!
+//! 1. `table` is the address of `listed` words in a held block. Each is 0 or a free chunk of that
+//!    list, whose first word is the next.
+//! 2. A chunk of a list has the size and alignment of that list's [`Class`].
+//! 3. `waiting` is 0 or a free chunk whose list is not below `listed`. Its first word is the next.
+//!    Its second is its list, unless it is too short to have one. In that case the low bits of the
+//!    first word say which of the two shortest lists is its own.
+//! 4. While `listed` is 0, `table` is 0 or room for a full table, which nothing else uses.
+
+use std::cell::Cell;
+
+use super::{
+    GRAIN, Visit,
+    class::{Class, LISTS, SHORTEST_LISTS},
+};
+use crate::raw;
+
+const WORD: usize = size_of::<usize>();
+
+/// The bytes of a table with the heads of `lists` lists.
+pub(super) const fn table_size(lists: usize) -> usize {
+    lists * WORD
+}
+
+#[derive(Default)]
+#[repr(C)]
+pub(super) struct FreeLists {
+    table: Cell<usize>,
+    listed: Cell<usize>,
+    waiting: Cell<usize>,
+}
+
+impl FreeLists {
+    /// How many lists are in the table.
+    #[inline(always)]
+    pub(super) fn listed(&self) -> usize {
+        self.listed.get()
+    }
+
+    /// The head of `list`, if it is in the table.
+    #[inline(always)]
+    fn head(&self, list: usize) -> Option<&Cell<usize>> {
+        // SAFETY: invariant 1. No caller keeps the reference across a change of the table.
+        (list < self.listed())
+            .then(|| unsafe { raw::pointer(self.table.get() + list * WORD).as_ref() })
+    }
+
+    /// Takes a chunk of `list`, if that is in the table and has one.
+    #[inline(always)]
+    pub(super) fn pop(&self, list: usize) -> Option<usize> {
+        let head = self.head(list).filter(|head| head.get() != 0)?;
+        // SAFETY: invariant 1.
+        Some(head.replace(unsafe { raw::read_word(head.get()) }))
+    }
+
+    /// Adds a chunk to `list`. If that is not in the table, this does nothing and returns `false`.
+    ///
+    /// # Safety
+    ///
+    /// `chunk` is free, is on no list, and keeps invariant 2.
+    #[inline(always)]
+    pub(super) unsafe fn try_push(&self, chunk: usize, list: usize) -> bool {
+        // SAFETY: the caller's promise.
+        self.head(list).map(|head| unsafe { raw::write_word(chunk, head.replace(chunk)) }).is_some()
+    }
+
+    /// Adds a chunk to `list`, or has it wait.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::try_push`].
+    #[inline]
+    pub(super) unsafe fn push(&self, chunk: usize, list: usize) {
+        // SAFETY: the caller's promise. By invariant 2 a chunk of any other list has two words.
+        unsafe {
+            if self.try_push(chunk, list) {
+                return;
+            }
+            let next = self.waiting.replace(chunk);
+            match SHORTEST_LISTS.iter().position(|&shortest| shortest == list) {
+                Some(index) => raw::write_word(chunk, next | (1 + index)),
+                None => {
+                    raw::write_word(chunk, next);
+                    raw::write_word(chunk + WORD, list);
+                }
+            }
+        }
+    }
+
+    /// The list of a waiting chunk, and the chunk after it.
+    ///
+    /// # Safety
+    ///
+    /// `chunk` is waiting.
+    #[inline]
+    unsafe fn read_waiting(chunk: usize) -> (usize, usize) {
+        // SAFETY: invariant 3.
+        unsafe {
+            let word = raw::read_word(chunk);
+            match word % GRAIN {
+                0 => (raw::read_word(chunk + WORD), word),
+                tag => (SHORTEST_LISTS[usize::from(tag > 1)], word - tag),
+            }
+        }
+    }
+
+    /// The first waiting chunk of `list`, between the chunk before it, or 0, and the one after it.
+    #[inline]
+    fn find_waiting(&self, list: usize) -> Option<[usize; 3]> {
+        let (mut before, mut chunk) = (0, self.waiting.get());
+        while chunk != 0 {
+            // SAFETY: invariant 3.
+            let (found, next) = unsafe { Self::read_waiting(chunk) };
+            if found == list {
+                return Some([before, chunk, next]);
+            }
+            (before, chunk) = (chunk, next);
+        }
+        None
+    }
+
+    #[inline]
+    pub(super) fn take_waiting(&self, list: usize) -> Option<usize> {
+        let [before, chunk, next] = self.find_waiting(list)?;
+        match before {
+            0 => self.waiting.set(next),
+            // SAFETY: invariant 3, which this keeps.
+            _ => unsafe { raw::write_word(before, next | (raw::read_word(before) % GRAIN)) },
+        }
+        Some(chunk)
+    }
+
+    /// Whether `list` has a chunk, in the table or waiting.
+    #[inline]
+    pub(super) fn has(&self, list: usize) -> bool {
+        self.head(list).map_or_else(|| self.find_waiting(list).is_some(), |head| head.get() != 0)
+    }
+
+    /// Whether it has ever been given a chunk, as far as can be told.
+    pub(super) fn is_in_use(&self) -> bool {
+        self.listed() > 0 || self.waiting.get() != 0
+    }
+
+    /// Whether there is a full table, or room for one.
+    #[inline]
+    pub(super) fn has_full_table_or_room(&self) -> bool {
+        self.listed() == LISTS || self.room().is_some()
+    }
+
+    /// The room that is set aside for a full table.
+    #[inline]
+    pub(super) fn room(&self) -> Option<usize> {
+        Some(self.table.get()).filter(|&room| room != 0 && self.listed() == 0)
+    }
+
+    /// Sets room aside for a full table, or with `None` gives it up.
+    ///
+    /// # Safety
+    ///
+    /// There is no table, and `room` keeps invariant 4.
+    #[inline]
+    pub(super) unsafe fn set_room(&self, room: Option<usize>) {
+        debug_assert_eq!(self.listed(), 0);
+        self.table.set(room.unwrap_or(0));
+    }
+
+    /// Builds a table of `lists` lists at `table`. The chunks of the old table and the waiting ones
+    /// move to it, and the old table's memory becomes a free chunk.
+    ///
+    /// # Safety
+    ///
+    /// `lists` is more than are listed. `table` is room for them in a held block, which nothing else
+    /// uses.
+    #[inline]
+    pub(super) unsafe fn build_table(&self, table: usize, lists: usize) {
+        debug_assert!(self.listed() < lists && lists <= LISTS && table.is_multiple_of(GRAIN));
+        let (old, old_lists) = (self.table.replace(table), self.listed.replace(lists));
+        // SAFETY: the caller's promise, and invariants 1 and 3 for what is moved.
+        unsafe {
+            let heads = raw::pointer::<usize>(table);
+            heads.write_bytes(0, lists);
+            if let Some(class) = Class::within(table_size(old_lists)) {
+                heads.copy_from_nonoverlapping(raw::pointer(old), old_lists);
+                self.push(old, class.list);
+            }
+            let mut chunk = self.waiting.take();
+            while chunk != 0 {
+                let (list, next) = Self::read_waiting(chunk);
+                self.push(chunk, list);
+                chunk = next;
+            }
+        }
+    }
+
+    /// Forgets every chunk, and the table.
+    #[inline]
+    pub(super) fn clear(&self) {
+        [&self.table, &self.listed, &self.waiting].into_iter().for_each(|word| word.set(0));
+    }
+
+    /// As [`State::visit_free`](super::State::visit_free).
+    pub(super) fn visit(&self, visit: Visit<'_>) -> usize {
+        for list in 0..self.listed() {
+            let mut chunk = self.head(list).map_or(0, Cell::get);
+            while chunk != 0 {
+                visit(chunk, Class::of_list(list).size);
+                // SAFETY: invariant 1.
+                chunk = unsafe { raw::read_word(chunk) };
+            }
+        }
+        let (mut chunk, mut beyond_links) = (self.waiting.get(), 0);
+        while chunk != 0 {
+            visit(chunk, GRAIN);
+            // SAFETY: invariant 3.
+            let (list, next) = unsafe { Self::read_waiting(chunk) };
+            beyond_links += Class::of_list(list).size - GRAIN;
+            chunk = next;
+        }
+        beyond_links
+    }
+}
