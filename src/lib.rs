@@ -2,6 +2,7 @@
 #![cfg_attr(memctx_allocator_gate, feature(allocator_api))]
 
 // Each module imports only from those declared before it.
+mod clock;
 #[cfg(feature = "aggregate")]
 mod hint;
 mod raw;

@@ -5,6 +5,8 @@
 #![no_main]
 #![allow(dead_code, unexpected_cfgs, unused_imports)]
 
+#[path = "../../src/clock.rs"]
+mod clock;
 #[path = "../../src/pool/mod.rs"]
 mod pool;
 #[path = "../../src/raw.rs"]

@@ -133,6 +133,9 @@ impl<K: ?Sized, G> Builder<K, G> {
     ///
     /// The same calls with the same memory then give groups in the same order. Do not fix it for
     /// keys that an adversary chooses.
+    ///
+    /// `wasm32-unknown-unknown` has no source of randomness, so the default seed can be predicted
+    /// there. For such keys, pass a random number from the host.
     pub fn seed(mut self, seed: u64) -> Self {
         self.seed = Some(seed);
         self

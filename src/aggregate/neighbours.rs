@@ -3,15 +3,13 @@
 //! An operator keeps within what is available, so it is its own accounts that refuse. The ancestors
 //! learn that it is short only from here.
 
-use std::{
-    iter,
-    time::{Duration, Instant},
-};
+use std::{iter, time::Duration};
 
 use super::{Error, Shortage, policy};
 use crate::{
     Account, OutOfMemory, Reason, Reservation, SpillFlag,
     account::{Occasion, PATIENCE},
+    clock::{self, Instant},
 };
 
 /// How long a result waits for its neighbours to free anything, before it tells its caller. They may
@@ -130,7 +128,11 @@ impl Holder {
 
     /// Whether a result should go on waiting. Nothing shows when a host has room again.
     pub(super) fn is_patient(&self, shortage: Shortage) -> bool {
+        // Where the clock stands still a wait would never end, so the result goes on only if its
+        // work is worth trying again at once.
+        let is_endless = clock::STANDS_STILL && self.standing_shortage().is_some();
         !shortage.by_host_budget
+            && !is_endless
             && self.wait.as_ref().is_some_and(|wait| wait.since.elapsed() < LONGEST_WAIT)
     }
 

@@ -12,6 +12,9 @@ use std::{
 /// The default makes files with no name in the system's temporary directory, which only their owner
 /// can read, and which vanish when they are closed or the process dies. On Linux, if `TMPDIR` is not
 /// set and `/tmp` is in memory, it prefers `/var/tmp`.
+///
+/// `wasm32-unknown-unknown` has no file system. There the default fails with
+/// [`io::ErrorKind::Unsupported`], and an operator can spill only to a storage of your own.
 pub trait Storage: Send + Sync + 'static {
     /// Makes an empty file, whose space is given back when it is dropped.
     ///
@@ -93,6 +96,12 @@ pub(super) struct TempFiles(pub(super) Option<PathBuf>);
 
 impl Storage for TempFiles {
     fn create(&self) -> io::Result<Box<dyn SpillFile>> {
+        // The standard library panics there when it is asked for the temporary directory.
+        if cfg!(all(target_family = "wasm", target_os = "unknown")) {
+            let problem = "this target has no file system: raise the aggregation's memory limit, \
+                           or give its builder a `Storage`";
+            return Err(io::Error::new(io::ErrorKind::Unsupported, problem));
+        }
         let dir = self.0.clone().unwrap_or_else(default_dir);
         let file = tempfile::tempfile_in(&dir)
             .map_err(|error| io::Error::new(error.kind(), format!("{}: {error}", dir.display())))?;

@@ -102,7 +102,8 @@ impl Drop for Private {
 /// Freed memory is kept for later requests of any size, so a repeated query faults in no pages.
 /// Memory that nobody has needed for about five seconds goes back to the system. No thread runs in
 /// the background: that happens a little at a time as the pool is used, or when the host calls
-/// [`tick`](Self::tick).
+/// [`tick`](Self::tick). `wasm32-unknown-unknown` has no clock, so there memory stays cached until
+/// the cap, the limit or [`trim`](Self::trim) returns it.
 ///
 /// Contexts use the [global](Self::global) pool unless their root is
 /// [built](crate::RootBuilder::pool) with another. Clones refer to the same pool.
@@ -178,8 +179,8 @@ impl Pool {
         self.cache().ledger().cap()
     }
 
-    /// Sets the most that may be cached, returning any excess now. The default is 256 MiB, and 0
-    /// turns caching off.
+    /// Sets the most that may be cached, returning any excess now. The default is 256 MiB, or
+    /// 4 MiB on `wasm32-unknown-unknown`. 0 turns caching off.
     pub fn set_cache_cap(&self, bytes: usize) {
         self.with_own_cache_closed().set_cap(bytes);
     }

@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 use super::size::{PAGE, UNIT};
+use crate::clock;
 
 /// A time on the pool's clock, or a length of time.
 pub(super) type Millis = u64;
@@ -9,7 +10,11 @@ pub(super) type Millis = u64;
 /// Later than any time.
 pub(super) const NEVER: Millis = Millis::MAX;
 
-pub(super) const DEFAULT_CAP: usize = 256 << 20;
+/// The most freed memory that a new pool caches. Where the clock stands still, as in WebAssembly,
+/// cached blocks never age, so they would be kept from the rest of the program for good. A miss is
+/// also cheap there, since the global allocator keeps what it is handed and no page is faulted in
+/// again. 4 MiB still holds the blocks of a small query, and leaves room for the thread's cache.
+pub(super) const DEFAULT_CAP: usize = if clock::STANDS_STILL { 4 << 20 } else { 256 << 20 };
 
 /// Free memory goes back to the system once nobody has needed it for this long.
 pub(super) const MAX_IDLE: Millis = 4500;

@@ -13,14 +13,18 @@ use std::{
     sync::Arc,
     task::{Context, Poll, Wake, Waker},
     thread::{self, Thread},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 pub(crate) use queue::PATIENCE;
 pub(super) use queue::Queue;
 
 use super::{Account, Limit, Mode, OutOfMemory, Reason, Reservation, node::Node, spill::Occasion};
-use crate::{meter, name::Name};
+use crate::{
+    clock::{self, Instant},
+    meter,
+    name::Name,
+};
 use queue::{Outcome, Ticket};
 
 impl Account {
@@ -63,6 +67,8 @@ impl Account {
     }
 
     /// As [`reserve_async`](Self::reserve_async), but blocks the thread, for at most `timeout`.
+    ///
+    /// On `wasm32-unknown-unknown`, which has no clock and no other thread, every timeout is zero.
     ///
     /// # Errors
     ///
@@ -117,6 +123,8 @@ impl Account {
     }
 
     /// As [`admit`](Self::admit), but blocks the thread, for at most `timeout`.
+    ///
+    /// On `wasm32-unknown-unknown`, which has no clock and no other thread, every timeout is zero.
     ///
     /// # Errors
     ///
@@ -190,6 +198,8 @@ impl<T> Wait<T> {
     }
 
     fn block(mut self, timeout: Duration) -> Result<T, OutOfMemory> {
+        // A clock that stands still would never reach any other timeout.
+        let timeout = if clock::STANDS_STILL { Duration::ZERO } else { timeout };
         let (start, waker) = (Instant::now(), Waker::from(Arc::new(Unpark(thread::current()))));
         loop {
             if let Poll::Ready(result) = self.advance(&waker) {

@@ -18,12 +18,13 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
     task::Waker,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use super::Wish;
 use crate::{
     account::{Mode, Reason, Refusal, node::Node},
+    clock::Instant,
     report::Waiter,
     sync::{Ordering::SeqCst, store_load_fence},
     wake::Wakers,

@@ -1,8 +1,11 @@
 //! The platform's part, from the standard library alone.
 
-use std::{sync::LazyLock, time::Instant};
+use std::sync::LazyLock;
 
-use crate::pool::{cache::Cache, local, policy::Millis, source::Source};
+use crate::{
+    clock::Instant,
+    pool::{cache::Cache, local, policy::Millis, source::Source},
+};
 
 pub(in crate::pool) fn source() -> Option<Source> {
     None
