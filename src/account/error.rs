@@ -169,6 +169,21 @@ impl OutOfMemory {
     }
 }
 
+/// Unwraps the result of a `try_` method for its plain form, which panics with the error's message.
+#[inline(always)]
+#[track_caller]
+pub(crate) fn or_panic<T>(result: Result<T, OutOfMemory>) -> T {
+    #[cold]
+    #[track_caller]
+    fn fail(error: OutOfMemory) -> ! {
+        panic!("{error}")
+    }
+    match result {
+        Ok(value) => value,
+        Err(error) => fail(error),
+    }
+}
+
 /// A size to the byte, and in a readable unit.
 struct Exact(usize);
 

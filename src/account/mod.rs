@@ -31,8 +31,8 @@ use crate::{
 };
 pub(crate) use charge::Mode;
 pub(crate) use denial::Denial;
-pub(crate) use error::Refusal;
 pub use error::{OutOfMemory, Reason};
+pub(crate) use error::{Refusal, or_panic};
 pub use fault::Fault;
 pub use host::Budget;
 pub use limit::Limit;

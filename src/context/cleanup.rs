@@ -123,7 +123,7 @@ impl<K: Kind> Context<K> {
     #[track_caller]
     #[allow(clippy::mut_from_ref)]
     pub fn alloc_owned<T: Send + 'static>(&self, value: T) -> &mut T {
-        super::typed::or_panic(self.try_alloc_owned(value))
+        crate::account::or_panic(self.try_alloc_owned(value))
     }
 
     /// Like [`alloc_owned`](Self::alloc_owned), but returns the error.

@@ -2,8 +2,8 @@
 
 use std::{borrow::Cow, fmt, mem::ManuallyDrop, ops::Deref, panic::UnwindSafe, ptr::NonNull};
 
-use super::{Context, Shared, tree, typed::or_panic};
-use crate::{Account, AllocSet, Kind, OutOfMemory, Pool, kind::Tie, name::Name};
+use super::{Context, Shared, tree};
+use crate::{Account, AllocSet, Kind, OutOfMemory, Pool, account::or_panic, kind::Tie, name::Name};
 
 /// Owns a tree of contexts, and dereferences to the [`Context`] at its top.
 ///

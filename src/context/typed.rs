@@ -11,21 +11,10 @@ use std::{alloc::Layout, fmt, ptr::NonNull, slice, str};
 use allocator_api2::vec::Vec;
 
 use super::{Branch, Context, VecExt, format::Formatted};
-use crate::{Kind, OutOfMemory, account::Mode};
-
-#[inline(always)]
-#[track_caller]
-pub(super) fn or_panic<T>(result: Result<T, OutOfMemory>) -> T {
-    #[cold]
-    #[track_caller]
-    fn fail(error: OutOfMemory) -> ! {
-        panic!("{error}")
-    }
-    match result {
-        Ok(value) => value,
-        Err(error) => fail(error),
-    }
-}
+use crate::{
+    Kind, OutOfMemory,
+    account::{Mode, or_panic},
+};
 
 /// The methods that a context and a branch have in common. What they return lasts for the given
 /// lifetime, or with none for the borrow of `self`.
