@@ -27,6 +27,7 @@ mod context;
 
 #[cfg(feature = "aggregate")]
 pub mod aggregate;
+pub mod collections;
 
 /// allocator-api2 0.2, whose `Allocator` trait hashbrown uses, with its `Vec` and `Box`.
 pub use allocator_api2;

@@ -21,6 +21,7 @@ mod placing;
 mod pool;
 mod properties;
 mod reports;
+mod strings;
 mod support;
 mod task;
 mod threads;

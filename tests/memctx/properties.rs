@@ -46,3 +46,8 @@ fn accounts_refuse_exactly_when_the_model_does() {
 fn metered_memory_stays_with_its_account_across_scopes_and_threads() {
     check(300, model::metering::run);
 }
+
+#[test]
+fn strings_and_writers_match_those_of_std_and_are_unchanged_by_a_refusal() {
+    check(300, model::strings::run);
+}

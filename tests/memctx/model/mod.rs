@@ -5,6 +5,7 @@ pub mod accounts;
 pub mod chunks;
 pub mod metering;
 pub mod placing;
+pub mod strings;
 pub mod trees;
 
 use std::alloc::Layout;
