@@ -47,6 +47,7 @@ pub use report::{Holder, Report, ReportEntry, Usage, Waiter};
 #[cfg(doctest)]
 #[doc = include_str!("../docs/kinds.md")]
 #[doc = include_str!("../docs/budgets.md")]
+#[doc = include_str!("../docs/refusals.md")]
 #[doc = include_str!("../docs/metering.md")]
 #[doc = include_str!("../docs/pool.md")]
 #[doc = include_str!("../docs/testing.md")]

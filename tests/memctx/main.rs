@@ -1,6 +1,7 @@
 //! The contexts, accounts and pool, through the public API.
 #![cfg_attr(memctx_allocator_gate, feature(allocator_api))]
 
+mod aborts;
 mod accounts;
 mod allocators;
 mod asking;
