@@ -154,13 +154,15 @@ impl OutOfMemory {
     }
 
     /// This thread's last refusal, if it was of `size` bytes or the size is unknown.
+    #[cold]
     pub(crate) fn recall(size: Option<usize>) -> Self {
         let last = LAST.try_with(Cell::take).ok().flatten();
         last.filter(|last| size.is_none_or(|size| size == last.requested()))
             .unwrap_or_else(|| Self::of_collection(Reason::Unknown, size.unwrap_or(0)))
     }
 
-    fn overflow() -> Self {
+    #[cold]
+    pub(crate) fn overflow() -> Self {
         Self::of_collection(Reason::Overflow, usize::MAX)
     }
 

@@ -20,16 +20,6 @@
 //! assert_eq!(words, ["SELECT", "STRASSE"]);
 //! # Ok::<(), memctx::OutOfMemory>(())
 //! ```
-//!
-//! # Coming from bumpalo
-//!
-//! | bumpalo | Here |
-//! |---|---|
-//! | `String<'a>` | `String<&'a Context<Bump>>` |
-//! | `Vec<'a, T>` | `Vec<T, &'a Context<Bump>>` |
-//! | `into_bump_str`, `into_bump_slice` | `leak` |
-//! | `bump()` | `allocator()` |
-//! | `io::Write` for `Vec<'a, u8>` | [`Writer`] |
 
 mod string;
 mod writer;

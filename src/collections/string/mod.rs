@@ -11,15 +11,14 @@
 //! 3. A vector with a capacity above 0 owns one chunk from its allocator, which fits the layout of
 //!    that many bytes. This is the contract of `Vec::from_raw_parts_in`.
 
+mod drain;
+mod traits;
+
 use std::{
     alloc::Layout,
-    borrow::Borrow,
-    cmp::Ordering,
     error::Error,
     fmt,
-    hash::{Hash, Hasher},
-    iter::FusedIterator,
-    ops::{AddAssign, Bound, Deref, DerefMut, Range, RangeBounds},
+    ops::{Bound, Range, RangeBounds},
     ptr::{self, NonNull},
     str::{self, Utf8Error},
 };
@@ -27,6 +26,7 @@ use std::{
 use allocator_api2::{alloc::Allocator, vec::Vec};
 
 use crate::{OutOfMemory, VecExt, account::or_panic};
+pub use drain::Drain;
 
 /// Growable UTF-8 text in a context, or in any other allocator.
 ///
@@ -90,10 +90,18 @@ impl<A: Allocator> String<A> {
     /// # Errors
     ///
     /// If the memory is refused.
-    #[inline]
+    #[inline(always)]
     pub fn try_with_capacity_in(capacity: usize, allocator: A) -> Result<Self, OutOfMemory> {
-        let mut bytes = Vec::new_in(allocator);
-        bytes.try_reserve_exact(capacity)?;
+        if capacity == 0 {
+            return Ok(Self::new_in(allocator));
+        }
+        // Reserving in an empty vector would put it on the stack. Moving it from there straight
+        // after its fields are written stalls the processor for longer than allocating takes.
+        let layout = Layout::array::<u8>(capacity).map_err(|_| OutOfMemory::overflow())?;
+        let chunk = allocator.allocate(layout).map_err(|_| OutOfMemory::recall(Some(capacity)))?;
+        // SAFETY: the chunk keeps invariant 3, and no bytes keep invariant 1.
+        let bytes =
+            unsafe { Vec::from_raw_parts_in(chunk.cast().as_ptr(), 0, capacity, allocator) };
         Ok(Self { bytes })
     }
 
@@ -113,10 +121,14 @@ impl<A: Allocator> String<A> {
     /// # Errors
     ///
     /// If the memory is refused.
-    #[inline]
+    #[inline(always)]
     pub fn try_from_str_in(text: &str, allocator: A) -> Result<Self, OutOfMemory> {
         let mut string = Self::try_with_capacity_in(text.len(), allocator)?;
-        string.try_push_str(text)?;
+        // SAFETY: there is room for the text, which keeps invariant 1.
+        unsafe {
+            string.bytes.as_mut_ptr().copy_from_nonoverlapping(text.as_ptr(), text.len());
+            string.bytes.set_len(text.len());
+        }
         Ok(string)
     }
 
@@ -504,7 +516,7 @@ impl<A: Allocator> String<A> {
     #[track_caller]
     pub fn drain(&mut self, range: impl RangeBounds<usize>) -> Drain<'_, A> {
         let range = self.checked_range(range);
-        Drain { string: self, unread: range.clone(), range }
+        Drain::new(self, range)
     }
 
     /// Moves the text from `index` onwards to a new string in the same allocator.
@@ -612,62 +624,6 @@ impl<A: Allocator> Drop for Gap<'_, A> {
     }
 }
 
-/// The characters that [`String::drain`] removes. Leaking it leaves the string unchanged.
-pub struct Drain<'a, A: Allocator> {
-    string: &'a mut String<A>,
-    /// The bytes to remove, which start and end on character boundaries.
-    range: Range<usize>,
-    /// The part of `range` that has not been yielded.
-    unread: Range<usize>,
-}
-
-impl<A: Allocator> Drain<'_, A> {
-    /// The characters that have not been yielded.
-    #[inline]
-    pub fn as_str(&self) -> &str {
-        &self.string[self.unread.clone()]
-    }
-}
-
-impl<A: Allocator> Iterator for Drain<'_, A> {
-    type Item = char;
-
-    #[inline]
-    fn next(&mut self) -> Option<char> {
-        let first = self.as_str().chars().next()?;
-        self.unread.start += first.len_utf8();
-        Some(first)
-    }
-
-    #[inline]
-    fn size_hint(&self) -> (usize, Option<usize>) {
-        self.as_str().chars().size_hint()
-    }
-}
-
-impl<A: Allocator> DoubleEndedIterator for Drain<'_, A> {
-    #[inline]
-    fn next_back(&mut self) -> Option<char> {
-        let last = self.as_str().chars().next_back()?;
-        self.unread.end -= last.len_utf8();
-        Some(last)
-    }
-}
-
-impl<A: Allocator> FusedIterator for Drain<'_, A> {}
-
-impl<A: Allocator> Drop for Drain<'_, A> {
-    fn drop(&mut self) {
-        self.string.bytes.drain(self.range.clone());
-    }
-}
-
-impl<A: Allocator> fmt::Debug for Drain<'_, A> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Drain").field(&self.as_str()).finish()
-    }
-}
-
 /// The bytes given to [`String::from_utf8`] were not UTF-8.
 pub struct FromUtf8Error<A: Allocator> {
     bytes: Vec<u8, A>,
@@ -699,154 +655,3 @@ impl<A: Allocator> fmt::Debug for FromUtf8Error<A> {
 }
 
 impl<A: Allocator> Error for FromUtf8Error<A> {}
-
-impl<A: Allocator> fmt::Write for String<A> {
-    #[inline]
-    fn write_str(&mut self, text: &str) -> fmt::Result {
-        self.try_push_str(text).map_err(|_| fmt::Error)
-    }
-
-    #[inline]
-    fn write_char(&mut self, character: char) -> fmt::Result {
-        self.try_push(character).map_err(|_| fmt::Error)
-    }
-}
-
-impl<A: Allocator + Clone> Clone for String<A> {
-    #[track_caller]
-    fn clone(&self) -> Self {
-        or_panic(self.try_clone())
-    }
-}
-
-impl<A: Allocator> Extend<char> for String<A> {
-    #[inline]
-    #[track_caller]
-    fn extend<I: IntoIterator<Item = char>>(&mut self, items: I) {
-        or_panic(self.try_extend(items));
-    }
-}
-
-impl<'a, A: Allocator> Extend<&'a str> for String<A> {
-    #[inline]
-    #[track_caller]
-    fn extend<I: IntoIterator<Item = &'a str>>(&mut self, items: I) {
-        or_panic(self.try_extend(items));
-    }
-}
-
-impl<A: Allocator> AddAssign<&str> for String<A> {
-    #[inline]
-    #[track_caller]
-    fn add_assign(&mut self, text: &str) {
-        self.push_str(text);
-    }
-}
-
-impl<A: Allocator> Deref for String<A> {
-    type Target = str;
-
-    #[inline]
-    fn deref(&self) -> &str {
-        self.as_str()
-    }
-}
-
-impl<A: Allocator> DerefMut for String<A> {
-    #[inline]
-    fn deref_mut(&mut self) -> &mut str {
-        self.as_mut_str()
-    }
-}
-
-impl<A: Allocator> AsRef<str> for String<A> {
-    #[inline]
-    fn as_ref(&self) -> &str {
-        self
-    }
-}
-
-impl<A: Allocator> AsRef<[u8]> for String<A> {
-    #[inline]
-    fn as_ref(&self) -> &[u8] {
-        &self.bytes
-    }
-}
-
-impl<A: Allocator> Borrow<str> for String<A> {
-    #[inline]
-    fn borrow(&self) -> &str {
-        self
-    }
-}
-
-impl<A: Allocator> fmt::Display for String<A> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self.as_str(), f)
-    }
-}
-
-impl<A: Allocator> fmt::Debug for String<A> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Debug::fmt(self.as_str(), f)
-    }
-}
-
-impl<A: Allocator> Hash for String<A> {
-    #[inline]
-    fn hash<H: Hasher>(&self, hasher: &mut H) {
-        self.as_str().hash(hasher);
-    }
-}
-
-impl<A: Allocator, B: Allocator> PartialEq<String<B>> for String<A> {
-    #[inline]
-    fn eq(&self, other: &String<B>) -> bool {
-        self.as_str() == other.as_str()
-    }
-}
-
-impl<A: Allocator> Eq for String<A> {}
-
-impl<A: Allocator, B: Allocator> PartialOrd<String<B>> for String<A> {
-    #[inline]
-    fn partial_cmp(&self, other: &String<B>) -> Option<Ordering> {
-        Some(self.as_str().cmp(other.as_str()))
-    }
-}
-
-impl<A: Allocator> Ord for String<A> {
-    #[inline]
-    fn cmp(&self, other: &Self) -> Ordering {
-        self.as_str().cmp(other.as_str())
-    }
-}
-
-// These types get equality but not ordering. Each has one `PartialOrd` implementation, and a second
-// would break type inference, as in `text < other.into()`, in every crate that links this one.
-macro_rules! equal_both_ways {
-    ($($text:ty),*) => {$(
-        impl<A: Allocator> PartialEq<$text> for String<A> {
-            #[inline]
-            fn eq(&self, other: &$text) -> bool {
-                self.as_bytes() == other.as_bytes()
-            }
-        }
-
-        impl<A: Allocator> PartialEq<String<A>> for $text {
-            #[inline]
-            fn eq(&self, other: &String<A>) -> bool {
-                self.as_bytes() == other.as_bytes()
-            }
-        }
-    )*};
-}
-
-equal_both_ways!(str, &str, std::string::String);
-
-#[cfg(feature = "serde")]
-impl<A: Allocator> serde::Serialize for String<A> {
-    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_str(self)
-    }
-}
