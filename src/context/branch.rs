@@ -5,7 +5,8 @@
 //! 1. The closure of a branch is generic over the lifetime of the branch's chunks, and its error
 //!    type is not. So unless it returns `Ok`, no such chunk and no copy of the handle outlives it.
 //! 2. A handle's first lifetime ends before any rewind of a branch whose number is not above its
-//!    own. That is because a handle gets a new number only from one that is current.
+//!    own. That is because a handle gets a new number only from one that is current. Numbers, and
+//!    which are current, are explained in `kind::branches`.
 //! 3. A chunk of a branch never has a block of its own, whatever its layout.
 
 use std::{alloc::Layout, fmt, hint, marker::PhantomData, ptr::NonNull};
@@ -14,6 +15,7 @@ use super::{
     Context, Family,
     allocator::Chunks,
     chunks::{bytes_to_zero, copy_contents},
+    misuse,
 };
 use crate::{
     Bump, OutOfMemory,
@@ -27,6 +29,10 @@ use crate::{
 /// it is an `Allocator` for collections. Its chunks last for `'a`. The second lifetime only tells
 /// the compiler that what was allocated before the branch lasts at least as long, so functions take
 /// a `Branch<'a, '_>`.
+///
+/// The branches of a context share blocks of their own, which count in its
+/// [`held`](Context::held) and all go back at a reset. No chunk there has a block to itself, so a
+/// large `Vec` leaves the buffers that it outgrows behind.
 ///
 /// ```
 /// use memctx::{Branch, Bump, Family, Root, allocator_api2::alloc::Allocator};
@@ -92,7 +98,7 @@ impl<'a> Branch<'a, '_> {
     /// is still given back if this one fails.
     ///
     /// While the inner branch is open, use its handle. This one works too, but what is then
-    /// allocated through it stays until the context is reset.
+    /// allocated through it stays until the context is reset, even by a `try_branch` that fails.
     ///
     /// # Errors
     ///
@@ -105,7 +111,8 @@ impl<'a> Branch<'a, '_> {
         let context = self.context;
         let inner = |number| Branch { context, number, outer: PhantomData };
         let Some(mark) = context.state().branches().open(self.number) else {
-            // What this returns must outlive the branch that is open, so it cannot lie above that.
+            // A branch inside this one is open, and the result has to outlive it. So no branch
+            // opens, and nothing is given back.
             return attempt(inner(self.number));
         };
         let mut open = OpenBranch { context, mark, has_succeeded: false };
@@ -154,11 +161,13 @@ impl<'a> Branch<'a, '_> {
         })
     }
 
+    /// This is a call for the reason that `State::PUT_IS_RARE` gives.
+    ///
     /// # Safety
     ///
     /// `chunk` is a real chunk of this branch, has `layout`, and is not used again.
-    #[inline(always)]
-    unsafe fn free_in_block(&self, chunk: usize, layout: Layout) {
+    #[inline(never)]
+    unsafe fn free_in_block(self, chunk: usize, layout: Layout) {
         if layout.size() > 0 {
             // SAFETY: the caller's promise, and invariant 3.
             unsafe {
@@ -244,8 +253,12 @@ impl Drop for OpenBranch<'_> {
     #[inline(always)]
     fn drop(&mut self) {
         let (cx, branches) = (self.context, self.context.state().branches());
+        // Only a coroutine with a stack of its own can leave an inner branch open.
+        if !branches.is_innermost(&self.mark) {
+            misuse::fail(cx.name(), format_args!("a branch has ended before one inside it"));
+        }
         if !self.has_succeeded {
-            // SAFETY: the branch is open, and by invariants 1 and 2 nothing of it is used again.
+            // SAFETY: the branch is the innermost, and by invariants 1 and 2 it is not used again.
             unsafe { branches.rewind(cx.store(), &self.mark, |room| cx.node.end_chunks(room)) };
         }
         branches.close(&self.mark);

@@ -45,19 +45,9 @@ impl LiveChunks {
 
     /// Ends the process unless `chunk` is live with `layout`.
     pub(super) fn expect(&self, context: &str, chunk: usize, layout: Layout) {
-        let describe =
-            |layout: Layout| format!("size {}, alignment {}", layout.size(), layout.align());
-        match self.0.borrow().get(&chunk) {
-            Some(&real) if real == layout => {}
-            Some(&real) => {
-                let (real, given) = (describe(real), describe(layout));
-                fail(
-                    context,
-                    format_args!("wrong layout: chunk {chunk:#x} has {real}, not {given}"),
-                )
-            }
-            None if layout.size() == 0 => {}
-            None => misuse::not_live(context, chunk),
+        let real = self.0.borrow().get(&chunk).copied();
+        if real.map_or(layout.size() > 0, |real| real != layout) {
+            misuse::bad_chunk(context, chunk, real, layout);
         }
     }
 

@@ -78,12 +78,29 @@ impl<K: Kind> Context<K> {
         if layout.size() == 0 {
             return Some(layout.dangling_ptr());
         }
-        let held = match self.state().suits(layout) {
-            true => self.state().search(layout),
-            false => large::take_spare(self.store(), layout),
-        };
-        if let Some(chunk) = held {
-            // SAFETY: the chunk is new.
+        if self.state().suits(layout) {
+            return self.allocate_by_search(layout, mode, zeroed);
+        }
+        let spare = large::take_spare(self.store(), layout);
+        self.hand_out_or_take_block(spare, layout, mode, zeroed)
+    }
+
+    /// This is apart from its caller so that a loop that reuses a spare block saves no registers.
+    #[inline(never)]
+    fn allocate_by_search(&self, layout: Layout, mode: Mode, zeroed: bool) -> Option<NonNull<u8>> {
+        self.hand_out_or_take_block(self.state().search(layout), layout, mode, zeroed)
+    }
+
+    #[inline(always)]
+    fn hand_out_or_take_block(
+        &self,
+        found: Option<usize>,
+        layout: Layout,
+        mode: Mode,
+        zeroed: bool,
+    ) -> Option<NonNull<u8>> {
+        if let Some(chunk) = found {
+            // SAFETY: the callers pass a chunk that is new.
             return Some(unsafe { self.hand_out(chunk, layout, bytes_to_zero(layout, zeroed)) });
         }
         self.allocate_from_new_block(layout, mode, zeroed)
@@ -213,8 +230,20 @@ impl<K: Kind> Context<K> {
         // SAFETY: the caller's promise.
         unsafe {
             let chunk = self.node.stand_ins.end(self.name(), chunk, layout);
-            self.free_in_block(chunk, layout);
+            match K::__State::PUT_IS_RARE {
+                true => self.free_out_of_line(chunk, layout),
+                false => self.free_in_block(chunk, layout),
+            }
         }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Self::free_chunk`].
+    #[inline(never)]
+    unsafe fn free_out_of_line(&self, chunk: usize, layout: Layout) {
+        // SAFETY: the caller's promise.
+        unsafe { self.free_in_block(chunk, layout) }
     }
 
     /// # Safety

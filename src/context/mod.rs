@@ -6,7 +6,7 @@
 //!    the block's address, never from a `&self`, and nobody ever has a `&mut Context`.
 //! 2. Chunks are taken back in bulk only through `&mut` to, or the drop of, the handle that owns
 //!    the context or an ancestor. Every chunk and every handle to a descendant borrows that handle,
-//!    and nothing yields a descendant from a `&Context`. The one exception is a failed `branch`.
+//!    and nothing yields a descendant from a `&Context`. The one exception is `try_branch`.
 //! 3. A whole tree is used by one thread at a time: only a root can be sent, and only unborrowed.
 //! 4. No `Allocator` method unwinds.
 
@@ -19,7 +19,6 @@ mod chunks;
 mod cleanup;
 mod format;
 mod lock;
-#[cfg(any(feature = "checks", memctx_asan))]
 mod misuse;
 mod owned;
 #[cfg_attr(not(memctx_asan), path = "no_quarantine.rs")]

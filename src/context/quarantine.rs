@@ -63,7 +63,7 @@ impl StandIns {
         if layout.size() == 0 {
             return stand_in.addr().get();
         }
-        let (chunk, layout) = self.forget(context, stand_in);
+        let chunk = self.forget(context, stand_in, layout);
         // SAFETY: invariant 1 and the caller's promise.
         unsafe { free(stand_in.addr().get(), layout) };
         chunk
@@ -86,16 +86,16 @@ impl StandIns {
         if old.size() == 0 {
             return Some(self.begin(resize(stand_in.addr().get())?, new, zeroed));
         }
-        let (addr, (chunk, layout)) = (stand_in.addr().get(), self.forget(context, stand_in));
+        let (addr, chunk) = (stand_in.addr().get(), self.forget(context, stand_in, old));
         let Some(resized) = resize(chunk) else {
-            self.record(chunk, addr, layout);
+            self.record(chunk, addr, old);
             return None;
         };
         let moved = self.begin(resized, new, zeroed);
         // SAFETY: the caller's promise, and invariant 1 until the stand-in was forgotten.
         unsafe {
             moved.copy_from_nonoverlapping(raw::pointer(addr), old.size().min(new.size()));
-            free(addr, layout);
+            free(addr, old);
         }
         Some(moved)
     }
@@ -123,19 +123,19 @@ impl StandIns {
         debug_assert!(earlier.is_none(), "a kind has handed out a live chunk");
     }
 
-    /// Takes a stand-in out of the book, and returns its chunk and its layout. If it is not there,
+    /// Takes a stand-in out of the book, and returns its chunk. Unless it is there with `layout`,
     /// this ends the process.
-    fn forget(&self, context: &str, stand_in: NonNull<u8>) -> (usize, Layout) {
-        let mut book = self.0.borrow_mut();
-        let chunk = book.chunk_of.remove(&stand_in.addr().get());
-        let Some((chunk, (_, layout))) = chunk.and_then(|at| book.by_chunk.remove_entry(&at))
-        else {
-            // SAFETY: the user has promised that this is a live chunk. If it has been freed, the
-            // sanitizer stops the process at this read, and says where it was freed.
-            unsafe { stand_in.cast::<MaybeUninit<u8>>().read_volatile() };
-            misuse::not_live(context, stand_in.addr().get())
-        };
-        (chunk, layout)
+    fn forget(&self, context: &str, stand_in: NonNull<u8>, layout: Layout) -> usize {
+        let (mut book, addr) = (self.0.borrow_mut(), stand_in.addr().get());
+        match book.chunk_of.remove(&addr).and_then(|chunk| book.by_chunk.remove_entry(&chunk)) {
+            Some((chunk, (_, real))) if real == layout => chunk,
+            other => {
+                // SAFETY: the user has promised that this is a live chunk. If it has been freed,
+                // the sanitizer stops the process at this read, and says where it was freed.
+                unsafe { stand_in.cast::<MaybeUninit<u8>>().read_volatile() };
+                misuse::bad_chunk(context, addr, other.map(|(_, (_, real))| real), layout)
+            }
+        }
     }
 }
 

@@ -19,7 +19,7 @@ use crate::{
 /// The methods that a context and a branch have in common. What they return lasts for the given
 /// lifetime, or with none for the borrow of `self`.
 ///
-/// The type has four more for these to use: `place`, `context`, `allocator` and `keep_items`.
+/// They call four methods that each type defines: `place`, `context`, `allocator` and `keep_items`.
 macro_rules! placing_methods {
     ($($a:lifetime)?) => {
         /// Moves `value` into the context. It is never dropped.
@@ -97,8 +97,8 @@ macro_rules! placing_methods {
 
         /// Formats into the context, as `format!` does on the heap. It takes a `format_args!`.
         ///
-        /// Long text is built in a buffer that doubles. Over 16 KiB it keeps that buffer's unused
-        /// part.
+        /// Long text is built in a buffer that doubles. If that has a block of its own, the text
+        /// keeps the buffer's unused part.
         ///
         /// # Panics
         ///
@@ -337,8 +337,8 @@ macro_rules! placing_methods {
 
         /// Places all of `items`, however many there are.
         ///
-        /// They are gathered in a buffer that doubles. Over 16 KiB the slice keeps that buffer's
-        /// unused part.
+        /// They are gathered in a buffer that doubles. If that has a block of its own, the slice
+        /// keeps the buffer's unused part.
         ///
         /// # Panics
         ///
@@ -423,7 +423,7 @@ impl<K: Kind> Context<K> {
     }
 
     /// Leaves the items to the context, and frees the rest of their buffer if that takes no block.
-    /// A shrink is never refused, so one that did could pass a limit.
+    /// A shrink is never refused, so one that took a block could pass a limit.
     #[inline]
     fn keep_items<'a, T>(&self, mut buffer: Vec<T, &'a Self>) -> &'a mut [T] {
         let layout = Layout::array::<T>(buffer.capacity());

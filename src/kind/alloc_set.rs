@@ -6,13 +6,14 @@
 //! |---|---|---|
 //! | Nothing beyond its home block | None | |
 //! | Under 4 KiB | The [`COMMON_LISTS`] | At the first free of such a chunk, if the span has room |
-//! | More | All the lists | At the first free, in room that was set aside for it |
+//! | More | The [`NARROW_LISTS`] | In room set aside from a new block, once anything is freed |
+//! | More | All the lists | At the first request for a wide chunk |
 
 use std::{alloc::Layout, ops::Range};
 
 use super::{
     Attempt, GRAIN, Kind, Sealed, State, Store, Visit,
-    class::{COMMON_LISTS, Class, LISTS, MAX_ALIGN, MAX_CHUNK},
+    class::{COMMON_LISTS, Class, LISTS, MAX_ALIGN, MAX_CHUNK, NARROW_LISTS},
     free_lists::{FreeLists, table_size},
     is_within,
     runway::Runway,
@@ -20,15 +21,16 @@ use super::{
 };
 use crate::account::Denial;
 
-const FULL_TABLE: usize = table_size(LISTS);
-/// A context sets room aside for the full table once it has taken this much.
-const FULL_TABLE_FROM: usize = 4 << 10;
+const NARROW_TABLE: usize = table_size(NARROW_LISTS);
+/// A context that has taken this much has too many chunks to search, and so needs a table for them.
+const TABLE_FROM: usize = 4 << 10;
 
 /// The general-purpose kind: chunks of any size, freed in any order.
 ///
 /// A chunk of up to 16 KiB is rounded up to its size class, by at most an eighth or 7 bytes, and
-/// has no header. Once freed it is reused for that class, and its block stays held until a reset.
-/// A larger chunk, or one aligned beyond 128, has a block of its own, which freeing it returns.
+/// has no header. One that is aligned beyond 16 is first rounded up to its alignment. Once freed a
+/// chunk is reused for its class, and its block stays held until a reset. A larger chunk, or one
+/// aligned beyond 128, has a block of its own, which freeing it returns.
 ///
 /// ```
 /// use memctx::{AllocSet, Root};
@@ -78,7 +80,7 @@ impl AllocSetState {
         // of this chunk shows that it is longer than the present one.
         unsafe {
             if let Some(room) = self.lists.room() {
-                self.lists.build_table(room, LISTS);
+                self.lists.build_table(room, NARROW_LISTS);
             } else if wants_short_table
                 && let Some(room) = self.runway.span.take_from_end(table_size(COMMON_LISTS), GRAIN)
             {
@@ -89,26 +91,52 @@ impl AllocSetState {
     }
 
     #[inline]
-    fn wants_full_table(&self) -> bool {
-        self.runway.taken() >= FULL_TABLE_FROM && !self.lists.has_full_table_or_room()
+    fn wants_narrow_table(&self) -> bool {
+        self.runway.taken() >= TABLE_FROM && !self.lists.has_narrow_table_or_room()
     }
 
-    /// Sets room aside for the full table, if it is time to and `spare` bytes would be left. A
+    /// Sets room aside for the narrow table, if it is time to and `spare` bytes would be left. A
     /// context that has freed anything gets the table at once.
     #[inline]
-    fn reserve_full_table(&self, spare: usize) {
-        if self.wants_full_table()
-            && self.runway.span.room().len() >= FULL_TABLE + spare
-            && let Some(room) = self.runway.span.take_from_end(FULL_TABLE, GRAIN)
+    fn reserve_narrow_table(&self, spare: usize) {
+        if self.wants_narrow_table()
+            && self.runway.span.room().len() >= NARROW_TABLE + spare
+            && let Some(room) = self.runway.span.take_from_end(NARROW_TABLE, GRAIN)
         {
             // SAFETY: the room has just left the span, and lists that are not in use have no table.
             unsafe {
                 match self.lists.is_in_use() {
-                    true => self.lists.build_table(room, LISTS),
+                    true => self.lists.build_table(room, NARROW_LISTS),
                     false => self.lists.set_room(Some(room)),
                 }
             }
         }
+    }
+
+    /// Whether a chunk of `class` must not be made until the table has the wide lists.
+    #[inline(always)]
+    fn needs_wide_table(&self, class: Class) -> bool {
+        class.is_wide() && self.lists.listed() < LISTS && self.runway.taken() >= TABLE_FROM
+    }
+
+    #[cold]
+    fn build_wide_table<'s>(&self, store: &'s Store, attempt: &Attempt) -> Result<(), Denial<'s>> {
+        while self.lists.listed() < LISTS {
+            // SAFETY: each table is longer than the last, and gets room that nothing else has. The
+            // span has moved on from `rest`.
+            unsafe {
+                if let Some(room) = self.lists.room() {
+                    self.lists.build_table(room, NARROW_LISTS);
+                } else if let Some(room) = self.runway.span.take_from_end(table_size(LISTS), GRAIN)
+                {
+                    self.lists.build_table(room, LISTS);
+                } else {
+                    let rest = self.runway.extend(store, table_size(LISTS), attempt)?;
+                    self.salvage(rest);
+                }
+            }
+        }
+        Ok(())
     }
 
     /// Puts what is left of a span or a chunk on a free list.
@@ -142,7 +170,7 @@ impl AllocSetState {
     ///
     /// As for [`Self::salvage`].
     unsafe fn settle_span(&self, room: usize, rest: Range<usize>) {
-        self.reserve_full_table(room);
+        self.reserve_narrow_table(room);
         // A context that has freed nothing is spared a table, at the cost of this remnant.
         if self.lists.listed() > 0 {
             // SAFETY: the caller's promise.
@@ -169,8 +197,11 @@ unsafe impl State for AllocSetState {
 
     #[inline(always)]
     unsafe fn take(&self, layout: Layout) -> Option<usize> {
-        let Class { list, size, align } = Class::of(layout);
-        self.lists.pop(list).or_else(|| self.runway.span.take(size, align))
+        let class = Class::of(layout);
+        match self.lists.pop(class.list) {
+            None if !self.needs_wide_table(class) => self.runway.span.take(class.size, class.align),
+            chunk => chunk,
+        }
     }
 
     #[inline(always)]
@@ -184,13 +215,16 @@ unsafe impl State for AllocSetState {
         layout: Layout,
         attempt: &Attempt,
     ) -> Result<usize, Denial<'s>> {
-        let Class { size, align, .. } = Class::of(layout);
-        let room = room_for(size, align);
+        let class = Class::of(layout);
+        if self.needs_wide_table(class) {
+            self.build_wide_table(store, attempt)?;
+        }
+        let room = room_for(class.size, class.align);
         loop {
-            if let Some(chunk) = self.runway.span.take(size, align) {
+            if let Some(chunk) = self.runway.span.take(class.size, class.align) {
                 return Ok(chunk);
             }
-            let table = if self.wants_full_table() { FULL_TABLE } else { 0 };
+            let table = if self.wants_narrow_table() { NARROW_TABLE } else { 0 };
             let rest = self.runway.extend(store, room + table, attempt)?;
             // SAFETY: the span has moved on from it.
             unsafe { self.settle_span(room, rest) };
@@ -198,13 +232,15 @@ unsafe impl State for AllocSetState {
     }
 
     fn cut_up_free_chunk(&self, layout: Layout) -> bool {
-        let Class { size, align, .. } = Class::of(layout);
-        let room = room_for(size, align);
+        let class = Class::of(layout);
+        // The span must serve all that `refill` wants, or the same chunk would be cut up for ever.
+        let table = if self.needs_wide_table(class) { table_size(LISTS) } else { 0 };
+        let room = room_for(class.size, class.align) + table;
         let chunk = (0..self.lists.listed())
             .rev()
             .map(Class::of_list)
-            .filter(|class| class.size >= room)
-            .find_map(|class| self.lists.pop(class.list).map(|at| at..at + class.size));
+            .filter(|free| free.size >= room)
+            .find_map(|free| self.lists.pop(free.list).map(|at| at..at + free.size));
         let Some(chunk) = chunk else { return false };
         // SAFETY: the span moves on from what it had left.
         unsafe { self.settle_span(room, self.runway.span.replace(chunk)) };
@@ -225,13 +261,14 @@ unsafe impl State for AllocSetState {
         }
         // A free chunk of the new class is used first. Otherwise a loop that allocates, resizes and
         // frees would fill that class's list without ever drawing on it.
-        if self.lists.has(new.list) || chunk & (new.align - 1) != 0 {
+        if self.lists.has(new.list) || self.needs_wide_table(new) || chunk & (new.align - 1) != 0 {
             return false;
         }
         if self.runway.span.resize_last(chunk, old.size, new.size) {
             return true;
         }
-        // A shrink cannot be refused, so it should not need a block.
+        // A shrink cannot be refused, so it stays in place and needs no block. Only one to a class of
+        // a larger alignment has had to move, above.
         if new.size <= old.size {
             // SAFETY: the chunk no longer includes its tail.
             unsafe { self.salvage(chunk + new.size..chunk + old.size) };
@@ -246,7 +283,7 @@ unsafe impl State for AllocSetState {
         }
         let room = self.runway.span.room();
         if self.lists.room() == Some(room.end) {
-            self.runway.span.replace(room.start..room.end + FULL_TABLE);
+            self.runway.span.replace(room.start..room.end + NARROW_TABLE);
         }
         if self.runway.is_untouched() {
             // SAFETY: there is no table. No chunk was ever cut from the block, so none in it waits.
@@ -264,7 +301,7 @@ unsafe impl State for AllocSetState {
         self.lists.clear();
         // SAFETY: the caller's promise.
         unsafe { self.runway.reset(store, owed) };
-        self.reserve_full_table(0);
+        self.reserve_narrow_table(0);
     }
 
     fn visit_free(&self, _: &Store, visit: Visit<'_>) -> usize {

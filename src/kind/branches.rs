@@ -92,10 +92,15 @@ impl Branches {
         })
     }
 
+    #[inline(always)]
+    pub(crate) fn is_innermost(&self, mark: &Mark) -> bool {
+        self.innermost.get() == mark.branch
+    }
+
     /// Closes the innermost branch. What it allocated now belongs to the one around it.
     #[inline(always)]
     pub(crate) fn close(&self, mark: &Mark) {
-        debug_assert!(self.innermost.get() >= mark.branch);
+        debug_assert!(self.is_innermost(mark));
         self.innermost.set(mark.outer);
     }
 
@@ -104,7 +109,7 @@ impl Branches {
     ///
     /// # Safety
     ///
-    /// `mark` is of a branch of this context that is still open, and `store` is the context's. None
+    /// `mark` is of the innermost branch of this context, and `store` is the context's. None
     /// of those chunks is used again, and nor is the number of that branch or of one inside it.
     #[inline(always)]
     pub(crate) unsafe fn rewind(

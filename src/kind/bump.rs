@@ -2,7 +2,8 @@
 //!
 //! A span is used from both ends. Chunks at the front are rounded up to [`GRAIN`], so they need no
 //! padding, and the last of them can grow. Strings and other values of a small alignment are packed
-//! at the back, to the byte. The two never pad each other, and the aligned path pays nothing for it.
+//! at the back, to the byte. So a string never causes padding before an aligned value, and the path
+//! for aligned values does no more work because of it.
 
 use std::alloc::Layout;
 
@@ -20,10 +21,11 @@ const MAX_ALIGN: usize = 256;
 
 /// The kind for chunks that are never freed singly: a hash join's rows, or scratch space for a row.
 ///
-/// Chunks are packed end to end. What the `alloc` methods place takes no more than its size, and a
-/// collection's buffer is rounded up to 8 bytes. Only the newest chunk is resized in place or taken
-/// back when freed; the rest wait for a reset. A chunk over 16 KiB has a block of its own, which
-/// freeing it does return.
+/// Chunks are packed end to end. Strings and other values from the `alloc` methods take only their
+/// size, and are aligned only as their type asks. A collection's buffer of 8 bytes or more is
+/// rounded up to a multiple of 8. Only the newest buffer grows in place or is taken back when
+/// freed; the rest wait for a reset. A chunk over 16 KiB has a block of its own, which freeing it
+/// does return.
 ///
 /// [`try_branch`](crate::Context::try_branch) gives back what a parser's failed alternative has
 /// allocated.
@@ -81,7 +83,7 @@ pub struct BumpState {
 /// Takes a chunk back if it is the newest at either end of `span`.
 #[inline(always)]
 fn put_in(span: &Span, chunk: usize, layout: Layout) {
-    if !span.resize_last(chunk, round_to_grain(layout.size()), 0) && layout.align() < GRAIN {
+    if !span.resize_last(chunk, round_to_grain(layout.size()), 0) && layout.align() == 1 {
         span.put_at_end(chunk, layout.size());
     }
 }
@@ -99,6 +101,7 @@ unsafe impl State for BumpState {
     type Settings = Bump;
     const NAME: &'static str = "Bump";
     const PUT_RELEASES: bool = false;
+    const PUT_IS_RARE: bool = true;
 
     #[inline]
     fn new(_: Bump, store: &Store) -> Self {
@@ -113,8 +116,9 @@ unsafe impl State for BumpState {
     #[inline(always)]
     unsafe fn take(&self, layout: Layout) -> Option<usize> {
         // This may be a buffer that is going to grow, so it is packed only where that saves the
-        // most: if it is shorter than a grain, and the context has outgrown its home block.
-        if layout.align() < GRAIN && layout.size() < GRAIN && self.runway.taken() > 0 {
+        // most: if it is shorter than a grain, and the context has outgrown its home block. It must
+        // also need no padding, which would hide the chunk before it once this one is freed.
+        if layout.align() == 1 && layout.size() < GRAIN && self.runway.taken() > 0 {
             return self.runway.span.take_from_end(layout.size(), layout.align());
         }
         self.runway.span.take(round_to_grain(layout.size()), layout.align())

@@ -27,7 +27,9 @@ const LINEAR: usize = 16;
 const PER_DOUBLING: usize = 8;
 const STEPS: usize = steps_to(MAX_CHUNK);
 
-pub(super) const LISTS: usize = 2 * STEPS + steps_to(MAX_CHUNK / WIDE_SCALE);
+pub(super) const LISTS: usize = NARROW_LISTS + steps_to(MAX_CHUNK / WIDE_SCALE);
+/// The lists of the first two sets. They come before the wide ones.
+pub(super) const NARROW_LISTS: usize = 2 * STEPS;
 /// The lists of chunks up to 128 bytes that are aligned to 8. They come first.
 pub(super) const COMMON_LISTS: usize = LINEAR;
 /// The lists whose chunks are only [`GRAIN`] long.
@@ -95,6 +97,11 @@ impl Class {
         Self::narrow(step_for(layout.size()), layout.align() == NARROW)
     }
 
+    #[inline(always)]
+    pub(super) fn is_wide(self) -> bool {
+        self.align > NARROW
+    }
+
     pub(super) fn of_list(list: usize) -> Self {
         match list / STEPS {
             2 => Self::wide(list % STEPS),
@@ -118,7 +125,7 @@ impl Class {
     #[inline(always)]
     fn wide(step: usize) -> Self {
         let size = WIDE_SCALE * size_of_step(step);
-        Self { list: 2 * STEPS + step, size, align: 1 << (size | MAX_ALIGN).trailing_zeros() }
+        Self { list: NARROW_LISTS + step, size, align: 1 << (size | MAX_ALIGN).trailing_zeros() }
     }
 }
 

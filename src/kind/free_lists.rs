@@ -12,13 +12,13 @@
 //! 3. `waiting` is 0 or a free chunk whose list is not below `listed`. Its first word is the next.
 //!    Its second is its list, unless it is too short to have one. In that case the low bits of the
 //!    first word say which of the two shortest lists is its own.
-//! 4. While `listed` is 0, `table` is 0 or room for a full table, which nothing else uses.
+//! 4. While `listed` is 0, `table` is 0 or unused room for a table of the narrow lists.
 
 use std::cell::Cell;
 
 use super::{
     GRAIN, Visit,
-    class::{Class, LISTS, SHORTEST_LISTS},
+    class::{Class, LISTS, NARROW_LISTS, SHORTEST_LISTS},
 };
 use crate::raw;
 
@@ -143,24 +143,24 @@ impl FreeLists {
         self.head(list).map_or_else(|| self.find_waiting(list).is_some(), |head| head.get() != 0)
     }
 
-    /// Whether it has ever been given a chunk, as far as can be told.
+    /// Whether there is a table, or a chunk that waits.
     pub(super) fn is_in_use(&self) -> bool {
         self.listed() > 0 || self.waiting.get() != 0
     }
 
-    /// Whether there is a full table, or room for one.
+    /// Whether the narrow lists are in the table, or there is room for them.
     #[inline]
-    pub(super) fn has_full_table_or_room(&self) -> bool {
-        self.listed() == LISTS || self.room().is_some()
+    pub(super) fn has_narrow_table_or_room(&self) -> bool {
+        self.listed() >= NARROW_LISTS || self.room().is_some()
     }
 
-    /// The room that is set aside for a full table.
+    /// The room that is set aside for a table of the narrow lists.
     #[inline]
     pub(super) fn room(&self) -> Option<usize> {
         Some(self.table.get()).filter(|&room| room != 0 && self.listed() == 0)
     }
 
-    /// Sets room aside for a full table, or with `None` gives it up.
+    /// Sets room aside for a table of the narrow lists, or with `None` gives it up.
     ///
     /// # Safety
     ///

@@ -104,6 +104,11 @@ pub unsafe trait State: Sized {
     const NAME: &'static str;
     /// Whether [`Self::put`] can return a block.
     const PUT_RELEASES: bool;
+    /// Whether its chunks are seldom freed singly, so that freeing should be a call.
+    ///
+    /// Inlined, it makes a collection's destructor too large to be inlined in turn on the paths
+    /// that unwind. Every collection then has to live on the stack, which slows the code around it.
+    const PUT_IS_RARE: bool = false;
 
     fn new(settings: Self::Settings, store: &Store) -> Self;
 

@@ -29,7 +29,8 @@ impl Span {
         self.next.replace(room.start)..self.end.replace(room.end)
     }
 
-    /// Takes `size` bytes, a multiple of [`GRAIN`]. With `align` that is at most the pool's `HEADROOM`.
+    /// Takes `size` bytes, a multiple of [`GRAIN`]. `size + align` is at most the pool's
+    /// `HEADROOM`.
     #[inline(always)]
     pub(super) fn take(&self, size: usize, align: usize) -> Option<usize> {
         let next = self.next.get();
@@ -54,17 +55,19 @@ impl Span {
         })
     }
 
-    /// Takes exactly `size` bytes from the end. `align` is at most [`GRAIN`].
+    /// Takes exactly `size` bytes from the end. The two make a `Layout`, and `align` is at most
+    /// [`GRAIN`].
     #[inline(always)]
     pub(super) fn take_from_end(&self, size: usize, align: usize) -> Option<usize> {
         debug_assert!(align <= GRAIN);
-        let Range { start, end } = self.room();
-        if size > end - start {
+        // Rounding down cannot pass `next`, which is aligned. Neither `size` nor the room is above
+        // `isize::MAX`, so the sign of the difference tells whether the chunk fits.
+        let chunk = self.end.get().wrapping_sub(size) & !(align - 1);
+        if chunk.wrapping_sub(self.next.get()).cast_signed() < 0 {
             return None;
         }
-        // Rounding down cannot pass the start, which is aligned.
-        self.end.set((end - size) & !(align - 1));
-        Some(self.end.get())
+        self.end.set(chunk);
+        Some(chunk)
     }
 
     /// Takes a chunk back if it was the last to be taken from the end.

@@ -124,15 +124,17 @@ fn a_budget_that_allocates_during_a_rewind_keeps_its_chunk() {
     }
     thread_local! {
         static HANDLE: Cell<Option<Branch<'static, 'static>>> = const { Cell::new(None) };
+        static ROOT: Cell<Option<&'static Root<Bump>>> = const { Cell::new(None) };
         static PLACED: Cell<&'static str> = const { Cell::new("") };
     }
 
-    // The context is leaked, so that the budget can reach it, and so this has a process to itself.
+    // The budget can reach only a context that is never dropped, so this has a process to itself.
     alone(|| {
         let host = Host::with_limit(usize::MAX);
         let account = Account::drawing_on("host", Limit::NONE, host.clone());
         let root = Root::builder("parser", Bump::new()).account(&account).build().unwrap();
         let cx: &Root<Bump> = std::boxed::Box::leak(root.into());
+        ROOT.set(Some(cx)); // for the leak checker
         HANDLE.set(cx.try_branch::<Handle, ()>(|cx| Ok(cx)).ok());
         let failed = cx.try_branch::<Text, _>(|cx| {
             let outcome = waste(cx, MIB);

@@ -121,7 +121,7 @@ fn a_bump_stays_flat_when_chunks_of_mixed_alignments_are_freed_newest_first() {
         let _second = Box::new_in(0u64, &cx);
         let _third = bytes(13);
         let _fourth = bytes(5);
-        let _fifth = Box::new_in(0u64, &cx);
+        let _fifth = Box::new_in(0u32, &cx);
     }
     assert_eq!(cx.held(), held);
 }
@@ -138,6 +138,14 @@ fn aligned_values_in_an_alloc_set_take_little_more_than_their_aligned_size() {
         }
         assert!(cx.held() <= 10_000 * align * 13 / 10, "{} at {align}", cx.held());
     }
+}
+
+#[test]
+fn aligned_chunks_are_cut_from_free_ones_at_a_full_limit() {
+    let (account, cx) = limited(AllocSet::new(), Limit::hard(MIB));
+    drop(std::iter::from_fn(|| Box::try_new_in([0u8; 4000], &cx).ok()).collect::<Vec<_>>());
+    assert!(std::iter::from_fn(|| cx.try_alloc_layout(layout(64, 64)).ok()).count() > 12_000);
+    assert!(account.peak() <= MIB);
 }
 
 #[test]

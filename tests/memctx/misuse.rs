@@ -97,6 +97,13 @@ mod sanitizer {
     }
 
     #[test]
+    fn a_chunk_that_is_freed_with_another_size_is_reported() {
+        caught(memctx::AllocSet::new(), 64, "wrong layout", |cx, chunk| unsafe {
+            free(cx, chunk, 32);
+        });
+    }
+
+    #[test]
     fn a_pointer_into_a_failed_branch_is_reported() {
         struct Unit;
         impl memctx::Family for Unit {

@@ -87,3 +87,21 @@ extern "C" fn owned_data_moves_with_its_context() {
     words.with_mut(|cx, words| words.try_push(cx.try_alloc_str("pear")?)).unwrap();
     Box::new(words).with(|_, words| assert_eq!(words[..], ["pear"]));
 }
+
+#[unsafe(no_mangle)]
+extern "C" fn a_failed_branch_gives_its_memory_back_and_a_successful_one_keeps_its_text() {
+    struct Text;
+    impl Family for Text {
+        type Of<'a, A: Allocator + Copy + 'a> = &'a str;
+    }
+    let root = Root::new("parser", Bump::new());
+    let format = |width: usize| {
+        root.try_branch::<Text, _>(|cx| {
+            assert!(cx.allocate(Layout::array::<u8>(isize::MAX as usize).unwrap()).is_err());
+            let text = cx.alloc_fmt(format_args!("{:>width$}", 7));
+            if width < 10 { Ok(text) } else { Err(()) }
+        })
+    };
+    assert_eq!((format(50_000), root.held()), (Err(()), 512));
+    assert_eq!(format(3), Ok("  7"));
+}
