@@ -46,6 +46,7 @@ pub use report::{Holder, Report, ReportEntry, Usage, Waiter};
 /// Runs the manual's examples as tests.
 #[cfg(doctest)]
 #[doc = include_str!("../docs/kinds.md")]
+#[doc = include_str!("../docs/bumpalo.md")]
 #[doc = include_str!("../docs/budgets.md")]
 #[doc = include_str!("../docs/refusals.md")]
 #[doc = include_str!("../docs/metering.md")]

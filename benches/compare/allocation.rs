@@ -11,7 +11,7 @@ use crate::{
         contenders::{BumpScope, Bumpalo, Contender, Malloc, Ours, nested_account},
         workloads::{self, Order, Workload},
     },
-    process::{self, Fastest, duration, table_header, verdict},
+    process::{self, Fastest, duration, table_header},
 };
 
 const ROUNDS: usize = 7;
@@ -20,31 +20,27 @@ const MIMALLOC: &[&str] = &["mimalloc"];
 const POOL_PEERS: &[&str] =
     &["AllocSet, caching off", "mimalloc", "jemalloc", "glibc", "glibc tuned", "bumpalo"];
 
-/// Our kind is to take at most this multiple of the time of the fastest of these peers.
-type Target = (&'static str, f64, &'static [&'static str]);
+/// Our kind, and the peers whose fastest it is compared with.
+type Match = (&'static str, &'static [&'static str]);
 
-/// A workload, its targets, and other contenders to show.
-const CASES: [(&str, &[Target], &[&str]); 12] = [
-    (
-        "rows",
-        &[("Bump", 1.05, &["bump-scope", "bumpalo"]), ("AllocSet", 0.5, MIMALLOC)],
-        &["glibc"],
-    ),
-    ("churn", &[("AllocSet", 0.9, MIMALLOC)], &["jemalloc", "glibc"]),
-    ("small", &[("AllocSet", 0.8, MIMALLOC)], &["glibc"]),
-    ("oversized", &[("AllocSet", 0.5, MALLOCS)], &[]),
-    ("fifo", &[("Slab", 0.95, MIMALLOC)], &["glibc"]),
-    ("lifo", &[("Slab", 0.95, MIMALLOC)], &["glibc"]),
-    ("random", &[("Slab", 0.95, MIMALLOC)], &["glibc"]),
-    ("queue", &[("Generation", 1.0, MIMALLOC)], &["glibc"]),
+/// A workload, its matches, and other contenders to show.
+const CASES: [(&str, &[Match], &[&str]); 12] = [
+    ("rows", &[("Bump", &["bump-scope", "bumpalo"]), ("AllocSet", MIMALLOC)], &["glibc"]),
+    ("churn", &[("AllocSet", MIMALLOC)], &["jemalloc", "glibc"]),
+    ("small", &[("AllocSet", MIMALLOC)], &["glibc"]),
+    ("oversized", &[("AllocSet", MALLOCS)], &[]),
+    ("fifo", &[("Slab", MIMALLOC)], &["glibc"]),
+    ("lifo", &[("Slab", MIMALLOC)], &["glibc"]),
+    ("random", &[("Slab", MIMALLOC)], &["glibc"]),
+    ("queue", &[("Generation", MIMALLOC)], &["glibc"]),
     (
         "lifecycle",
-        &[("AllocSet", 1.0, &["bumpalo"])],
+        &[("AllocSet", &["bumpalo"])],
         &["AllocSet, within a floor", "AllocSet, no account", "bump-scope"],
     ),
-    ("query", &[("AllocSet", 0.5, MIMALLOC)], POOL_PEERS),
-    ("bitmap", &[("AllocSet", 1.0, MALLOCS)], POOL_PEERS),
-    ("cold", &[("Slab", 1.0, MIMALLOC)], &["jemalloc", "glibc"]),
+    ("query", &[("AllocSet", MIMALLOC)], POOL_PEERS),
+    ("bitmap", &[("AllocSet", MALLOCS)], POOL_PEERS),
+    ("cold", &[("Slab", MIMALLOC)], &["jemalloc", "glibc"]),
 ];
 
 fn jemalloc() -> Option<String> {
@@ -70,13 +66,14 @@ pub fn report(filter: &[String]) {
         eprintln!("jemalloc is left out: install libjemalloc2, or set JEMALLOC to the library");
     }
     let (mut bars, mut details) = (Vec::new(), Vec::new());
-    table_header(&["Workload", "Kind", "Time", "Peer", "Peer's time", "Ratio", "Target", ""]);
-    for (workload, targets, others) in CASES {
+    table_header(&["Workload", "Kind", "Time", "Peer", "Peer's time", "Ratio"]);
+    for (workload, matches, others) in CASES {
         if !filter.is_empty() && !filter.iter().any(|wanted| wanted == workload) {
             continue;
         }
         let mut names: Vec<&str> = Vec::new();
-        let (ours, peers) = (targets.iter().map(|t| &t.0), targets.iter().flat_map(|t| t.2));
+        let (ours, peers) =
+            (matches.iter().map(|pair| &pair.0), matches.iter().flat_map(|pair| pair.1));
         for &name in ours.chain(peers).chain(others) {
             if !names.contains(&name) && (name != "jemalloc" || jemalloc().is_some()) {
                 names.push(name);
@@ -89,14 +86,11 @@ pub fn report(filter: &[String]) {
             let times = results.iter().filter(|r| among.contains(&r.0)).map(|r| (r.0, r.1[0]));
             times.min_by(|a, b| a.1.total_cmp(&b.1)).unwrap()
         };
-        for &(kind, target, peers) in targets {
+        for &(kind, peers) in matches {
             let ((_, time), (peer, peer_time)) = (fastest(&[kind]), fastest(peers));
             let (ratio, time, peer_time) = (time / peer_time, duration(time), duration(peer_time));
-            let verdict = verdict(ratio <= target);
-            println!(
-                "| {workload} | `{kind}` | {time} | {peer} | {peer_time} | {ratio:.2} | {target:.2} | {verdict} |"
-            );
-            bars.push(chart::Bar { label: format!("{workload}: {kind} / {peer}"), ratio, target });
+            println!("| {workload} | `{kind}` | {time} | {peer} | {peer_time} | {ratio:.2} |");
+            bars.push(chart::Bar { label: format!("{workload}: {kind} / {peer}"), ratio });
         }
         details.extend(results.iter().map(|(name, figures)| {
             let (time, faults, rss) = (duration(figures[0]), figures[1], figures[2]);

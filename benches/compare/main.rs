@@ -1,8 +1,8 @@
 //! Measures memctx beside its peers, each in a fresh process, and prints Markdown tables.
 //!
 //! `cargo bench --bench compare [-- SECTION [WORKLOAD...]]`, where a section is `allocation` (which
-//! also draws `docs/allocation.svg`), `threads`, `pool`, `budgets`, `metering`, `slab`, `space` or
-//! `instructions`. It needs Linux.
+//! also draws `docs/allocation.svg`), `threads`, `shared`, `json`, `pool`, `budgets`, `metering`,
+//! `slab`, `space` or `instructions`. It needs Linux.
 
 mod allocation;
 mod budgets;
@@ -10,6 +10,7 @@ mod chart;
 #[path = "../common/mod.rs"]
 mod common;
 mod instructions;
+mod json;
 mod metering;
 mod pool;
 mod process;
@@ -20,10 +21,11 @@ mod threads;
 /// A section's name, what prints it, and what its child processes run.
 type Section = (&'static str, fn(&[String]), fn(&[String]) -> Vec<f64>);
 
-const SECTIONS: [Section; 9] = [
+const SECTIONS: [Section; 10] = [
     ("allocation", allocation::report, allocation::child),
     ("threads", threads::report, threads::child),
     ("shared", threads::report_shared, threads::child),
+    ("json", json::report, json::child),
     ("pool", pool::report, pool::child),
     ("budgets", budgets::report, budgets::child),
     ("metering", metering::report, metering::child),

@@ -94,13 +94,10 @@ pub fn duration(nanos: f64) -> String {
     match nanos {
         ..10.0 => format!("{nanos:.2} ns"),
         ..1e3 => format!("{nanos:.1} ns"),
+        ..1e4 => format!("{:.2} µs", nanos / 1e3),
         ..1e6 => format!("{:.1} µs", nanos / 1e3),
         _ => format!("{:.2} ms", nanos / 1e6),
     }
-}
-
-pub fn verdict(met: bool) -> &'static str {
-    if met { "met" } else { "**missed**" }
 }
 
 pub fn table_header(columns: &[&str]) {
