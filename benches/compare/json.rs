@@ -63,7 +63,8 @@ fn document(records: usize) -> String {
         let tags: Vec<String> = (0..id % 7).map(|_| word(8)).collect();
         let place = json!({ "city": word(12), "position": [id as f64 / 8.0, -0.5] });
         let note = format!("{}\n\"{}\"", word(60), word(20));
-        json!({ "id": id, "name": word(16), "open": id.is_multiple_of(2), "tags": tags, "place": place, "note": note })
+        let (name, open) = (word(16), id.is_multiple_of(2));
+        json!({ "id": id, "name": name, "open": open, "tags": tags, "place": place, "note": note })
             .to_string()
     };
     format!("[{}]", (0..records).map(record).collect::<Vec<_>>().join(","))

@@ -5,8 +5,8 @@
 //! cargo run --release --example json -- --lines < FILE.jsonl
 //! ```
 //!
-//! The input and its values are both within the limit. Input that is too large or too deep ends in a
-//! message, as malformed input does.
+//! The input and its values are both within the limit. Input that is too large or too deep ends in
+//! a message, as malformed input does.
 
 mod parser;
 #[cfg(test)]

@@ -23,12 +23,13 @@ use crate::{
     kind::{BranchNumber, End, Mark},
 };
 
-/// Allocates for one alternative of a parser, in memory that is given back if the alternative fails.
+/// Allocates for one alternative of a parser, in memory that is given back if the alternative
+/// fails.
 ///
-/// [`Context::try_branch`] makes one. It is `Copy`, it has the `alloc` methods of a [`Context`], and
-/// it is an `Allocator` for collections. Its chunks last for `'a`. The second lifetime only tells
-/// the compiler that what was allocated before the branch lasts at least as long, so functions take
-/// a `Branch<'a, '_>`.
+/// [`Context::try_branch`] makes one. It is `Copy`, it has the `alloc` methods of a [`Context`],
+/// and it is an `Allocator` for collections. Its chunks last for `'a`. The second lifetime only
+/// tells the compiler that what was allocated before the branch lasts at least as long, so
+/// functions take a `Branch<'a, '_>`.
 ///
 /// The branches of a context share blocks of their own, which count in its
 /// [`held`](Context::held) and all go back at a reset. No chunk there has a block to itself, so a
@@ -70,15 +71,16 @@ pub struct Branch<'a, 'outer: 'a> {
 type Kept<'a, F> = <F as Family>::Of<'a, Branch<'a, 'a>>;
 
 impl Context<Bump> {
-    /// Runs `attempt` on a new [`Branch`]. If that returns `Ok`, all that it has allocated stays. If
-    /// it returns `Err` or panics, the memory is given back.
+    /// Runs `attempt` on a new [`Branch`]. If that returns `Ok`, all that it has allocated stays.
+    /// If it returns `Err` or panics, the memory is given back.
     ///
-    /// `F` names the type of the `Ok` value, which may borrow from the branch and from anything that
-    /// was there before. Nothing else that borrows from the branch can leave `attempt`. See
+    /// `F` names the type of the `Ok` value, which may borrow from the branch and from anything
+    /// that was there before. Nothing else that borrows from the branch can leave `attempt`. See
     /// [`Branch`] for an example.
     ///
     /// The context can still be used meanwhile, and no branch gives back what is allocated through
-    /// it. That includes a call of this method inside a branch: to nest, use [`Branch::try_branch`].
+    /// it. That includes a call of this method inside a branch: to nest, use
+    /// [`Branch::try_branch`].
     ///
     /// # Errors
     ///

@@ -209,8 +209,8 @@ impl<K: Kind> Context<K> {
         OutOfMemory::new(self.node.name.clone(), refusal)
     }
 
-    /// Whether shrinking a chunk of `layout` is sure to take no block. An `AllocSet` may have to move
-    /// one that has a large alignment.
+    /// Whether shrinking a chunk of `layout` is sure to take no block. An `AllocSet` may have to
+    /// move one that has a large alignment.
     #[inline(always)]
     pub(super) fn shrinks_without_block(&self, layout: Layout) -> bool {
         self.state().suits(layout) && layout.align() <= align_of::<u128>()

@@ -21,8 +21,8 @@ use crate::sync::{self, AtomicBool, Mutex, Ordering};
 
 /// The first waiter spins for twice as long each time, this many times: some microseconds in all.
 const SPINS: u32 = 8;
-/// The holder is then in a system call, or is not running. The waiter sleeps, for twice as long each
-/// time, from the first of these to the second.
+/// The holder is then in a system call, or is not running. The waiter sleeps, for twice as long
+/// each time, from the first of these to the second.
 const FIRST_SLEEP: Duration = Duration::from_micros(20);
 const LONGEST_SLEEP: Duration = Duration::from_millis(1);
 

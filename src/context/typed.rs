@@ -2,8 +2,8 @@
 //!
 //! # Invariants
 //!
-//! 1. `place` gives a new chunk that fits its layout. The chunk lasts as long as the references that
-//!    the methods here return: for the borrow of a context, or for the first lifetime of a branch.
+//! 1. `place` gives a new chunk that fits its layout. The chunk lasts as long as the references
+//!    that the methods here return: for the borrow of a context, or a branch's first lifetime.
 #![allow(clippy::mut_from_ref)] // Each call returns a new chunk.
 
 use std::{alloc::Layout, fmt, ptr::NonNull, slice, str};

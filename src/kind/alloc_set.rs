@@ -4,10 +4,12 @@
 //!
 //! | The context has taken | Its table | Is built |
 //! |---|---|---|
-//! | Nothing beyond its home block | None | |
-//! | Under 4 KiB | The [`COMMON_LISTS`] | At the first free of such a chunk, if the span has room |
+//! | Under 4 KiB | *Short*: some of the [`COMMON_LISTS`] | At a free, if the span has room |
 //! | More | The [`NARROW_LISTS`] | In room set aside from a new block, once anything is freed |
 //! | More | All the lists | At the first request for a wide chunk |
+//!
+//! A short table only borrows the end of the span. It is given up before a new block is taken, so
+//! it never makes a context hold more.
 
 use std::{alloc::Layout, ops::Range};
 
@@ -75,19 +77,32 @@ impl AllocSetState {
     #[cold]
     #[inline(never)]
     unsafe fn put_unlisted(&self, chunk: usize, list: usize) {
-        let wants_short_table = list < COMMON_LISTS && self.runway.taken() > 0;
+        // A short table takes up to half of the span, so that it seldom has to be built again. Its
+        // lists are an even number, which keeps the span's end aligned on any target.
+        let span = &self.runway.span;
+        let affordable = COMMON_LISTS.min(span.room().len() / 2 / table_size(1));
+        let lists = affordable.max(list + 1).next_multiple_of(2);
         // SAFETY: the caller's promise. Either table gets room that nothing else has, and the list
         // of this chunk shows that it is longer than the present one.
         unsafe {
             if let Some(room) = self.lists.room() {
                 self.lists.build_table(room, NARROW_LISTS);
-            } else if wants_short_table
-                && let Some(room) = self.runway.span.take_from_end(table_size(COMMON_LISTS), GRAIN)
-            {
-                self.lists.build_table(room, COMMON_LISTS);
+            } else if lists <= COMMON_LISTS && span.room().len() >= table_size(lists) {
+                self.give_up_short_table();
+                if let Some(room) = span.take_from_end(table_size(lists), GRAIN) {
+                    self.lists.build_table(room, lists);
+                }
             }
             self.lists.push(chunk, list);
         }
+    }
+
+    /// Joins a short table to the span again, if it lies at the span's end.
+    #[inline]
+    fn give_up_short_table(&self) -> bool {
+        let room = self.runway.span.room();
+        let regained = self.lists.remove_short_table_at(room.end);
+        regained.map(|bytes| self.runway.span.replace(room.start..room.end + bytes)).is_some()
     }
 
     #[inline]
@@ -206,7 +221,8 @@ unsafe impl State for AllocSetState {
 
     #[inline(always)]
     fn search(&self, layout: Layout) -> Option<usize> {
-        self.lists.take_waiting(Class::of(layout).list)
+        let wanted = Class::of(layout).list;
+        self.lists.take_waiting(|list| list == wanted).map(|(chunk, _)| chunk)
     }
 
     unsafe fn refill<'s>(
@@ -224,6 +240,9 @@ unsafe impl State for AllocSetState {
             if let Some(chunk) = self.runway.span.take(class.size, class.align) {
                 return Ok(chunk);
             }
+            if self.give_up_short_table() {
+                continue;
+            }
             let table = if self.wants_narrow_table() { NARROW_TABLE } else { 0 };
             let rest = self.runway.extend(store, room + table, attempt)?;
             // SAFETY: the span has moved on from it.
@@ -236,12 +255,7 @@ unsafe impl State for AllocSetState {
         // The span must serve all that `refill` wants, or the same chunk would be cut up for ever.
         let table = if self.needs_wide_table(class) { table_size(LISTS) } else { 0 };
         let room = room_for(class.size, class.align) + table;
-        let chunk = (0..self.lists.listed())
-            .rev()
-            .map(Class::of_list)
-            .filter(|free| free.size >= room)
-            .find_map(|free| self.lists.pop(free.list).map(|at| at..at + free.size));
-        let Some(chunk) = chunk else { return false };
+        let Some(chunk) = self.lists.take_at_least(room) else { return false };
         // SAFETY: the span moves on from what it had left.
         unsafe { self.settle_span(room, self.runway.span.replace(chunk)) };
         true
@@ -267,8 +281,8 @@ unsafe impl State for AllocSetState {
         if self.runway.span.resize_last(chunk, old.size, new.size) {
             return true;
         }
-        // A shrink cannot be refused, so it stays in place and needs no block. Only one to a class of
-        // a larger alignment has had to move, above.
+        // A shrink cannot be refused, so it stays in place and needs no block. Only one to a class
+        // of a larger alignment has had to move, above.
         if new.size <= old.size {
             // SAFETY: the chunk no longer includes its tail.
             unsafe { self.salvage(chunk + new.size..chunk + old.size) };
@@ -277,7 +291,7 @@ unsafe impl State for AllocSetState {
     }
 
     fn shed(&self, store: &Store) {
-        // With no table, no span was ever made of a free chunk, and the table's room is unused.
+        // A table shows that the context has been used. Room that is set aside for one does not.
         if self.lists.listed() > 0 {
             return;
         }
@@ -286,7 +300,7 @@ unsafe impl State for AllocSetState {
             self.runway.span.replace(room.start..room.end + NARROW_TABLE);
         }
         if self.runway.is_untouched() {
-            // SAFETY: there is no table. No chunk was ever cut from the block, so none in it waits.
+            // SAFETY: there is no table. The span is all of the block, so no chunk in it waits.
             unsafe {
                 self.lists.set_room(None);
                 self.runway.shed(store);

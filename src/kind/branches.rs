@@ -6,8 +6,8 @@
 //! # Invariants
 //!
 //! 1. `newest`, and each block before it, is held by the store and has a [`Segment`] in its header.
-//! 2. Branches are numbered from 1 as they open, and close in the opposite order. `innermost` is the
-//!    number of the last that is still open, or 0.
+//! 2. Branches are numbered from 1 as they open, and close in the opposite order. `innermost` is
+//!    the number of the last that is still open, or 0.
 //! 3. Chunks are cut here, and branches opened, only for a [current](Branches::is_current) number.
 //!    So all that lies above an open branch's mark belongs to that branch or to those inside it.
 

@@ -180,8 +180,8 @@ unsafe impl State for BumpState {
     }
 }
 
-/// The counterparts of [`State`]'s methods for a branch's chunks. They serve every layout that is not
-/// empty, so that a rewind has only one kind of block to return.
+/// The counterparts of [`State`]'s methods for a branch's chunks. They serve every layout that is
+/// not empty, so that a rewind has only one kind of block to return.
 impl BumpState {
     #[inline(always)]
     pub(crate) fn branches(&self) -> &Branches {

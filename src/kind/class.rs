@@ -30,8 +30,8 @@ const STEPS: usize = steps_to(MAX_CHUNK);
 pub(super) const LISTS: usize = NARROW_LISTS + steps_to(MAX_CHUNK / WIDE_SCALE);
 /// The lists of the first two sets. They come before the wide ones.
 pub(super) const NARROW_LISTS: usize = 2 * STEPS;
-/// The lists of chunks up to 128 bytes that are aligned to 8. They come first.
-pub(super) const COMMON_LISTS: usize = LINEAR;
+/// The lists of chunks up to 512 bytes that are aligned to 8. They come first.
+pub(super) const COMMON_LISTS: usize = steps_to(512);
 /// The lists whose chunks are only [`GRAIN`] long.
 pub(super) const SHORTEST_LISTS: [usize; 2] = [0, STEPS];
 

@@ -14,11 +14,11 @@
 //!    first word say which of the two shortest lists is its own.
 //! 4. While `listed` is 0, `table` is 0 or unused room for a table of the narrow lists.
 
-use std::cell::Cell;
+use std::{cell::Cell, ops::Range};
 
 use super::{
     GRAIN, Visit,
-    class::{Class, LISTS, NARROW_LISTS, SHORTEST_LISTS},
+    class::{COMMON_LISTS, Class, LISTS, NARROW_LISTS, SHORTEST_LISTS},
 };
 use crate::raw;
 
@@ -111,36 +111,50 @@ impl FreeLists {
         }
     }
 
-    /// The first waiting chunk of `list`, between the chunk before it, or 0, and the one after it.
+    /// The first waiting chunk of a `wanted` list: the chunk before it or 0, the chunk itself, the
+    /// one after it, and its list.
     #[inline]
-    fn find_waiting(&self, list: usize) -> Option<[usize; 3]> {
+    fn find_waiting(&self, wanted: impl Fn(usize) -> bool) -> Option<[usize; 4]> {
         let (mut before, mut chunk) = (0, self.waiting.get());
         while chunk != 0 {
             // SAFETY: invariant 3.
-            let (found, next) = unsafe { Self::read_waiting(chunk) };
-            if found == list {
-                return Some([before, chunk, next]);
+            let (list, next) = unsafe { Self::read_waiting(chunk) };
+            if wanted(list) {
+                return Some([before, chunk, next, list]);
             }
             (before, chunk) = (chunk, next);
         }
         None
     }
 
+    /// Takes a waiting chunk of a `wanted` list, and returns it with its list.
     #[inline]
-    pub(super) fn take_waiting(&self, list: usize) -> Option<usize> {
-        let [before, chunk, next] = self.find_waiting(list)?;
+    pub(super) fn take_waiting(&self, wanted: impl Fn(usize) -> bool) -> Option<(usize, usize)> {
+        let [before, chunk, next, list] = self.find_waiting(wanted)?;
         match before {
             0 => self.waiting.set(next),
             // SAFETY: invariant 3, which this keeps.
             _ => unsafe { raw::write_word(before, next | (raw::read_word(before) % GRAIN)) },
         }
-        Some(chunk)
+        Some((chunk, list))
+    }
+
+    /// Takes any chunk of at least `bytes`, and returns all of its memory.
+    pub(super) fn take_at_least(&self, bytes: usize) -> Option<Range<usize>> {
+        let is_enough = |list| Class::of_list(list).size >= bytes;
+        let mut lists = (0..self.listed()).rev().filter(|&list| is_enough(list));
+        let listed = lists.find_map(|list| Some((self.pop(list)?, list)));
+        let (chunk, list) = listed.or_else(|| self.take_waiting(is_enough))?;
+        Some(chunk..chunk + Class::of_list(list).size)
     }
 
     /// Whether `list` has a chunk, in the table or waiting.
     #[inline]
     pub(super) fn has(&self, list: usize) -> bool {
-        self.head(list).map_or_else(|| self.find_waiting(list).is_some(), |head| head.get() != 0)
+        match self.head(list) {
+            Some(head) => head.get() != 0,
+            None => self.find_waiting(|found| found == list).is_some(),
+        }
     }
 
     /// Whether there is a table, or a chunk that waits.
@@ -176,8 +190,8 @@ impl FreeLists {
     ///
     /// # Safety
     ///
-    /// `lists` is more than are listed. `table` is room for them in a held block, which nothing else
-    /// uses.
+    /// `lists` is more than are listed. `table` is room for them in a held block, which nothing
+    /// else uses.
     #[inline]
     pub(super) unsafe fn build_table(&self, table: usize, lists: usize) {
         debug_assert!(self.listed() < lists && lists <= LISTS && table.is_multiple_of(GRAIN));
@@ -197,6 +211,29 @@ impl FreeLists {
                 chunk = next;
             }
         }
+    }
+
+    /// Gives up the table if it starts at `addr` and has only common lists, and returns its size.
+    /// Its chunks then wait.
+    pub(super) fn remove_short_table_at(&self, addr: usize) -> Option<usize> {
+        let lists = self.listed();
+        if self.table.get() != addr || !(1..=COMMON_LISTS).contains(&lists) {
+            return None;
+        }
+        for list in (0..lists).rev() {
+            let mut chunk = self.head(list).map_or(0, Cell::get);
+            self.listed.set(list);
+            while chunk != 0 {
+                // SAFETY: by invariant 1 the chunk is free, and its list has just left the table.
+                unsafe {
+                    let next = raw::read_word(chunk);
+                    self.push(chunk, list);
+                    chunk = next;
+                }
+            }
+        }
+        self.table.set(0);
+        Some(table_size(lists))
     }
 
     /// Forgets every chunk, and the table.

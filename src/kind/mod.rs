@@ -97,8 +97,8 @@ pub trait Sealed: Sized {
 ///
 /// # Safety
 ///
-/// A chunk that any method gives, or that `resize` resizes, fits its layout and overlaps no other live
-/// chunk. It stays in a block that the store holds until it is `put` or the state is `reset`.
+/// A chunk that any method gives, or that `resize` resizes, fits its layout and overlaps no other
+/// live chunk. It stays in a block that the store holds until it is `put` or the state is `reset`.
 pub unsafe trait State: Sized {
     type Settings;
     const NAME: &'static str;
@@ -151,8 +151,8 @@ pub unsafe trait State: Sized {
         attempt: &Attempt,
     ) -> Result<usize, Denial<'s>>;
 
-    /// When a new block is refused, makes room for `layout` out of a larger free chunk, for the next
-    /// `refill` to use. `false` if the kind has no such chunk.
+    /// When a new block is refused, makes room for `layout` out of a larger free chunk, for the
+    /// next `refill` to use. `false` if the kind has no such chunk.
     fn cut_up_free_chunk(&self, _layout: Layout) -> bool {
         false
     }
@@ -175,7 +175,8 @@ pub unsafe trait State: Sized {
     /// Returns the kind's blocks that hold no live chunk and are only kept for later.
     fn shed(&self, store: &Store);
 
-    /// Takes back every chunk, large ones too, and releases the blocks along with `owed` bytes more.
+    /// Takes back every chunk, large ones too, and releases the blocks along with `owed` bytes
+    /// more.
     ///
     /// # Safety
     ///

@@ -149,6 +149,20 @@ fn aligned_chunks_are_cut_from_free_ones_at_a_full_limit() {
 }
 
 #[test]
+fn a_free_costs_a_small_alloc_set_none_of_its_room() {
+    let (_, cx) = limited(AllocSet::new(), Limit::hard(512));
+    drop(Box::new_in(0u64, &cx));
+    assert_eq!(std::iter::from_fn(|| cx.try_alloc(0u64).ok()).count(), 256 / 8);
+}
+
+#[test]
+fn a_small_alloc_set_splits_a_free_chunk_at_its_limit() {
+    let (_, cx) = limited(AllocSet::new(), Limit::hard(512 + 4 * KIB));
+    drop(Box::new_in([0u8; 3584], &cx));
+    assert!(std::iter::from_fn(|| cx.try_alloc([0u8; 64]).ok()).count() >= 40);
+}
+
+#[test]
 fn a_small_alloc_set_reuses_its_chunks_without_growing() {
     for (sizes, held) in [(16..=40, 512), (16..=88, 1536), (120..=152, 1536)] {
         let cx = Root::new("small", AllocSet::new());
