@@ -42,14 +42,3 @@ pub use kind::{AllocSet, Bump, Generation, Kind, Slab};
 pub use meter::{Metered, unmetered};
 pub use pool::{Pool, PoolStats};
 pub use report::{Holder, Report, ReportEntry, Usage, Waiter};
-
-/// Runs the manual's examples as tests.
-#[cfg(doctest)]
-#[doc = include_str!("../docs/kinds.md")]
-#[doc = include_str!("../docs/bumpalo.md")]
-#[doc = include_str!("../docs/budgets.md")]
-#[doc = include_str!("../docs/refusals.md")]
-#[doc = include_str!("../docs/metering.md")]
-#[doc = include_str!("../docs/pool.md")]
-#[doc = include_str!("../docs/testing.md")]
-mod manual {}

@@ -101,7 +101,7 @@ pub fn report(filter: &[String]) {
     table_header(&["Workload", "Contender", "Time", "Faults per operation", "Peak RSS"]);
     println!("{}", details.join("\n"));
     if filter.is_empty() {
-        chart::draw(concat!(env!("CARGO_MANIFEST_DIR"), "/docs/allocation.svg"), &bars).unwrap();
+        chart::draw(concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/allocation.svg"), &bars).unwrap();
     }
 }
 

@@ -1,130 +1,240 @@
 //! Reading the cells of a column as numbers or text, without guessing where that could go wrong.
 
+use std::net::Ipv4Addr;
+
 use super::{
-    Result,
+    args::{Error, Kind, Result},
     decimal::{Decimal, ParseError},
-    input::{Input, quoted},
-    note,
+    input::Input,
+    messages::{Notes, Tally, encoding_advice, quoted},
+    spelling::{is_missing, parse_displayed, possible_points},
+    text_order,
 };
+
+pub enum Value<'a> {
+    Empty,
+    Number(Decimal),
+    Text(&'a [u8]),
+}
+
+/// What a column holds, which its first value decides.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Contents {
+    Unknown,
+    Numbers,
+    Text,
+    /// The cells are not looked into, as for `list` or with `--compare-as-text`.
+    AsWritten,
+}
 
 pub struct CellReader<'a> {
     name: &'a str,
     index: usize,
-    /// The decimal point, once it is known.
+    pub contents: Contents,
+    /// Whether a column of text would do, as it does for `min` and `max`.
+    allows_text: bool,
+    /// Whether the first value is a date.
+    has_dates: bool,
+    /// Whether any value is text other than a date.
+    has_text: bool,
+    /// The decimal point, once an option or a value has settled it. Until then it is taken as `.`.
     point: Option<u8>,
-    /// The error for the end of the input, if every point so far may have marked thousands.
-    doubt: Option<Box<dyn std::error::Error>>,
-    /// Whether the values are numbers, once that is known.
-    numeric: Option<bool>,
+    /// The error for the first value that would be another number with a decimal comma.
+    ambiguity: Option<Error>,
+    /// Whether that error stands even if no later value has a decimal comma.
+    must_settle_point: bool,
+    currency: Option<char>,
+    date_style: Option<(u8, Vec<u8>)>,
+    missing: Tally,
+    rounded: Tally,
 }
 
 impl<'a> CellReader<'a> {
     pub fn new(
-        input: &Input,
+        input: &Input<'_>,
         name: &'a str,
-        numbers_only: bool,
+        kind: Kind,
         point: Option<u8>,
+        as_text: bool,
     ) -> Result<Self> {
-        let point = point.or((input.delimiter == b',').then_some(b'.'));
+        let contents = match kind {
+            Kind::Sum | Kind::Avg => Contents::Numbers,
+            Kind::Min | Kind::Max if !as_text => Contents::Unknown,
+            _ => Contents::AsWritten,
+        };
+        let allows_text = contents == Contents::Unknown;
+        let index = input.column(name)?;
+        let sample = input.sample.iter().filter(|row| index < row.len());
+        let sample = sample.map(|row| row[index].trim_ascii());
+        // Looking ahead lets `30,5` settle the meaning of a `1.250` that comes before it.
+        let settled = sample.clone().map(possible_points).find(|points| points.len() == 1);
+        let first = sample.clone().find(|cell| !cell.is_empty() && !is_missing(cell));
         Ok(Self {
             name,
-            index: input.column(name)?,
-            point,
-            doubt: None,
-            numeric: numbers_only.then_some(true),
+            index,
+            contents,
+            allows_text,
+            has_dates: first.is_some_and(text_order::is_sortable_date),
+            has_text: false,
+            point: point.or(settled.map(|points| points[0])),
+            ambiguity: None,
+            must_settle_point: false,
+            currency: None,
+            date_style: None,
+            missing: Tally::default(),
+            rounded: Tally::default(),
         })
     }
 
-    /// Call this after the last row.
-    pub fn finish(&mut self) -> Result<()> {
-        self.doubt.take().map_or(Ok(()), Err)
-    }
-
-    pub fn has_numbers(&self) -> bool {
-        self.numeric == Some(true)
-    }
-
-    pub fn text<'r>(&self, input: &'r Input) -> Option<&'r [u8]> {
-        Some(&input.row[self.index]).filter(|cell| !cell.is_empty())
-    }
-
-    /// The cell as a number, or as text if the column may hold text and has held no number.
-    pub fn value<'r>(&mut self, input: &'r Input) -> Result<(Option<Decimal>, Option<&'r [u8]>)> {
-        let cell = &input.row[self.index];
-        let digits = cell.trim_ascii();
-        if digits.is_empty() {
-            return Ok((None, None));
+    /// The current row's cell, which must be of the same sort as the column's earlier ones.
+    #[inline]
+    pub fn value<'r>(&mut self, input: &'r Input<'_>) -> Result<Value<'r>> {
+        let written = &input.row[self.index];
+        if self.contents == Contents::AsWritten && !written.is_empty() {
+            return Ok(Value::Text(written));
         }
-        if self.point.is_none() || self.doubt.is_some() {
-            self.learn_point(digits, input);
+        let cell = written.trim_ascii();
+        if cell.is_empty() {
+            return Ok(Value::Empty);
+        }
+        let may_have_point = || !cell.iter().all(u8::is_ascii_digit);
+        if self.point.is_none() && self.contents != Contents::Text && may_have_point() {
+            self.learn_point(cell, input)?;
         }
         let point = self.point.unwrap_or(b'.');
-        let other_point = if point == b'.' { b',' } else { b'.' };
-        let why = match (Decimal::parse(digits, point), self.numeric) {
-            (Ok(number), None | Some(true)) => {
-                self.numeric = Some(true);
-                return Ok((Some(number), None));
-            }
-            (Ok(_), Some(false)) => "is a number, but an earlier value is not a number",
-            (Err(ParseError::TooManyDigits), _) => "overflows: a number may have 38 digits",
-            (Err(_), _) if Decimal::parse(digits, other_point).is_ok() => match point {
-                b'.' => "is not a number; if its comma is a decimal point, pass --decimal-comma",
-                _ => "is not a number in a column with decimal commas",
-            },
-            (Err(_), Some(true)) => "is not a number",
-            (Err(_), _) if is_formatted_number(digits) => {
-                "is not a number as it stands: remove its unit or thousands separators"
-            }
-            (Err(_), _) => {
-                if self.numeric.replace(false).is_none() {
-                    note(format_args!(
-                        "{} is not a number, so {:?} is compared as text",
-                        quoted(cell),
-                        self.name
-                    ));
-                }
-                return Ok((None, Some(cell)));
-            }
+        let number = match Decimal::parse(cell, point) {
+            Err(ParseError::NotANumber) => return self.other_value(written, point, input),
+            number => number,
         };
-        Err(self.error(cell, why, input))
+        self.accept(number, input)
     }
 
-    fn learn_point(&mut self, digits: &[u8], input: &Input) {
-        let Some(at) = digits.iter().rposition(|byte| b".,".contains(byte)) else { return };
-        if !may_mark_thousands(&digits[..at], &digits[at + 1..]) {
-            self.point.get_or_insert(digits[at]);
-            self.doubt = None;
-        } else if digits[at] == b'.'
-            && self.point.replace(b'.').is_none()
-            && input.delimiter == b';'
-        {
-            // Semicolons are what spreadsheets save where a point marks thousands.
-            let why =
-                "is ambiguous: pass --decimal-point, or remove the points that mark thousands";
-            self.doubt = Some(self.error(digits, why, input));
+    /// Reads a cell that is not a plain number.
+    #[inline(never)]
+    fn other_value<'r>(
+        &mut self,
+        written: &'r [u8],
+        point: u8,
+        input: &Input<'_>,
+    ) -> Result<Value<'r>> {
+        let cell = written.trim_ascii();
+        if is_missing(cell) {
+            self.missing.add(input.row.line);
+            // Among other text, `NA` may be Namibia. It is passed on until the column proves to
+            // hold numbers or dates, and loses to any number.
+            return Ok(if self.has_dates { Value::Empty } else { Value::Text(written) });
         }
+        let is_first = self.contents == Contents::Unknown;
+        if self.contents == Contents::Numbers || (is_first && !is_ip_address(cell)) {
+            match parse_displayed(cell, point) {
+                Ok((_, Some(currency))) if *self.currency.get_or_insert(currency) != currency => {
+                    return Err(self.error("is in another currency than an earlier value", input));
+                }
+                Err(ParseError::NotANumber) if is_first => {}
+                number => return self.accept(number.map(|(number, _)| number), input),
+            }
+        }
+        if text_order::is_sortable_date(cell) {
+            let style = text_order::date_style(cell);
+            let first = self.date_style.get_or_insert_with(|| (style.0, style.1.into()));
+            if (first.0, &first.1[..]) != style {
+                let why = "has another separator or time zone than an earlier date";
+                return Err(self.error(why, input));
+            }
+        } else if let Some(why) = text_order::fault(cell, is_first || self.has_dates) {
+            return Err(self.error(why, input));
+        } else {
+            self.has_text = true;
+        }
+        self.contents = Contents::Text;
+        Ok(Value::Text(written))
     }
 
-    fn error(&self, cell: &[u8], why: &str, input: &Input) -> Box<dyn std::error::Error> {
-        input.error(format!("{} in column {:?} {why}", quoted(cell), self.name))
+    #[inline(always)]
+    fn accept(
+        &mut self,
+        number: Result<Decimal, ParseError>,
+        input: &Input<'_>,
+    ) -> Result<Value<'static>> {
+        let why = match (number, self.contents) {
+            (Ok(number), Contents::Unknown | Contents::Numbers) => {
+                self.contents = Contents::Numbers;
+                if number.is_rounded() {
+                    self.rounded.add(input.row.line);
+                }
+                return Ok(Value::Number(number));
+            }
+            (Ok(_), _) => "is a number, but an earlier value is not a number",
+            (Err(ParseError::TooManyDigits), _) => {
+                "overflows: a number may have 38 digits before its point, and an exponent up to 999"
+            }
+            (Err(_), _) => match possible_points(&input.row[self.index])[..] {
+                [b','] => "is not a number; if its comma is a decimal point, pass --decimal-comma",
+                [b'.'] => "is not a number in a column with decimal commas",
+                _ => "is not a number",
+            },
+        };
+        Err(self.error(why, input))
+    }
+
+    /// Settles the decimal point if `cell` can be read with only one.
+    #[inline(never)]
+    fn learn_point(&mut self, cell: &[u8], input: &Input<'_>) -> Result<()> {
+        // A column in which every number has three places never settles, so this must be quick.
+        let digits = cell.strip_prefix(b"-").unwrap_or(cell);
+        let is_like_1_250 =
+            matches!(digits, [b'1'..=b'9', more @ .., b'.', _, _, _] if more.len() < 3);
+        if is_like_1_250 && self.ambiguity.is_some() {
+            return Ok(());
+        }
+        match possible_points(cell)[..] {
+            [] => {}
+            [point] => {
+                self.point = Some(point);
+                if let Some(error) = self.ambiguity.take().filter(|_| point == b',') {
+                    return Err(error);
+                }
+            }
+            _ => {
+                // A lone point is a decimal point, except between semicolons, which are what
+                // spreadsheets save where a point marks thousands.
+                let is_doubtful = cell.contains(&b',') || input.delimiter() == b';';
+                if self.ambiguity.is_none() || (is_doubtful && !self.must_settle_point) {
+                    let why = "is ambiguous: pass --decimal-point or --decimal-comma";
+                    self.ambiguity = Some(self.error(why, input));
+                }
+                self.must_settle_point |= is_doubtful;
+            }
+        }
+        Ok(())
+    }
+
+    /// Tells what was skipped or assumed. Call this after the last row.
+    pub fn finish(&mut self, notes: &mut Notes) -> Result<()> {
+        if let Some(error) = self.ambiguity.take().filter(|_| self.must_settle_point) {
+            return Err(error);
+        }
+        let name = self.name;
+        if self.has_text {
+            notes.push(format!("column {name:?} has text, so it is compared as text"));
+        }
+        let is_text = self.contents == Contents::Text && !self.has_dates;
+        let outcome = if is_text { "compared as text too" } else { "skipped as a missing value" };
+        self.missing.report(format_args!("the like of NA in {name:?} is {outcome}"), notes);
+        self.rounded.report(format_args!("a number in {name:?} is rounded to 38 digits"), notes);
+        Ok(())
+    }
+
+    #[cold]
+    fn error(&self, why: &str, input: &Input<'_>) -> Error {
+        let cell = &input.row[self.index];
+        let option = if self.allows_text { "; --compare-as-text orders by bytes" } else { "" };
+        let (shown, name, encoding) = (quoted(cell), self.name, encoding_advice([cell]));
+        input.error(input.row.line, format!("{shown} in column {name:?} {why}{option}{encoding}"))
     }
 }
 
-/// Whether a mark between these may separate thousands, as in `1,234` but not in `0,125` or `1,5`.
-fn may_mark_thousands(before: &[u8], after: &[u8]) -> bool {
-    let sign = before.iter().take_while(|byte| !byte.is_ascii_alphanumeric()).count();
-    let before = &before[sign..];
-    matches!((before, after), ([b'1'..=b'9', ..], [_, _, _]))
-        && before.len() <= 3
-        && before.iter().chain(after).all(u8::is_ascii_digit)
-}
-
-/// Whether this is the like of `1,234.50`, `$9` or `12%`, which would be out of order as text.
-fn is_formatted_number(cell: &[u8]) -> bool {
-    let Ok(text) = str::from_utf8(cell) else { return false };
-    let is_format = |c| ",$€£¥%".contains(c);
-    text.chars()
-        .all(|c| c.is_ascii_digit() || c.is_whitespace() || is_format(c) || ".+-()".contains(c))
-        && text.contains(is_format)
-        && text.contains(|c: char| c.is_ascii_digit())
+/// Whether this is the like of `10.100.200.250`, whose points do not mark thousands.
+fn is_ip_address(cell: &[u8]) -> bool {
+    str::from_utf8(cell).is_ok_and(|text| text.parse::<Ipv4Addr>().is_ok())
 }

@@ -4,18 +4,36 @@
 //! cargo run --release --example group_by
 //! cargo run --release --example group_by -- sales.csv --by shop,day --agg count --agg sum:price
 //! ```
+//!
+//! To see how memctx is used, read `tpch.rs`, and then `query.rs` and `sum.rs`, which has a custom
+//! aggregate function. The other files read and write CSV:
+//!
+//! | Files | Job |
+//! |---|---|
+//! | `records`, `header`, `names` | Split the text into cells, and find the header and its columns |
+//! | `input`, `doubts` | Give the rows of data, and tell of those that are skipped or doubtful |
+//! | `cells`, `spelling`, `decimal`, `text_order` | Read a cell as a number, a date or text |
+//! | `output` | Write the result |
 
+mod args;
 mod cells;
 mod decimal;
+mod doubts;
+mod header;
 mod input;
+mod messages;
+mod names;
+mod output;
 mod query;
+mod records;
+mod spelling;
 mod strings;
 mod sum;
+mod text_order;
 mod tpch;
 
 use std::{
-    io::{self, Write},
-    path::PathBuf,
+    io::{self, Read, Write},
     process::ExitCode,
     time::Instant,
 };
@@ -24,60 +42,30 @@ use bytesize::ByteSize;
 use clap::Parser;
 use memctx::{Pool, aggregate::Stats};
 
-type Result<T, E = Box<dyn std::error::Error>> = std::result::Result<T, E>;
+pub(crate) use args::Args;
+use args::Result;
+use messages::{Notes, tell};
 
-/// The most rows in a batch of input or output. That is enough to make the cost of a call
-/// negligible, and few enough that the batch stays in the processor's cache.
-const BATCH_ROWS: usize = 1024;
+/// The pool may cache this many bytes, and one in [`POOL_DIVISOR`] of the limit. That is enough to
+/// reuse the blocks of one spill for the next, and little beside the limit.
+const POOL_BASE: usize = 1 << 20;
+const POOL_DIVISOR: u64 = 32;
 
-/// Groups the rows of a CSV file within a memory limit, and prints the result as CSV.
-///
-/// With no file, sums l_quantity by l_orderkey over TPC-H's lineitem at scale factor 1.
-#[derive(Parser)]
-pub(crate) struct Args {
-    /// A CSV file whose first row names the columns
-    #[arg(requires = "by")]
-    file: Option<PathBuf>,
-
-    /// The columns to group by
-    #[arg(long, value_name = "COL[,COL]", value_delimiter = ',', requires = "file")]
-    by: Vec<String>,
-
-    /// count, or one of sum: min: max: avg: list: distinct: and a column. May be repeated
-    #[arg(long, value_name = "AGGREGATE", default_value = "count", requires = "file")]
-    agg: Vec<query::Spec>,
-
-    /// The hard limit on the aggregation's memory
-    #[arg(long, value_name = "SIZE", default_value = "4MiB", value_parser = parse_size)]
-    memory: ByteSize,
-
-    /// What separates the fields [default: whichever of , ; tab | the header uses]
-    #[arg(long, value_name = "CHAR", value_parser = input::parse_delimiter, requires = "file")]
-    delimiter: Option<u8>,
-
-    /// Read a comma in a number as its decimal point, even in 1,234
-    #[arg(long, requires = "file")]
-    decimal_comma: bool,
-
-    /// Read a point in a number as its decimal point, even in 1.234 between semicolons
-    #[arg(long, requires = "file", conflicts_with = "decimal_comma")]
-    decimal_point: bool,
-}
-
-fn parse_size(text: &str) -> Result<ByteSize, &'static str> {
-    text.parse().map_err(|_| "expected a size, such as 512KiB, 4MiB or 1.5GB")
-}
-
-pub(crate) fn run(args: &Args, out: impl Write) -> Result<Stats> {
+pub(crate) fn run(
+    args: &Args,
+    stdin: impl Read,
+    out: impl Write,
+    notes: &mut Notes,
+) -> Result<Stats> {
     let limit = usize::try_from(args.memory.as_u64())?;
     match &args.file {
-        Some(path) => query::run(path, args, limit, out),
+        Some(path) => query::run(path, stdin, args, limit, out, notes),
         None => tpch::run(limit, out),
     }
 }
 
 fn summarise(stats: Stats, limit: ByteSize, start: Instant) {
-    note(format_args!(
+    tell(format_args!(
         "{} rows, {} groups\npeak memory: {} of a limit of {limit} ({} of {} bytes)\n\
          spilled: {} in {} spills\ntime: {:.2} s",
         stats.rows(),
@@ -91,11 +79,6 @@ fn summarise(stats: Stats, limit: ByteSize, start: Instant) {
     ));
 }
 
-/// Like `eprintln!`, but does not panic if nobody is reading.
-fn note(message: std::fmt::Arguments<'_>) {
-    let _ = writeln!(io::stderr(), "{message}");
-}
-
 pub(crate) fn is_closed_pipe(error: &(dyn std::error::Error + 'static)) -> bool {
     let error = match error.downcast_ref::<csv::Error>().map(csv::Error::kind) {
         Some(csv::ErrorKind::Io(error)) => Some(error),
@@ -107,13 +90,16 @@ pub(crate) fn is_closed_pipe(error: &(dyn std::error::Error + 'static)) -> bool 
 fn main() -> ExitCode {
     let args = Args::parse();
     // Blocks that the pool keeps for reuse are charged to nobody, but the process still has them.
-    Pool::global().set_cache_cap((1 << 20) + (args.memory.as_u64() / 32) as usize);
+    Pool::global().set_cache_cap(POOL_BASE + (args.memory.as_u64() / POOL_DIVISOR) as usize);
     let start = Instant::now();
-    match run(&args, io::stdout().lock()) {
+    let mut notes = Notes::new();
+    let result = run(&args, io::stdin().lock(), io::stdout().lock(), &mut notes);
+    notes.iter().for_each(|text| tell(format_args!("note: {text}")));
+    match result {
         Ok(stats) => summarise(stats, args.memory, start),
         Err(error) if is_closed_pipe(&*error) => {}
         Err(error) => {
-            note(format_args!("error: {error}"));
+            tell(format_args!("error: {error}"));
             return ExitCode::FAILURE;
         }
     }

@@ -1,4 +1,4 @@
-//! The exact sum of decimals, as a custom aggregate function.
+//! The sum of decimals, as a custom aggregate function.
 //!
 //! The built-in sum of `i128`s would do if a column had a fixed number of places, as SQL's `DECIMAL`
 //! has. In a CSV file each value has its own, and the most is not known until the last row is read.
@@ -19,35 +19,36 @@ pub struct DecimalSum;
 #[derive(Clone, Copy)]
 pub enum Total {
     Empty,
-    Exact(Decimal),
+    Sum(Decimal),
     Overflowed,
 }
 
 impl Total {
     /// Appends the total to a column. An empty total is NULL, and an overflow is an empty string.
+    #[inline]
     pub fn write(self, column: &mut Strings) {
         match self {
             Self::Empty => column.push(None),
-            Self::Exact(sum) => column.push(Some(sum.pack(&mut Default::default()))),
+            Self::Sum(sum) => column.push(Some(sum.pack(&mut Default::default()))),
             Self::Overflowed => column.push(Some(&[])),
         }
     }
 
+    #[inline]
     pub fn read(value: Scalar<'_>) -> Self {
         match value {
-            Scalar::Bytes(bytes) => Decimal::unpack(bytes).map_or(Self::Overflowed, Self::Exact),
+            Scalar::Bytes(bytes) => Decimal::unpack(bytes).map_or(Self::Overflowed, Self::Sum),
             _ => Self::Empty,
         }
     }
 
-    fn add(&mut self, other: Self) {
-        *self = match (*self, other) {
+    #[inline]
+    fn plus(self, other: Self) -> Self {
+        match (self, other) {
             (Self::Empty, only) | (only, Self::Empty) => only,
-            (Self::Exact(a), Self::Exact(b)) => {
-                a.checked_add(b).map_or(Self::Overflowed, Self::Exact)
-            }
+            (Self::Sum(a), Self::Sum(b)) => a.checked_add(b).map_or(Self::Overflowed, Self::Sum),
             _ => Self::Overflowed,
-        };
+        }
     }
 }
 
@@ -61,18 +62,51 @@ impl Custom for DecimalSum {
     }
 }
 
+/// A [`Total`] with no padding, since each group holds one and more groups then fit in the limit.
+#[derive(Clone, Copy)]
+#[repr(Rust, packed)]
+struct Stored {
+    units: i128,
+    scale: i16,
+}
+
+impl Stored {
+    /// Scales that no number has.
+    const EMPTY: i16 = i16::MIN;
+    const OVERFLOWED: i16 = i16::MAX;
+
+    fn new(total: Total) -> Self {
+        let (units, scale) = match total {
+            Total::Empty => (0, Self::EMPTY),
+            Total::Sum(sum) => sum.to_parts(),
+            Total::Overflowed => (0, Self::OVERFLOWED),
+        };
+        Self { units, scale }
+    }
+
+    fn total(self) -> Total {
+        match self.scale {
+            Self::EMPTY => Total::Empty,
+            Self::OVERFLOWED => Total::Overflowed,
+            scale => Total::Sum(Decimal::from_parts(self.units, scale)),
+        }
+    }
+}
+
 /// The total of each group.
-struct Totals(Vec<Total>);
+struct Totals(Vec<Stored>);
 
 impl Accumulator for Totals {
     fn grow(&mut self, groups: usize) -> Result<(), Error> {
-        self.0.resize(groups, Total::Empty);
+        self.0.resize(groups, Stored::new(Total::Empty));
         Ok(())
     }
 
     fn update(&mut self, rows: &Rows<'_>) -> Result<(), Error> {
         let column = &rows.columns()[0];
-        rows.iter().for_each(|(row, group)| self.0[group].add(Total::read(column.get(row))));
+        for (row, group) in rows.iter() {
+            self.0[group] = Stored::new(self.0[group].total().plus(Total::read(column.get(row))));
+        }
         Ok(())
     }
 
@@ -86,11 +120,11 @@ impl Accumulator for Totals {
 
     fn output(&mut self, groups: Range<usize>) -> Result<Array, Error> {
         let mut column = Strings::new();
-        self.0[groups].iter().for_each(|total| total.write(&mut column));
+        self.0[groups].iter().for_each(|stored| stored.total().write(&mut column));
         Ok(column.into_array())
     }
 
     fn size(&self) -> usize {
-        self.0.capacity() * size_of::<Total>()
+        self.0.capacity() * size_of::<Stored>()
     }
 }

@@ -8,15 +8,19 @@ use memctx::aggregate::{
 };
 use tpchgen::{distribution::Distributions, generators::LineItemGenerator, text::TextPool};
 
-use super::{BATCH_ROWS, Result, note};
+use super::{
+    args::{BATCH_ROWS, Result},
+    messages::tell,
+};
 
+/// How many of the largest orders are printed.
 const SHOWN: usize = 10;
 
 pub fn run(limit: usize, mut out: impl Write) -> Result<Stats> {
     let query = GroupBy::new([Type::I64, Type::I64]).key(0).aggregate(Function::sum(1));
     let mut aggregator = query.builder().limit(limit).build()?;
 
-    note(format_args!("sum(l_quantity) by l_orderkey over TPC-H lineitem, scale factor 1"));
+    tell(format_args!("sum(l_quantity) by l_orderkey over TPC-H lineitem, scale factor 1"));
     // The default pool of text takes 300 MB, and only the comments, unused here, depend on it.
     let distributions = Distributions::static_default();
     let text = TextPool::new(64 << 10, distributions);
@@ -41,7 +45,7 @@ pub fn run(limit: usize, mut out: impl Write) -> Result<Stats> {
         }
     }
 
-    note(format_args!("the {SHOWN} largest orders:"));
+    tell(format_args!("the {SHOWN} largest orders:"));
     writeln!(out, "l_orderkey,sum(l_quantity)")?;
     for (negated, order) in largest {
         writeln!(out, "{order},{}", -negated)?;

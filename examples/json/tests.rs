@@ -1,7 +1,6 @@
 use std::io::{self, Read};
 
 use clap::Parser;
-use rand::{Rng, SeedableRng, rngs::SmallRng};
 
 use super::{Input, Options, run};
 
@@ -37,11 +36,11 @@ fn a_document_is_printed_without_its_white_space() {
 #[test]
 fn damaged_documents_are_accepted_exactly_when_serde_json_accepts_them() {
     let parse = |text: &str| serde_json::from_str::<serde_json::Value>(text).ok();
-    let (original, mut rng) = (Vec::from_iter(SAMPLE.chars()), SmallRng::seed_from_u64(1));
+    let (original, mut rng) = (Vec::from_iter(SAMPLE.chars()), fastrand::Rng::with_seed(1));
     for _ in 0..3000 {
         let mut damaged = original.clone();
-        let (at, from) = (rng.random_range(0..damaged.len()), rng.random_range(0..damaged.len()));
-        match rng.random_range(0..3) {
+        let (at, from) = (rng.usize(0..damaged.len()), rng.usize(0..damaged.len()));
+        match rng.usize(0..3) {
             0 => damaged[at] = original[from],
             1 => _ = damaged.remove(at),
             _ => damaged.truncate(at),

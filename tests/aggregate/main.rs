@@ -1,4 +1,4 @@
-//! Tests of `memctx::aggregate` and of the `group_by` example.
+//! Tests of `memctx::aggregate`.
 
 mod accumulators;
 mod batches;
@@ -7,7 +7,6 @@ mod builtins;
 mod closed_table;
 mod column_limits;
 mod column_model;
-mod example;
 mod faults;
 mod heap;
 mod invalid;
@@ -25,7 +24,3 @@ mod sql;
 mod support;
 mod tasks;
 mod threads;
-
-#[allow(dead_code, reason = "the example's `main` is not called")]
-#[path = "../../examples/group_by/main.rs"]
-mod group_by;

@@ -40,7 +40,7 @@ fn futures_can_be_sent_and_those_of_requests_borrow_nothing() {
 #[test]
 #[ignore = "compiles a crate of its own; run with --ignored"]
 fn misuse_does_not_compile() {
-    trybuild::TestCases::new().compile_fail("tests/memctx/rejected/*.rs");
+    trybuild::TestCases::new().compile_fail("memctx/rejected/*.rs");
 }
 
 struct Bytes;

@@ -1,0 +1,72 @@
+//! Rows that are valid CSV and are counted, but that the file's author may not have meant as data.
+
+use super::{
+    messages::{Notes, Tally},
+    records::Record,
+};
+
+/// The first words of the labels that spreadsheets and reports give to a row of totals.
+const TOTAL_WORDS: [&[u8]; 7] =
+    [b"total", b"totals", b"grand total", b"subtotal", b"sum", b"summe", b"gesamt"];
+
+/// How a spreadsheet ends the label of a subtotal.
+const SUFFIX: &[u8] = b" Total";
+
+#[derive(Default)]
+pub struct Doubts {
+    /// Quoted cells whose lines all look like rows, as they do between two stray quotes.
+    swallowed_rows: Tally,
+    totals: Tally,
+    /// The number of rows whose first cell is empty, and the line of the last row if it is one.
+    unlabelled_rows: u64,
+    unlabelled_last_line: Option<u64>,
+    rows: u64,
+}
+
+impl Doubts {
+    pub fn examine(&mut self, row: &Record) {
+        self.rows += 1;
+        if row.cells_in_each_line.is_some_and(|cells| cells >= row.len()) {
+            self.swallowed_rows.add(row.line);
+        }
+        self.unlabelled_last_line = None;
+        // Each of the words starts with one of these letters.
+        let may_be_label =
+            matches!(row.initial(), None | Some(b't' | b'g' | b's')) || row[0].ends_with(SUFFIX);
+        if !may_be_label {
+            return;
+        }
+        if row.filled().next().is_some_and(is_total_label) {
+            self.totals.add(row.line);
+        } else if row[0].is_empty() && row.len() > 1 {
+            self.unlabelled_rows += 1;
+            self.unlabelled_last_line = Some(row.line);
+        }
+    }
+
+    pub fn report(&mut self, notes: &mut Notes) {
+        self.swallowed_rows.report(
+            "a quoted cell runs over lines that each look like a row; \
+             if its quotes are stray, those rows are not counted",
+            notes,
+        );
+        // A total may have no label. It then shows as a last row that alone has no first cell.
+        if let (Some(line), 1, 3..) = (self.unlabelled_last_line, self.unlabelled_rows, self.rows) {
+            self.totals.add(line);
+        }
+        self.totals.report(
+            "the row looks like a total, but is counted; --skip-footer 1 leaves out the last row",
+            notes,
+        );
+    }
+}
+
+/// Whether this is the like of `Total`, `Grand total:` or `Oslo Total`.
+fn is_total_label(cell: &[u8]) -> bool {
+    let starts_with = |word: &&[u8]| {
+        cell.split_at_checked(word.len()).is_some_and(|(start, rest)| {
+            start.eq_ignore_ascii_case(word) && !rest.first().is_some_and(u8::is_ascii_alphabetic)
+        })
+    };
+    TOTAL_WORDS.iter().any(starts_with) || cell.ends_with(SUFFIX)
+}
