@@ -13,7 +13,7 @@ use ballista_core::error::Result;
 use ballista_core::extension::BallistaConfigGrpcEndpoint;
 use ballista_core::utils::GrpcClientConfig;
 
-use crate::lock;
+use crate::mutex::lock;
 
 pub(crate) struct Connections {
     time_to_live: Duration,

@@ -8,7 +8,7 @@ use ballista_core::JobId;
 use memctx::{Account, Limit};
 use memctx_datafusion::Ticket;
 
-use crate::lock;
+use crate::mutex::lock;
 
 /// Tasks are refused memory this many quarters of the way to the budget's limit. The rest is for what
 /// they allocate without asking, such as a block of a shuffle or a row group of a Parquet file.

@@ -5,6 +5,7 @@ mod connections;
 mod engine;
 mod jobs;
 mod large_blocks;
+mod mutex;
 mod output;
 mod resume;
 mod runtime;
@@ -14,7 +15,7 @@ mod spill_files;
 mod task;
 mod tether;
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
@@ -73,9 +74,4 @@ pub fn install(config: &mut ExecutorProcessConfig, budget: &Account) {
     config.override_runtime_producer = Some(Arc::new(move |it| produce(it).map(metered_runtime)));
     config.override_execution_engine = Some(Arc::new(Engine { inner, jobs, connections, vcores }));
     config.memory_pool_size = Some(0);
-}
-
-/// No lock here guards anything that a panic could leave half changed.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -15,7 +15,7 @@ use datafusion::physical_plan::{
 };
 use memctx::Account;
 
-use super::planner::Recipe;
+use super::recipe::Recipe;
 use super::run::{Metrics, Run};
 use crate::{DataFusionPool, lock};
 

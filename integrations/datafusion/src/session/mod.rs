@@ -2,7 +2,7 @@
 //!
 //! The `planner` puts a node from `exec` at the root of each plan. When that is executed, `run` takes a
 //! `ticket`, with which it waits for `admission` and drives an `attempt`. It repeats both if the query
-//! is starved.
+//! is starved, with a new plan from the `recipe`.
 
 mod admission;
 mod attempt;
@@ -10,6 +10,7 @@ mod exec;
 mod local_files;
 mod metering;
 mod planner;
+mod recipe;
 mod run;
 mod ticket;
 

@@ -9,13 +9,11 @@ use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::execution::SessionState;
 use datafusion::execution::context::QueryPlanner;
 use datafusion::logical_expr::LogicalPlan;
-use datafusion::physical_plan::coalesce_partitions::CoalescePartitionsExec;
-
 use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties};
-use datafusion::physical_planner::{DefaultPhysicalPlanner, PhysicalPlanner};
 use memctx::Account;
 
 use super::exec::MemctxQueryExec;
+use super::recipe::{BasePlanner, Recipe, is_planning, with_one_partition};
 
 /// The nodes that are known to give all their rows again. Any other might be draining a stream.
 const REPEATABLE_SOURCES: [&str; 6] = [
@@ -27,43 +25,15 @@ const REPEATABLE_SOURCES: [&str; 6] = [
     "WorkTableExec",
 ];
 
-tokio::task_local! {
-    /// Set while a query is planned. A view plans itself through the session, and is no query of its own.
-    static IS_PLANNING: ();
-}
-
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 pub(super) struct Planner {
     server: Account,
-    /// The user's own planner, if there is one.
-    inner: Option<Arc<dyn QueryPlanner + Send + Sync>>,
+    base: BasePlanner,
 }
 
 impl Planner {
     pub(super) fn new(server: Account, inner: Option<Arc<dyn QueryPlanner + Send + Sync>>) -> Self {
-        Self { server, inner }
-    }
-
-    async fn plan(
-        &self,
-        query: &LogicalPlan,
-        state: &dyn Session,
-    ) -> Result<Arc<dyn ExecutionPlan>> {
-        let planning = async {
-            match &self.inner {
-                Some(inner) => inner.create_physical_plan(query, state).await,
-                None => DefaultPhysicalPlanner::default().create_physical_plan(query, state).await,
-            }
-        };
-        IS_PLANNING.scope((), planning).await
-    }
-}
-
-/// A query is admitted and repeated as a whole, so it has one stream of output.
-fn with_one_partition(plan: Arc<dyn ExecutionPlan>) -> Arc<dyn ExecutionPlan> {
-    match plan.output_partitioning().partition_count() {
-        0 | 1 => plan,
-        _ => Arc::new(CoalescePartitionsExec::new(plan)),
+        Self { server, base: BasePlanner(inner) }
     }
 }
 
@@ -74,16 +44,18 @@ impl QueryPlanner for Planner {
         query: &LogicalPlan,
         state: &dyn Session,
     ) -> Result<Arc<dyn ExecutionPlan>> {
-        let plan = self.plan(query, state).await?;
+        let plan = self.base.plan(query, state).await?;
         let runs_nothing = matches!(query, LogicalPlan::Explain(_))
             || plan.output_partitioning().partition_count() == 0;
-        if runs_nothing || IS_PLANNING.try_with(|()| ()).is_ok() {
+        if runs_nothing || is_planning() {
             return Ok(plan);
         }
         let recipe = match state.as_any().downcast_ref::<SessionState>() {
-            Some(state) if can_repeat(query, &plan)? => {
-                Some(Recipe { planner: self.clone(), query: query.clone(), state: state.clone() })
-            }
+            Some(state) if can_repeat(query, &plan)? => Some(Recipe {
+                planner: self.base.clone(),
+                query: query.clone(),
+                state: state.clone(),
+            }),
             _ => None,
         };
         Ok(Arc::new(MemctxQueryExec::new(with_one_partition(plan), self.server.clone(), recipe)))
@@ -105,19 +77,4 @@ fn can_repeat(query: &LogicalPlan, plan: &Arc<dyn ExecutionPlan>) -> Result<bool
         Ok(is_unknown || node.boundedness().is_unbounded())
     };
     Ok(search != TreeNodeRecursion::Stop && !plan.exists(reads_once)?)
-}
-
-/// What it takes to plan a query again. A plan that has run keeps state, such as the filters that its
-/// joins have given to its scans, and DataFusion cannot reset all of that.
-#[derive(Debug)]
-pub(super) struct Recipe {
-    planner: Planner,
-    query: LogicalPlan,
-    state: SessionState,
-}
-
-impl Recipe {
-    pub(super) async fn plan(&self) -> Result<Arc<dyn ExecutionPlan>> {
-        self.planner.plan(&self.query, &self.state).await.map(with_one_partition)
-    }
 }

@@ -18,7 +18,7 @@ use memctx::Account;
 use tokio::sync::mpsc::Sender;
 
 use super::attempt::Attempt;
-use super::planner::Recipe;
+use super::recipe::Recipe;
 use super::{Ticket, metering};
 use crate::lock;
 use crate::patience::LONGEST_WAIT;
