@@ -13,21 +13,20 @@
 use std::ops::Range;
 
 use super::{
-    BlockSize,
     policy::{MAX_IN_UNIT, Millis},
-    size::PAGE,
+    size::{BlockSize, PAGE},
     stock::AreaRef,
 };
 
 /// The blocks that come from one kind of area.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Tier {
+pub(super) enum SizeTier {
     Pieces,
     Pages,
     Large,
 }
 
-impl Tier {
+impl SizeTier {
     pub(super) const ALL: [Self; 3] = [Self::Pieces, Self::Pages, Self::Large];
 
     #[inline]
@@ -41,15 +40,15 @@ impl Tier {
 }
 
 /// Neighbouring granules of one area that no block uses.
-pub(super) struct Run {
-    pub(super) tier: Tier,
+pub(super) struct Extent {
+    pub(super) tier: SizeTier,
     pub(super) area: AreaRef,
     pub(super) range: Range<usize>,
     /// `None` if the run is clean.
     pub(super) freed_at: Option<Millis>,
 }
 
-impl Run {
+impl Extent {
     #[inline]
     fn cached(&self) -> usize {
         self.freed_at.map_or(0, |_| self.range.len())
@@ -57,12 +56,12 @@ impl Run {
 
     /// Joins `other` to this run if they are neighbours, and otherwise returns it.
     #[inline]
-    pub(super) fn join(&mut self, other: Run) -> Option<Run> {
+    pub(super) fn join(&mut self, other: Extent) -> Option<Extent> {
         let (ours, theirs) = (&self.range, &other.range);
         let is_next = ours.start == theirs.end || ours.end == theirs.start;
         let is_alike =
             self.area == other.area && self.freed_at.is_some() == other.freed_at.is_some();
-        if !is_next || !is_alike || self.tier == Tier::Large {
+        if !is_next || !is_alike || self.tier == SizeTier::Large {
             return Some(other);
         }
         self.range = ours.start.min(theirs.start)..ours.end.max(theirs.end);
@@ -73,48 +72,48 @@ impl Run {
 
 #[derive(Default)]
 pub(super) struct Front {
-    runs: [Option<Run>; 3],
+    extents: [Option<Extent>; SizeTier::ALL.len()],
     pub(super) cached: usize,
 }
 
 impl Front {
     /// The run that a block of `size` can be cut from the start of, if there is one.
     #[inline]
-    pub(super) fn run_for(&self, size: BlockSize) -> Option<&Run> {
-        self.runs[Tier::of(size) as usize].as_ref().filter(|run| match run.tier {
-            _ if run.range.start & (size.align() - 1) != 0 => false,
-            Tier::Large => run.range.len() == size.bytes(),
-            Tier::Pieces | Tier::Pages => run.range.len() >= size.bytes(),
+    pub(super) fn extent_for(&self, size: BlockSize) -> Option<&Extent> {
+        self.extents[SizeTier::of(size) as usize].as_ref().filter(|extent| match extent.tier {
+            _ if extent.range.start & (size.align() - 1) != 0 => false,
+            SizeTier::Large => extent.range.len() == size.bytes(),
+            SizeTier::Pieces | SizeTier::Pages => extent.range.len() >= size.bytes(),
         })
     }
 
     /// Cuts `bytes` from the start of a tier's run, which is at least that long.
     #[inline]
-    pub(super) fn cut(&mut self, tier: Tier, bytes: usize) {
-        let slot = &mut self.runs[tier as usize];
-        if let Some(run) = slot {
-            debug_assert!(bytes <= run.range.len());
-            self.cached -= run.freed_at.map_or(0, |_| bytes);
-            run.range.start += bytes;
+    pub(super) fn cut(&mut self, tier: SizeTier, bytes: usize) {
+        let slot = &mut self.extents[tier as usize];
+        if let Some(extent) = slot {
+            debug_assert!(bytes <= extent.range.len());
+            self.cached -= extent.freed_at.map_or(0, |_| bytes);
+            extent.range.start += bytes;
         }
-        slot.take_if(|run| run.range.is_empty());
+        slot.take_if(|extent| extent.range.is_empty());
     }
 
-    /// Joins `run` to its tier's, or else puts it in that one's place and returns the old one.
+    /// Joins `extent` to its tier's, or else puts it in that one's place and returns the old one.
     #[inline]
-    pub(super) fn put(&mut self, run: Run) -> Option<Run> {
-        self.cached += run.cached();
-        let slot = &mut self.runs[run.tier as usize];
-        let run = if let Some(old) = slot { old.join(run)? } else { run };
-        slot.replace(run).inspect(|old| self.cached -= old.cached())
+    pub(super) fn put(&mut self, extent: Extent) -> Option<Extent> {
+        self.cached += extent.cached();
+        let slot = &mut self.extents[extent.tier as usize];
+        let extent = if let Some(old) = slot { old.join(extent)? } else { extent };
+        slot.replace(extent).inspect(|old| self.cached -= old.cached())
     }
 
     #[inline]
-    pub(super) fn remove(&mut self, tier: Tier) -> Option<Run> {
-        self.runs[tier as usize].take().inspect(|run| self.cached -= run.cached())
+    pub(super) fn remove(&mut self, tier: SizeTier) -> Option<Extent> {
+        self.extents[tier as usize].take().inspect(|extent| self.cached -= extent.cached())
     }
 
-    pub(super) fn has(&self, tier: Tier) -> bool {
-        self.runs[tier as usize].is_some()
+    pub(super) fn has(&self, tier: SizeTier) -> bool {
+        self.extents[tier as usize].is_some()
     }
 }

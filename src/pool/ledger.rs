@@ -10,13 +10,13 @@
 //!    and then finds `drawn` above `cap` brings the cache back within the cap.
 #![forbid(unsafe_code)]
 
-use super::Shortage;
+use super::outcome::PoolShortage;
 use crate::sync::{
     AtomicU64, AtomicUsize,
     Ordering::{AcqRel, Acquire, Relaxed},
 };
 
-pub(super) struct Ledger {
+pub(super) struct PoolLedger {
     total: AtomicUsize,
     drawn: AtomicUsize,
     returned: AtomicU64,
@@ -24,7 +24,7 @@ pub(super) struct Ledger {
     pub(super) cap: AtomicUsize,
 }
 
-impl Ledger {
+impl PoolLedger {
     pub(super) fn new(cap: usize) -> Self {
         Self {
             total: AtomicUsize::new(0),
@@ -66,26 +66,26 @@ impl Ledger {
     }
 
     /// Adds `bytes` of new memory to the total, if that stays within `limit`.
-    pub(super) fn grow(&self, bytes: usize, limit: usize) -> Result<(), Shortage> {
+    pub(super) fn add_to_total(&self, bytes: usize, limit: usize) -> Result<(), PoolShortage> {
         let raised = |total: usize| total.checked_add(bytes).filter(|&total| total <= limit);
         match bytes == 0 || self.total.fetch_update(AcqRel, Acquire, raised).is_ok() {
             true => Ok(()),
-            false if limit < usize::MAX => Err(Shortage::Limit),
-            false => Err(Shortage::System),
+            false if limit < usize::MAX => Err(PoolShortage::Limit),
+            false => Err(PoolShortage::System),
         }
     }
 
     /// Adds `bytes` to the total, and has `ask_system` get them from the system.
-    pub(super) fn grow_with<T>(
+    pub(super) fn add_to_total_with<T>(
         &self,
         bytes: usize,
         limit: usize,
         ask_system: impl FnOnce() -> Option<T>,
-    ) -> Result<T, Shortage> {
-        self.grow(bytes, limit)?;
+    ) -> Result<T, PoolShortage> {
+        self.add_to_total(bytes, limit)?;
         ask_system().ok_or_else(|| {
             self.total.fetch_sub(bytes, AcqRel);
-            Shortage::System
+            PoolShortage::System
         })
     }
 
@@ -96,11 +96,11 @@ impl Ledger {
         self.returned.fetch_add(bytes as u64, Relaxed);
     }
 
-    pub(super) fn draw(&self, bytes: usize) {
+    pub(super) fn draw_allowance(&self, bytes: usize) {
         self.drawn.fetch_add(bytes, AcqRel);
     }
 
-    pub(super) fn undraw(&self, bytes: usize) {
+    pub(super) fn return_allowance(&self, bytes: usize) {
         let before = self.drawn.fetch_sub(bytes, AcqRel);
         debug_assert!(before >= bytes, "invariant 2");
     }

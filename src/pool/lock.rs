@@ -2,26 +2,26 @@
 //!
 //! # Invariants
 //!
-//! 1. Only the thread that has locked `mutex` touches `held`.
+//! 1. Only the thread that has locked `mutex` touches `fork_guard`.
 
 use crate::sync::{self, Mutex, MutexGuard};
 
-pub(super) struct Lock<T: 'static> {
+pub(super) struct ForkLock<T: 'static> {
     mutex: Mutex<T>,
     #[cfg(memctx_mmap)]
-    held: std::cell::Cell<Option<MutexGuard<'static, T>>>,
+    fork_guard: std::cell::Cell<Option<MutexGuard<'static, T>>>,
 }
 
-// SAFETY: invariant 1. The guard in `held` is dropped by the thread that put it there.
-unsafe impl<T: Send> Send for Lock<T> {}
+// SAFETY: invariant 1. The guard in `fork_guard` is dropped by the thread that put it there.
+unsafe impl<T: Send> Send for ForkLock<T> {}
 // SAFETY: as above.
-unsafe impl<T: Send> Sync for Lock<T> {}
-impl<T> std::panic::RefUnwindSafe for Lock<T> {}
+unsafe impl<T: Send> Sync for ForkLock<T> {}
+impl<T> std::panic::RefUnwindSafe for ForkLock<T> {}
 
-impl<T> Lock<T> {
+impl<T> ForkLock<T> {
     #[cfg(memctx_mmap)]
     pub(super) const fn new(value: T) -> Self {
-        Self { mutex: Mutex::new(value), held: std::cell::Cell::new(None) }
+        Self { mutex: Mutex::new(value), fork_guard: std::cell::Cell::new(None) }
     }
 
     #[cfg(not(memctx_mmap))]
@@ -41,32 +41,32 @@ impl<T> Lock<T> {
 }
 
 #[cfg(memctx_mmap)]
-impl<T> Lock<T> {
-    /// Locks it until [`Self::release`].
+impl<T> ForkLock<T> {
+    /// Locks it until [`Self::take_guard`].
     ///
     /// # Safety
     ///
     /// The lock stays live, and where it is, until this thread releases it.
-    pub(super) unsafe fn hold(&self) {
+    pub(super) unsafe fn lock_for_fork(&self) {
         // SAFETY: the caller's promise.
-        unsafe { self.keep(sync::lock(&*std::ptr::from_ref(&self.mutex))) };
+        unsafe { self.store_guard(sync::lock(&*std::ptr::from_ref(&self.mutex))) };
     }
 
-    /// Stays locked until [`Self::release`].
+    /// Stays locked until [`Self::take_guard`].
     ///
     /// # Safety
     ///
     /// `guard` is of this lock.
-    pub(super) unsafe fn keep(&self, guard: MutexGuard<'static, T>) {
-        self.held.set(Some(guard));
+    pub(super) unsafe fn store_guard(&self, guard: MutexGuard<'static, T>) {
+        self.fork_guard.set(Some(guard));
     }
 
     /// Returns the guard that was kept. Dropping it unlocks.
     ///
     /// # Safety
     ///
-    /// This thread holds the lock through [`Self::hold`] or [`Self::keep`].
-    pub(super) unsafe fn release(&self) -> Option<MutexGuard<'_, T>> {
-        self.held.take()
+    /// This thread holds the lock through [`Self::lock_for_fork`] or [`Self::store_guard`].
+    pub(super) unsafe fn take_guard(&self) -> Option<MutexGuard<'_, T>> {
+        self.fork_guard.take()
     }
 }

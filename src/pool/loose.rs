@@ -3,7 +3,7 @@
 //!
 //! # Invariants
 //!
-//! 1. A shelf owns each block on it. The block starts with a [`Tag`], which is on `by_age` and on
+//! 1. A shelf owns each block on it. The block starts with a [`ShelfHeader`], which is on `by_age` and on
 //!    the ring of the block's class.
 
 use std::{
@@ -12,10 +12,9 @@ use std::{
 };
 
 use super::{
-    BlockSize,
     policy::Millis,
-    ring::{Links, Member, Ring},
-    size::CLASSES,
+    ring::{Ring, RingLinks, RingMember},
+    size::{BlockSize, CLASSES, has_headroom},
 };
 use crate::{meter, raw, sanitizer};
 
@@ -28,7 +27,7 @@ fn layout(size: BlockSize) -> Layout {
 pub(super) fn allocate(size: BlockSize) -> Option<usize> {
     // SAFETY: no block is empty. The context that asks is charged for the block, so no meter is.
     let addr = meter::pause(|| unsafe { alloc::alloc(layout(size)) }).expose_provenance();
-    if addr != 0 && !super::has_headroom(addr + size.bytes()) {
+    if addr != 0 && !has_headroom(addr + size.bytes()) {
         // SAFETY: the block was just allocated.
         unsafe { free(addr, size) };
         return None;
@@ -45,22 +44,22 @@ pub(super) unsafe fn free(addr: usize, size: BlockSize) {
     unsafe { alloc::dealloc(raw::pointer(addr).as_ptr(), layout(size)) }
 }
 
-struct Tag {
-    links: [Links<Tag>; 2],
+struct ShelfHeader {
+    links: [RingLinks<ShelfHeader>; 2],
     class: usize,
     freed_at: Millis,
 }
 
-impl Member for Tag {
-    fn links(&self, number: usize) -> &Links<Self> {
+impl RingMember for ShelfHeader {
+    fn links(&self, number: usize) -> &RingLinks<Self> {
         &self.links[number]
     }
 }
 
 /// In each ring, the block that was freed last is at the front.
 pub(super) struct Shelf {
-    by_class: [Ring<Tag, 0>; CLASSES],
-    by_age: Ring<Tag, 1>,
+    by_class: [Ring<ShelfHeader, 0>; CLASSES],
+    by_age: Ring<ShelfHeader, 1>,
     pub(super) cached: usize,
 }
 
@@ -74,49 +73,49 @@ impl Shelf {
     /// As for [`free`], and `class` is the size's class.
     pub(super) unsafe fn keep(&mut self, addr: usize, class: usize, freed_at: Millis) {
         // The leak checker does not follow poisoned links.
-        sanitizer::unpoison(addr, size_of::<Tag>());
+        sanitizer::unpoison(addr, size_of::<ShelfHeader>());
         // SAFETY: the caller's promise. Every block is aligned for a tag and longer than one.
         unsafe {
-            let tag = raw::pointer(addr);
-            tag.write(Tag { links: [const { Links::new() }; _], class, freed_at });
-            self.by_class[class].push_front(tag);
-            self.by_age.push_front(tag);
+            let header = raw::pointer(addr);
+            header.write(ShelfHeader { links: [const { RingLinks::new() }; _], class, freed_at });
+            self.by_class[class].push_front(header);
+            self.by_age.push_front(header);
         }
         self.cached += BlockSize::of_class(class).bytes();
     }
 
     /// The newest block of `size`, which the caller then owns.
-    pub(super) fn take(&mut self, size: BlockSize) -> Option<usize> {
-        let tag = self.by_class[size.class()?].front()?;
+    pub(super) fn take_newest(&mut self, size: BlockSize) -> Option<usize> {
+        let header = self.by_class[size.class()?].front()?;
         // SAFETY: the tag is on the shelf.
-        Some(unsafe { self.remove(tag) }.0)
+        Some(unsafe { self.remove(header) }.0)
     }
 
     /// When the oldest block was freed.
     #[inline]
     pub(super) fn oldest(&self) -> Option<Millis> {
         // SAFETY: invariant 1.
-        self.by_age.back().map(|tag| unsafe { tag.as_ref() }.freed_at)
+        self.by_age.back().map(|header| unsafe { header.as_ref() }.freed_at)
     }
 
     /// The oldest block, which the caller then owns.
     pub(super) fn take_oldest(&mut self) -> Option<(usize, BlockSize)> {
         // SAFETY: the tag is on the shelf.
-        self.by_age.back().map(|tag| unsafe { self.remove(tag) })
+        self.by_age.back().map(|header| unsafe { self.remove(header) })
     }
 
     /// # Safety
     ///
-    /// `tag` is on this shelf.
-    unsafe fn remove(&mut self, tag: NonNull<Tag>) -> (usize, BlockSize) {
+    /// `header` is on this shelf.
+    unsafe fn remove(&mut self, header: NonNull<ShelfHeader>) -> (usize, BlockSize) {
         // SAFETY: invariant 1.
         unsafe {
-            let class = tag.as_ref().class;
+            let class = header.as_ref().class;
             let size = BlockSize::of_class(class);
-            self.by_class[class].remove(tag);
-            self.by_age.remove(tag);
+            self.by_class[class].remove(header);
+            self.by_age.remove(header);
             self.cached -= size.bytes();
-            (tag.addr().get(), size)
+            (header.addr().get(), size)
         }
     }
 }

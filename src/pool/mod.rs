@@ -28,12 +28,17 @@
 //! 2. Every block ends at least [`HEADROOM`] below the top of the address space.
 
 mod area;
-mod cache;
+mod central;
+#[cfg_attr(not(memctx_mmap), path = "no_fork.rs")]
+mod fork;
 mod front;
+mod global;
 mod ledger;
 mod local;
 mod lock;
 mod loose;
+mod open_caches;
+mod outcome;
 mod platform;
 mod policy;
 mod ring;
@@ -48,52 +53,24 @@ mod table;
 pub(crate) mod tests;
 mod thread_cache;
 
-use std::{
-    fmt, iter,
-    sync::{Arc, OnceLock},
-};
+use std::{fmt, iter, sync::Arc};
 
 use crate::{meter, sanitizer};
-use cache::Cache;
+use central::CentralCache;
+use outcome::{PoolShortage, TakenBlock};
+pub(crate) use outcome::{PoolShortage as Shortage, TakenBlock as Taken};
 use policy::DEFAULT_CAP;
 pub(crate) use size::{BLOCK_ALIGN, BlockSize, MIN_BLOCK, PAGE};
-use source::Source;
+use source::PageSource;
 pub use stats::PoolStats;
-
-/// The gap above every block. It is larger than any chunk that is cut from one, so adding a chunk's
-/// size to an address cannot overflow.
-const HEADROOM: usize = 2 * size::MAX_ALIGNED;
-
-/// Whether memory that ends at `end` keeps invariant 2.
-fn has_headroom(end: usize) -> bool {
-    end <= usize::MAX - HEADROOM
-}
-
-#[inline]
-fn global() -> &'static Cache {
-    static GLOBAL: OnceLock<Cache> = OnceLock::new();
-    #[cold]
-    fn create() -> &'static Cache {
-        // The sanitizer's quarantine catches a late use of a block that a cache would have reused.
-        let cap = if sanitizer::ENABLED { 0 } else { DEFAULT_CAP };
-        let source = platform::source();
-        // SAFETY: a static is live, and where it is, for good.
-        unsafe {
-            platform::protect_from_forks(|| {
-                GLOBAL.get_or_init(|| Cache::new(source, cap, platform::now))
-            })
-        }
-    }
-    GLOBAL.get().unwrap_or_else(create)
-}
 
 /// Owns a private pool's cache. The handlers for `fork` refer to the cache too, so it has an
 /// allocation of its own, which nobody has exclusive access to until they have forgotten it.
-struct Private(Arc<Cache>);
+struct PrivatePool(Arc<CentralCache>);
 
-impl Drop for Private {
+impl Drop for PrivatePool {
     fn drop(&mut self) {
-        platform::unprotect(&self.0);
+        fork::unprotect(&self.0);
     }
 }
 
@@ -125,22 +102,8 @@ impl Drop for Private {
 #[derive(Clone)]
 pub struct Pool(
     /// `None` is the global pool, which needs no reference count.
-    Option<Arc<Private>>,
+    Option<Arc<PrivatePool>>,
 );
-
-/// A block on its way to a context.
-pub(crate) struct Taken {
-    pub(crate) addr: usize,
-    /// It holds only zeroes from this offset on.
-    pub(crate) zero_from: usize,
-}
-
-/// Why a pool has no block to give.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Shortage {
-    Limit,
-    System,
-}
 
 impl Pool {
     /// The pool that contexts use by default. It alone has a cache in each thread.
@@ -165,18 +128,18 @@ impl Pool {
         Self::over(None)
     }
 
-    fn over(source: Option<Source>) -> Self {
-        let cache = Cache::new(source, DEFAULT_CAP, platform::now);
-        let private = meter::pause(|| Arc::new(Private(Arc::new(cache))));
-        // SAFETY: the cache is in an allocation that `Private` unprotects before it frees.
-        unsafe { platform::protect_from_forks(|| &private.0) };
+    fn over(source: Option<PageSource>) -> Self {
+        let cache = CentralCache::new(source, DEFAULT_CAP, platform::now);
+        let private = meter::pause(|| Arc::new(PrivatePool(Arc::new(cache))));
+        // SAFETY: the cache is in an allocation that `PrivatePool` unprotects before it frees.
+        unsafe { fork::protect_from_forks(|| &private.0) };
         Self(Some(private))
     }
 
     /// The most bytes of freed memory that the pool keeps for reuse, as
     /// [`set_cache_cap`](Self::set_cache_cap) has set it.
     pub fn cache_cap(&self) -> usize {
-        self.cache().ledger().cap()
+        self.central().ledger().cap()
     }
 
     /// Sets the most that may be cached, returning any excess now. The default is 256 MiB, or
@@ -188,7 +151,7 @@ impl Pool {
     /// The limit on bytes in use plus bytes cached, as [`set_limit`](Self::set_limit) has set it. A
     /// limit of `usize::MAX` is no limit, and reads as `None`.
     pub fn limit(&self) -> Option<usize> {
-        Some(self.cache().ledger().limit()).filter(|&limit| limit < usize::MAX)
+        Some(self.central().ledger().limit()).filter(|&limit| limit < usize::MAX)
     }
 
     /// Sets a hard limit on bytes in use plus bytes cached. The default is none.
@@ -203,7 +166,7 @@ impl Pool {
 
     /// Whether an overdraft, or a lowered limit, has left the pool past its limit.
     pub fn is_over_limit(&self) -> bool {
-        self.cache().ledger().excess(0) > 0
+        self.central().ledger().excess(0) > 0
     }
 
     /// Sets whether the pool asks Linux for transparent huge pages, as it does by default.
@@ -220,7 +183,7 @@ impl Pool {
     /// pool.set_huge_pages(false);
     /// ```
     pub fn set_huge_pages(&self, enabled: bool) {
-        self.cache().set_huge_pages(enabled);
+        self.central().set_huge_pages(enabled);
     }
 
     /// Returns all cached memory to the system. That includes what other threads have cached,
@@ -240,53 +203,61 @@ impl Pool {
 
     /// The pool's figures now. They are exact unless other threads are using the pool meanwhile.
     pub fn stats(&self) -> PoolStats {
-        self.cache().stats()
+        self.central().stats()
     }
 
     /// Empties this thread's cache into the shards, lets the next free open it again, and returns
     /// what the pool's threads share.
-    fn with_own_cache_closed(&self) -> &Cache {
+    fn with_own_cache_closed(&self) -> &CentralCache {
         if self.0.is_none() {
-            local::close_cache();
+            global::close_cache();
         }
-        self.cache()
+        self.central()
     }
 
     #[inline]
-    fn cache(&self) -> &Cache {
-        self.0.as_deref().map_or_else(|| global(), |private| &*private.0)
+    fn central(&self) -> &CentralCache {
+        self.0.as_deref().map_or_else(|| global::central(), |private| &*private.0)
     }
 
     /// Takes a block. `overdraft` lets it pass the limit.
     #[inline(always)]
-    pub(crate) fn take(&self, size: BlockSize, overdraft: bool) -> Result<Taken, Shortage> {
-        match self.take_at_hand(size) {
-            Some(addr) => Ok(Taken { addr, zero_from: size.bytes() }),
-            None => self.take_shared(size, overdraft),
+    pub(crate) fn take_block(
+        &self,
+        size: BlockSize,
+        overdraft: bool,
+    ) -> Result<TakenBlock, PoolShortage> {
+        match self.take_from_thread_cache(size) {
+            Some(addr) => Ok(TakenBlock { addr, zero_from: size.bytes() }),
+            None => self.take_from_central(size, overdraft),
         }
     }
 
     /// Takes a block if this thread's cache has one.
     #[inline(always)]
-    pub(crate) fn take_at_hand(&self, size: BlockSize) -> Option<usize> {
-        let addr = self.0.is_none().then(|| local::take(size)).flatten()?;
+    pub(crate) fn take_from_thread_cache(&self, size: BlockSize) -> Option<usize> {
+        let addr = self.0.is_none().then(|| global::take_block(size)).flatten()?;
         sanitizer::unpoison(addr, size.bytes());
         Some(addr)
     }
 
     #[inline(never)]
-    fn take_shared(&self, size: BlockSize, overdraft: bool) -> Result<Taken, Shortage> {
-        let taken = self.cache().take(local::shard(), size, overdraft)?;
+    fn take_from_central(
+        &self,
+        size: BlockSize,
+        overdraft: bool,
+    ) -> Result<TakenBlock, PoolShortage> {
+        let taken = self.central().take_block(global::shard(), size, overdraft)?;
         sanitizer::unpoison(taken.addr, size.bytes());
         Ok(taken)
     }
 
     /// Takes up to `most` blocks, if they can be had at once, and returns their addresses.
     #[inline]
-    pub(crate) fn take_run(&self, size: BlockSize, most: usize) -> impl Iterator<Item = usize> {
-        let run = self.cache().take_run(local::shard(), size, most).unwrap_or_default();
-        sanitizer::unpoison(run.start, run.len());
-        run.step_by(size.bytes())
+    pub(crate) fn take_batch(&self, size: BlockSize, most: usize) -> impl Iterator<Item = usize> {
+        let batch = self.central().take_batch(global::shard(), size, most).unwrap_or_default();
+        sanitizer::unpoison(batch.start, batch.len());
+        batch.step_by(size.bytes())
     }
 
     /// Gives a block back.
@@ -300,8 +271,8 @@ impl Pool {
         sanitizer::poison(addr, size.bytes());
         // SAFETY: the caller's promise. Thread caches get only the global pool's blocks.
         unsafe {
-            if self.0.is_some() || !local::give(addr, size) {
-                self.give_slowly(addr, size);
+            if self.0.is_some() || !global::keep_block(addr, size) {
+                self.give_slow(addr, size);
             }
         }
     }
@@ -310,11 +281,11 @@ impl Pool {
     ///
     /// As for [`Self::give`].
     #[inline(never)]
-    unsafe fn give_slowly(&self, addr: usize, size: BlockSize) {
+    unsafe fn give_slow(&self, addr: usize, size: BlockSize) {
         // SAFETY: the caller's promise.
         unsafe {
-            if !self.open_cache_for(addr, size) {
-                self.cache().give(local::shard(), iter::once((addr, size)));
+            if !self.open_cache_and_keep(addr, size) {
+                self.central().give_blocks(global::shard(), iter::once((addr, size)));
             }
         }
     }
@@ -325,12 +296,12 @@ impl Pool {
     ///
     /// As for [`Self::give`], if this returns `true`.
     #[inline]
-    unsafe fn open_cache_for(&self, addr: usize, size: BlockSize) -> bool {
+    unsafe fn open_cache_and_keep(&self, addr: usize, size: BlockSize) -> bool {
         self.0.is_none()
             && size.bytes() <= policy::MAX_IN_THREAD_CACHE
-            && local::open_cache()
+            && global::open_cache()
             // SAFETY: the caller's promise.
-            && unsafe { local::give(addr, size) }
+            && unsafe { global::keep_block(addr, size) }
     }
 
     /// Gives back many blocks, of about `bytes` in all. From the first that the thread's cache
@@ -353,9 +324,10 @@ impl Pool {
         // SAFETY: the caller's promise. Thread caches get only the global pool's blocks.
         unsafe {
             while let Some((addr, size)) = blocks.next() {
-                if !(is_for_thread && (local::give(addr, size) || self.open_cache_for(addr, size)))
+                if !(is_for_thread
+                    && (global::keep_block(addr, size) || self.open_cache_and_keep(addr, size)))
                 {
-                    return self.give_shared(iter::once((addr, size)).chain(blocks));
+                    return self.give_to_central(iter::once((addr, size)).chain(blocks));
                 }
             }
         }
@@ -365,21 +337,21 @@ impl Pool {
     ///
     /// As for [`Self::give_all`].
     #[inline(never)]
-    unsafe fn give_shared(&self, blocks: impl Iterator<Item = (usize, BlockSize)>) {
+    unsafe fn give_to_central(&self, blocks: impl Iterator<Item = (usize, BlockSize)>) {
         // SAFETY: the caller's promise.
-        unsafe { self.cache().give(local::shard(), blocks) }
+        unsafe { self.central().give_blocks(global::shard(), blocks) }
     }
 
     /// Sees whether the system would grant `bytes`, without touching or keeping them.
     #[cold]
-    pub(crate) fn probe(&self, bytes: usize) -> Result<(), Shortage> {
-        self.cache().probe(BlockSize::tightest(bytes).ok_or(Shortage::System)?)
+    pub(crate) fn probe(&self, bytes: usize) -> Result<(), PoolShortage> {
+        self.central().probe(BlockSize::tightest(bytes).ok_or(PoolShortage::System)?)
     }
 
     /// Whether [`Self::resize`] applies. It grows a block in place, copies it into cached memory,
     /// or moves it, and never needs new memory for both blocks.
     pub(crate) fn can_resize(&self, old: BlockSize, new: BlockSize) -> bool {
-        self.cache().can_resize(old, new)
+        self.central().can_resize(old, new)
     }
 
     /// Exchanges a block for one of another size with the same contents, as far as they fit. Its
@@ -394,9 +366,30 @@ impl Pool {
         old: BlockSize,
         new: BlockSize,
         overdraft: bool,
-    ) -> Result<Taken, Shortage> {
+    ) -> Result<TakenBlock, PoolShortage> {
         // SAFETY: the caller's promise.
-        unsafe { self.cache().resize(local::shard(), addr, old, new, overdraft) }
+        unsafe { self.central().resize(global::shard(), addr, old, new, overdraft) }
+    }
+}
+
+impl Pool {
+    #[inline(always)]
+    pub(crate) fn take(
+        &self,
+        size: BlockSize,
+        overdraft: bool,
+    ) -> Result<TakenBlock, PoolShortage> {
+        self.take_block(size, overdraft)
+    }
+
+    #[inline(always)]
+    pub(crate) fn take_at_hand(&self, size: BlockSize) -> Option<usize> {
+        self.take_from_thread_cache(size)
+    }
+
+    #[inline(always)]
+    pub(crate) fn take_run(&self, size: BlockSize, most: usize) -> impl Iterator<Item = usize> {
+        self.take_batch(size, most)
     }
 }
 

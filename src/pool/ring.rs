@@ -7,12 +7,12 @@
 
 use std::{cell::Cell, iter, ptr::NonNull};
 
-pub(super) struct Links<T>(Cell<Option<Neighbours<T>>>);
+pub(super) struct RingLinks<T>(Cell<Option<Neighbours<T>>>);
 
 /// The members before and after one, in that order.
 type Neighbours<T> = (NonNull<T>, NonNull<T>);
 
-impl<T> Links<T> {
+impl<T> RingLinks<T> {
     pub(super) const fn new() -> Self {
         Self(Cell::new(None))
     }
@@ -23,8 +23,8 @@ impl<T> Links<T> {
 }
 
 /// A type that has links for each of the rings that it can be on at one time.
-pub(super) trait Member: Sized {
-    fn links(&self, number: usize) -> &Links<Self>;
+pub(super) trait RingMember: Sized {
+    fn links(&self, number: usize) -> &RingLinks<Self>;
 }
 
 pub(super) struct Ring<T, const LINKS: usize = 0> {
@@ -34,7 +34,7 @@ pub(super) struct Ring<T, const LINKS: usize = 0> {
 // SAFETY: by invariant 1, whoever has the ring has the only access to the links that it uses.
 unsafe impl<T, const LINKS: usize> Send for Ring<T, LINKS> {}
 
-impl<T: Member, const LINKS: usize> Ring<T, LINKS> {
+impl<T: RingMember, const LINKS: usize> Ring<T, LINKS> {
     pub(super) const fn new() -> Self {
         Self { front: None }
     }

@@ -10,9 +10,9 @@
 //! 1. No lock is held across a system call or a call to the global allocator. Nor does a thread wait
 //!    for one lock while it holds another, so the locks need no order. The handler for `fork` is the
 //!    one exception.
-//! 2. While a shard is unlocked, its [`Summary`] is true, and its allowance covers what it has
+//! 2. While a shard is unlocked, its [`ShardSummary`] is true, and its allowance covers what it has
 //!    cached.
-//! 3. `stocked` has a bit for each shard that has an allowance.
+//! 3. `with_allowance` has a bit for each shard that has an allowance.
 
 use std::{
     iter, mem,
@@ -24,9 +24,9 @@ use allocator_api2::boxed::Box;
 
 use super::{
     area::Granule,
-    front::{Front, Run},
-    ledger::Ledger,
-    lock::Lock,
+    front::{Extent, Front},
+    ledger::PoolLedger,
+    lock::ForkLock,
     loose::Shelf,
     policy::{self, Millis, NEVER},
     stock::{AreaRef, Stock},
@@ -41,7 +41,7 @@ pub(super) const THREAD_SHARDS: usize = if cfg!(memctx_loom) { 2 } else { 63 };
 pub(super) const DEPOT: usize = THREAD_SHARDS;
 
 /// What a shard's lock guards.
-pub(super) struct Holdings {
+pub(super) struct ShardState {
     pub(super) front: Front,
     /// For each [`Granule`].
     stocks: [Stock; 2],
@@ -54,7 +54,7 @@ pub(super) struct Holdings {
     allowance: usize,
 }
 
-impl Holdings {
+impl ShardState {
     #[inline]
     pub(super) fn stock(&mut self, granule: Granule) -> &mut Stock {
         &mut self.stocks()[granule as usize]
@@ -85,8 +85,8 @@ impl Holdings {
 
     /// Marks a run of one of the shard's areas as free.
     #[inline]
-    pub(super) fn give(&mut self, Run { area, range, freed_at, .. }: Run) {
-        self.stock_of(area).change(area, |area| area.give(range, freed_at));
+    pub(super) fn free_extent(&mut self, Extent { area, range, freed_at, .. }: Extent) {
+        self.stock_of(area).change(area, |area| area.mark_free(range, freed_at));
     }
 
     /// The unit that has been spare for longest.
@@ -102,14 +102,14 @@ impl Holdings {
 /// What other threads can learn of a shard without locking it. It only guides their choice of a
 /// shard to lock, so these are plain atomics in the loom models too.
 #[derive(Default)]
-pub(super) struct Summary {
+pub(super) struct ShardSummary {
     cached: std::sync::atomic::AtomicUsize,
     used_at: std::sync::atomic::AtomicU64,
     purge_time: std::sync::atomic::AtomicU64,
     spare_since: std::sync::atomic::AtomicU64,
 }
 
-impl Summary {
+impl ShardSummary {
     pub(super) fn cached(&self) -> usize {
         self.cached.load(Relaxed)
     }
@@ -133,17 +133,17 @@ impl Summary {
     }
 
     #[inline]
-    fn update(&self, holdings: &mut Holdings) {
-        self.cached.store(holdings.cached(), Relaxed);
-        self.used_at.store(holdings.used_at, Relaxed);
-        if mem::take(&mut holdings.may_be_reordered) {
-            self.update_order(holdings);
+    fn update(&self, state: &mut ShardState) {
+        self.cached.store(state.cached(), Relaxed);
+        self.used_at.store(state.used_at, Relaxed);
+        if mem::take(&mut state.may_be_reordered) {
+            self.update_order(state);
         }
     }
 
-    fn update_order(&self, holdings: &Holdings) {
-        let [pieces, pages] = &holdings.stocks;
-        let time = holdings.shelf.oldest().unwrap_or(pieces.purge_time().min(pages.purge_time()));
+    fn update_order(&self, state: &ShardState) {
+        let [pieces, pages] = &state.stocks;
+        let time = state.shelf.oldest().unwrap_or(pieces.purge_time().min(pages.purge_time()));
         self.purge_time.store(time, Relaxed);
         self.spare_since.store(pieces.spare_since.min(pages.spare_since), Relaxed);
     }
@@ -153,13 +153,13 @@ impl Summary {
 #[repr(align(128))]
 pub(super) struct Shard {
     number: usize,
-    pub(super) summary: Summary,
-    pub(super) holdings: Lock<Holdings>,
+    pub(super) summary: ShardSummary,
+    pub(super) state: ForkLock<ShardState>,
 }
 
 impl Shard {
     fn new(number: usize) -> Self {
-        let holdings = Holdings {
+        let state = ShardState {
             front: Front::default(),
             stocks: [Stock::new(number), Stock::new(number)],
             shelf: Shelf::new(),
@@ -168,7 +168,7 @@ impl Shard {
             used_at: 0,
             allowance: 0,
         };
-        Self { number, summary: Summary::default(), holdings: Lock::new(holdings) }
+        Self { number, summary: ShardSummary::default(), state: ForkLock::new(state) }
     }
 
     pub(super) fn is_depot(&self) -> bool {
@@ -177,8 +177,8 @@ impl Shard {
 }
 
 pub(super) struct Shards {
-    pub(super) ledger: Ledger,
-    stocked: AtomicU64,
+    pub(super) ledger: PoolLedger,
+    with_allowance: AtomicU64,
     /// Each is created when a thread first needs it.
     for_threads: [OnceLock<Box<Shard>>; THREAD_SHARDS],
     pub(super) depot: Shard,
@@ -187,8 +187,8 @@ pub(super) struct Shards {
 impl Shards {
     pub(super) fn new(cap: usize) -> Self {
         Self {
-            ledger: Ledger::new(cap),
-            stocked: AtomicU64::new(0),
+            ledger: PoolLedger::new(cap),
+            with_allowance: AtomicU64::new(0),
             for_threads: [const { OnceLock::new() }; _],
             depot: Shard::new(DEPOT),
         }
@@ -209,7 +209,7 @@ impl Shards {
     fn create(&self, number: usize) -> Option<&Shard> {
         let shard = meter::pause(|| Box::try_new(Shard::new(number))).ok()?;
         // A fork locks the depot before it looks for the other shards, so it misses none.
-        let depot = self.depot.holdings.lock();
+        let depot = self.depot.state.lock();
         let _raced = self.for_threads[number].set(shard);
         drop(depot);
         self.get(number)
@@ -221,8 +221,8 @@ impl Shards {
     }
 
     /// The shards that may have cached memory.
-    pub(super) fn stocked(&self) -> impl Iterator<Item = &Shard> + Clone {
-        let mut left = self.stocked.load(Relaxed);
+    pub(super) fn with_allowance(&self) -> impl Iterator<Item = &Shard> {
+        let mut left = self.with_allowance.load(Relaxed);
         iter::from_fn(move || {
             let number = (left != 0).then(|| left.trailing_zeros())?;
             left &= left - 1;
@@ -237,7 +237,7 @@ impl Shards {
     ) -> impl Iterator<Item = &Shard> {
         let mut seen = 0u64;
         iter::from_fn(move || {
-            let unseen = self.stocked().filter(|shard| seen & (1 << shard.number) == 0);
+            let unseen = self.with_allowance().filter(|shard| seen & (1 << shard.number) == 0);
             let (_, shard) =
                 unseen.filter_map(|s| Some((time(s)?, s))).min_by_key(|&(time, _)| time)?;
             seen |= 1 << shard.number;
@@ -247,22 +247,26 @@ impl Shards {
 
     /// The bytes that the shards have cached.
     pub(super) fn cached(&self) -> usize {
-        self.stocked().map(|shard| shard.summary.cached()).sum()
+        self.with_allowance().map(|shard| shard.summary.cached()).sum()
     }
 
     #[inline]
-    pub(super) fn lock<'a>(&'a self, shard: &'a Shard) -> Locked<'a> {
-        Locked { shards: self, shard, holdings: shard.holdings.lock() }
+    pub(super) fn lock<'a>(&'a self, shard: &'a Shard) -> LockedShard<'a> {
+        LockedShard { shards: self, shard, state: shard.state.lock() }
     }
 
     /// Locks a shard unless another thread has. That thread may have lost its core, so work that can
     /// be done elsewhere or later does not wait for it.
-    pub(super) fn try_lock<'a>(&'a self, shard: &'a Shard) -> Option<Locked<'a>> {
-        Some(Locked { shards: self, shard, holdings: shard.holdings.try_lock()? })
+    pub(super) fn try_lock<'a>(&'a self, shard: &'a Shard) -> Option<LockedShard<'a>> {
+        Some(LockedShard { shards: self, shard, state: shard.state.try_lock()? })
     }
 
     /// Locks two different shards, and keeps invariant 1.
-    pub(super) fn lock_both<'a>(&'a self, a: &'a Shard, b: &'a Shard) -> (Locked<'a>, Locked<'a>) {
+    pub(super) fn lock_both<'a>(
+        &'a self,
+        a: &'a Shard,
+        b: &'a Shard,
+    ) -> (LockedShard<'a>, LockedShard<'a>) {
         let in_turn = |first, second| {
             let first = self.lock(first);
             Some((first, self.try_lock(second)?))
@@ -279,7 +283,7 @@ impl Shards {
     /// Locks the shard that owns an area, which may change hands until then. The caller has some of
     /// the area's granules taken, which keeps the entry live.
     #[inline]
-    pub(super) fn lock_owner(&self, entry: AreaRef) -> Locked<'_> {
+    pub(super) fn lock_owner(&self, entry: AreaRef) -> LockedShard<'_> {
         loop {
             let owner = entry.owner();
             if let Some(locked) = self.get(owner).map(|shard| self.lock(shard))
@@ -292,13 +296,13 @@ impl Shards {
 }
 
 /// A locked shard. Unlocking it restores invariants 2 and 3.
-pub(super) struct Locked<'a> {
+pub(super) struct LockedShard<'a> {
     shards: &'a Shards,
     pub(super) shard: &'a Shard,
-    holdings: MutexGuard<'a, Holdings>,
+    state: MutexGuard<'a, ShardState>,
 }
 
-impl Locked<'_> {
+impl LockedShard<'_> {
     pub(super) fn is_depot(&self) -> bool {
         self.shard.is_depot()
     }
@@ -321,38 +325,38 @@ impl Locked<'_> {
     fn set_allowance(&mut self, new: usize) {
         let (old, bit) = (mem::replace(&mut self.allowance, new), 1 << self.shard.number);
         if (old == 0) != (new == 0) {
-            self.shards.stocked.fetch_xor(bit, Relaxed);
+            self.shards.with_allowance.fetch_xor(bit, Relaxed);
         }
         if new > old {
-            self.shards.ledger.draw(new - old);
+            self.shards.ledger.draw_allowance(new - old);
         } else if new < old {
-            self.shards.ledger.undraw(old - new);
+            self.shards.ledger.return_allowance(old - new);
         }
     }
 }
 
-impl Drop for Locked<'_> {
+impl Drop for LockedShard<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        self.shard.summary.update(&mut self.holdings);
+        self.shard.summary.update(&mut self.state);
         if self.cached() > self.allowance {
             self.extend_allowance();
         }
     }
 }
 
-impl Deref for Locked<'_> {
-    type Target = Holdings;
+impl Deref for LockedShard<'_> {
+    type Target = ShardState;
 
     #[inline]
-    fn deref(&self) -> &Holdings {
-        &self.holdings
+    fn deref(&self) -> &ShardState {
+        &self.state
     }
 }
 
-impl DerefMut for Locked<'_> {
+impl DerefMut for LockedShard<'_> {
     #[inline]
-    fn deref_mut(&mut self) -> &mut Holdings {
-        &mut self.holdings
+    fn deref_mut(&mut self) -> &mut ShardState {
+        &mut self.state
     }
 }

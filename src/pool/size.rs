@@ -15,12 +15,23 @@ pub(crate) const BLOCK_ALIGN: usize = 64;
 pub(crate) const MIN_ALIGNED: usize = 1 << 10;
 pub(crate) const MAX_ALIGNED: usize = 1 << 20;
 
+/// The gap above every block. It is larger than any chunk that is cut from one, so adding a chunk's
+/// size to an address cannot overflow.
+const HEADROOM: usize = 2 * MAX_ALIGNED;
+
+/// Whether memory that ends at `end` keeps invariant 2.
+pub(super) fn has_headroom(end: usize) -> bool {
+    end <= usize::MAX - HEADROOM
+}
+
 // The classes, in order: 512, 1,024 and 2,048 bytes; 1 to 16 pages; then to 128 MiB in eighths of
 // a doubling; and last the aligned sizes. Each doubling also has a class of one page past its
 // start, since a power of two and a few bytes more is the commonest request.
 const SUB_PAGE: usize = 3;
 const LINEAR_PAGES: usize = 16;
-const PER_DOUBLING: usize = 9;
+const STEPS_LOG2: u32 = 3;
+const STEPS: usize = 1 << STEPS_LOG2;
+const PER_DOUBLING: usize = STEPS + 1;
 const MAX_PAGES: usize = 1 << 15;
 const FIRST_STEPPED: usize = SUB_PAGE + LINEAR_PAGES;
 const FIRST_ALIGNED: usize =
@@ -41,7 +52,8 @@ pub(super) fn rank(bytes: usize) -> usize {
 pub(crate) struct BlockSize(usize);
 
 const CLASS_BITS: usize = 0xFF;
-const _: () = assert!(CLASSES <= CLASS_BITS && CLASS_BITS < MIN_BLOCK && RANKS <= 128);
+const _: () =
+    assert!(CLASSES <= CLASS_BITS && CLASS_BITS < MIN_BLOCK && RANKS <= u128::BITS as usize);
 
 impl fmt::Debug for BlockSize {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -61,7 +73,7 @@ impl BlockSize {
             let start = (LINEAR_PAGES * PAGE) << ((class - FIRST_STEPPED) / PER_DOUBLING);
             match (class - FIRST_STEPPED) % PER_DOUBLING {
                 0 => start + PAGE,
-                eighths => start + start / 8 * eighths,
+                steps => start + start / STEPS * steps,
             }
         } else {
             MIN_ALIGNED << (class - FIRST_ALIGNED)
@@ -83,9 +95,9 @@ impl BlockSize {
         } else if pages <= MAX_PAGES {
             let log = (pages - 1).ilog2();
             let past = pages - (1 << log);
-            let step = if past == 1 { 0 } else { ((past - 1) >> (log - 3)) + 1 };
+            let step = if past == 1 { 0 } else { ((past - 1) >> (log - STEPS_LOG2)) + 1 };
             let doublings = (log - LINEAR_PAGES.ilog2()) as usize;
-            let pages = (1 << log) + (step << (log - 3)).max(1);
+            let pages = (1 << log) + (step << (log - STEPS_LOG2)).max(1);
             (pages * PAGE, FIRST_STEPPED + doublings * PER_DOUBLING + step)
         } else {
             return Self::without_class(pages);

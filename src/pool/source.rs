@@ -7,8 +7,8 @@ use std::{
 };
 
 use super::{
-    area::{Advice, Method, Purge},
-    size::{PAGE, UNIT},
+    area::{HugePageAdvice, Purge, PurgeMethod},
+    size::{PAGE, UNIT, has_headroom},
 };
 use crate::raw;
 
@@ -52,12 +52,12 @@ pub(super) unsafe trait Os: Send + Sync + UnwindSafe + RefUnwindSafe {
     fn split(&self, page: Range<usize>);
 }
 
-pub(super) struct Source {
+pub(super) struct PageSource {
     os: Box<dyn Os>,
     page_size: usize,
 }
 
-impl Source {
+impl PageSource {
     #[cfg_attr(not(memctx_mmap), allow(dead_code))]
     pub(super) fn new(os: Box<dyn Os>) -> Self {
         Self { page_size: os.page_size(), os }
@@ -79,9 +79,9 @@ impl Source {
     /// Maps `len` zeroes at a multiple of [`UNIT`].
     pub(super) fn map(&self, len: usize, is_huge: bool) -> Option<usize> {
         let addr = self.os.map(self.round_up(len))?;
-        debug_assert!(addr.is_multiple_of(UNIT) && super::has_headroom(addr + len));
+        debug_assert!(addr.is_multiple_of(UNIT) && has_headroom(addr + len));
         // Advice against matters too, since a system can make every mapping huge by default.
-        self.advise(Advice { range: addr..addr + len, is_huge });
+        self.advise(HugePageAdvice { range: addr..addr + len, is_huge });
         Some(addr)
     }
 
@@ -118,7 +118,7 @@ impl Source {
     }
 
     #[cold]
-    pub(super) fn advise(&self, Advice { range, is_huge }: Advice) {
+    pub(super) fn advise(&self, HugePageAdvice { range, is_huge }: HugePageAdvice) {
         self.os.advise(range.start..self.round_up(range.end), is_huge);
     }
 
@@ -128,10 +128,10 @@ impl Source {
     ///
     /// They are still held.
     pub(super) unsafe fn purge(&self, purge: &Purge) {
-        if purge.method == Method::Split {
+        if purge.method == PurgeMethod::Split {
             // Without the advice, the kernel would in time fill the holes to make the huge page
             // again.
-            self.advise(Advice { range: purge.unit.clone(), is_huge: false });
+            self.advise(HugePageAdvice { range: purge.unit.clone(), is_huge: false });
             // Dropping part of a huge page frees nothing until the page is split.
             if let Some(pages) =
                 purge.ranges(self.page_size).find_map(|range| self.pages_in(&range))
@@ -141,7 +141,9 @@ impl Source {
         }
         for range in purge.ranges(self.page_size) {
             // SAFETY: the caller's promise.
-            unsafe { if purge.method == Method::Zero { zero(range) } else { self.clean(range) } };
+            unsafe {
+                if purge.method == PurgeMethod::Zero { zero(range) } else { self.clean(range) }
+            };
         }
     }
 
@@ -168,7 +170,7 @@ impl Source {
 
 /// # Safety
 ///
-/// As for [`Source::clean`].
+/// As for [`PageSource::clean`].
 unsafe fn zero(range: Range<usize>) {
     // SAFETY: the caller's promise.
     unsafe { raw::pointer::<u8>(range.start).write_bytes(0, range.len()) };

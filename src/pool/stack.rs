@@ -8,11 +8,11 @@ use std::cell::Cell;
 
 use crate::{raw, sanitizer};
 
-pub(super) struct Stack {
+pub(super) struct BlockStack {
     head: Cell<usize>,
 }
 
-impl Stack {
+impl BlockStack {
     pub(super) const fn new() -> Self {
         Self { head: Cell::new(0) }
     }

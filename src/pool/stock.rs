@@ -25,7 +25,7 @@ use allocator_api2::boxed::Box;
 use super::{
     area::{Area, Search},
     policy::{self, Millis, NEVER},
-    ring::{Links, Member, Ring},
+    ring::{Ring, RingLinks, RingMember},
     size::{RANKS, rank},
 };
 use crate::{
@@ -39,34 +39,34 @@ const BY_AGE: usize = 2;
 const SPARE: usize = 3;
 
 /// An area, with its place in a stock.
-pub(super) struct Entry {
+pub(super) struct AreaEntry {
     /// The number of the shard that owns it.
     owner: AtomicUsize,
     /// The region that lent it, if it is a unit.
     region: Cell<Option<AreaRef>>,
     area: RefCell<Area>,
-    links: [Links<Entry>; 4],
+    links: [RingLinks<AreaEntry>; 4],
     /// For each kind of search, the [`rank`] of the longest block that it may find here. A free
     /// raises this by a cheap estimate, and a search that fails lowers it to the truth.
     ranks: [Cell<usize>; 2],
 }
 
-impl Member for Entry {
-    fn links(&self, number: usize) -> &Links<Self> {
+impl RingMember for AreaEntry {
+    fn links(&self, number: usize) -> &RingLinks<Self> {
         &self.links[number]
     }
 }
 
 /// An entry that is in no stock yet. It is allocated before any lock is taken.
-pub(super) struct NewEntry(Box<Entry>);
+pub(super) struct NewAreaEntry(Box<AreaEntry>);
 
-impl NewEntry {
+impl NewAreaEntry {
     pub(super) fn new(area: Area) -> Option<Self> {
-        let entry = Entry {
+        let entry = AreaEntry {
             owner: AtomicUsize::new(0),
             region: Cell::new(None),
             area: RefCell::new(area),
-            links: [const { Links::new() }; _],
+            links: [const { RingLinks::new() }; _],
             ranks: Default::default(),
         };
         meter::pause(|| Box::try_new(entry)).ok().map(Self)
@@ -77,7 +77,7 @@ impl NewEntry {
     }
 
     /// Gives up ownership. The caller puts the entry in a stock.
-    pub(super) fn share(self, region: Option<AreaRef>) -> AreaRef {
+    pub(super) fn into_ref(self, region: Option<AreaRef>) -> AreaRef {
         self.0.region.set(region);
         AreaRef(NonNull::from(Box::leak(self.0)))
     }
@@ -86,16 +86,16 @@ impl NewEntry {
 /// An unchecked pointer to an entry. Using it against invariant 1 or 2 is undefined behaviour, even
 /// in a file that has no `unsafe`.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct AreaRef(pub(super) NonNull<Entry>);
+pub(super) struct AreaRef(pub(super) NonNull<AreaEntry>);
 
 // SAFETY: by invariant 2, a lock orders every access to the parts of an entry that change.
 unsafe impl Send for AreaRef {}
 
 impl Deref for AreaRef {
-    type Target = Entry;
+    type Target = AreaEntry;
 
     #[inline]
-    fn deref(&self) -> &Entry {
+    fn deref(&self) -> &AreaEntry {
         // SAFETY: invariant 1.
         unsafe { self.0.as_ref() }
     }
@@ -106,12 +106,12 @@ impl AreaRef {
     ///
     /// The entry is in no stock and no table, and is not used again.
     pub(super) unsafe fn free(self) {
-        // SAFETY: it came from a box in `NewEntry::share`, and the caller's promise.
+        // SAFETY: it came from a box in `NewAreaEntry::into_ref`, and the caller's promise.
         drop(unsafe { Box::from_raw(self.0.as_ptr()) });
     }
 }
 
-impl Entry {
+impl AreaEntry {
     #[inline]
     pub(super) fn owner(&self) -> usize {
         self.owner.load(Relaxed)
@@ -130,7 +130,7 @@ impl Entry {
 
 /// Areas by their rank for one kind of search.
 struct Buckets<const SEARCH: usize> {
-    rings: [Ring<Entry, SEARCH>; RANKS],
+    rings: [Ring<AreaEntry, SEARCH>; RANKS],
     /// A bit for each ring that has a member.
     occupied: u128,
 }
@@ -192,11 +192,11 @@ pub(super) struct Stock {
     /// where a block goes does not depend on how much went to the front, and a repeated query gets
     /// the same addresses.
     current: Option<AreaRef>,
-    cached_runs: Buckets<CACHED>,
-    free_runs: Buckets<ANY>,
+    cached_extents: Buckets<CACHED>,
+    free_extents: Buckets<ANY>,
     /// In these two, the area that was freed into last is at the front.
-    by_age: Ring<Entry, BY_AGE>,
-    spare: Ring<Entry, SPARE>,
+    by_age: Ring<AreaEntry, BY_AGE>,
+    spare: Ring<AreaEntry, SPARE>,
     /// When the areas at the backs of those two were last freed into, or else [`NEVER`].
     cached_since: Millis,
     pub(super) spare_since: Millis,
@@ -207,14 +207,14 @@ pub(super) struct Stock {
 
 /// An area's part in a stock's totals.
 #[derive(Default)]
-struct Share {
+struct AreaTotals {
     mapped: usize,
     free: usize,
     cached: usize,
     has_spare_unit: bool,
 }
 
-impl Share {
+impl AreaTotals {
     #[inline]
     fn of(area: &Area) -> Self {
         Self {
@@ -231,8 +231,8 @@ impl Stock {
         Self {
             shard,
             current: None,
-            cached_runs: Buckets::new(),
-            free_runs: Buckets::new(),
+            cached_extents: Buckets::new(),
+            free_extents: Buckets::new(),
             by_age: Ring::new(),
             spare: Ring::new(),
             cached_since: NEVER,
@@ -245,31 +245,31 @@ impl Stock {
 
     /// Adds an entry that is in no stock.
     pub(super) fn insert(&mut self, entry: AreaRef) {
-        debug_assert!(!entry.links.iter().any(Links::is_linked));
+        debug_assert!(!entry.links.iter().any(RingLinks::is_linked));
         entry.owner.store(self.shard, Relaxed);
-        self.reindex(entry, &Share::default(), &Share::of(&entry.area()));
+        self.reindex(entry, &AreaTotals::default(), &AreaTotals::of(&entry.area()));
     }
 
     /// Takes out an entry that is in this stock.
     pub(super) fn remove(&mut self, entry: AreaRef) {
         self.current.take_if(|current| *current == entry);
-        self.reindex(entry, &Share::of(&entry.area()), &Share::default());
+        self.reindex(entry, &AreaTotals::of(&entry.area()), &AreaTotals::default());
     }
 
     /// Changes the area of an entry that is in this stock.
     #[inline]
     pub(super) fn change<R>(&mut self, entry: AreaRef, change: impl FnOnce(&mut Area) -> R) -> R {
         let mut area = entry.area.borrow_mut();
-        let before = Share::of(&area);
+        let before = AreaTotals::of(&area);
         let result = change(&mut area);
-        let after = Share::of(&area);
+        let after = AreaTotals::of(&area);
         drop(area);
         self.reindex(entry, &before, &after);
         result
     }
 
     #[inline]
-    fn reindex(&mut self, entry: AreaRef, before: &Share, after: &Share) {
+    fn reindex(&mut self, entry: AreaRef, before: &AreaTotals, after: &AreaTotals) {
         debug_assert_eq!(entry.owner(), self.shard, "invariant 2");
         self.mapped = self.mapped + after.mapped - before.mapped;
         self.free = self.free + after.free - before.free;
@@ -279,8 +279,8 @@ impl Stock {
         // first.
         if after.free > before.free || after.free == 0 || before.free == before.mapped {
             let rank = rank(after.free);
-            self.cached_runs.set_rank(entry, if after.cached > 0 { rank } else { 0 });
-            self.free_runs.set_rank(entry, rank);
+            self.cached_extents.set_rank(entry, if after.cached > 0 { rank } else { 0 });
+            self.free_extents.set_rank(entry, rank);
         }
         let is_freed_into = after.cached > before.cached;
         let has_run_out = after.cached == 0 && before.cached > 0;
@@ -289,7 +289,7 @@ impl Stock {
         }
     }
 
-    fn reorder(&mut self, entry: AreaRef, after: &Share, is_freed_into: bool) {
+    fn reorder(&mut self, entry: AreaRef, after: &AreaTotals, is_freed_into: bool) {
         // SAFETY: by invariant 3 the entry is on no other stock's rings, and `remove` takes it off
         // these before it is freed.
         unsafe {
@@ -322,9 +322,9 @@ impl Stock {
         let current = self.current.filter(|entry| !entry.area().is_wholly_free());
         let found = match search {
             Search::Cached | Search::FromCached => {
-                self.cached_runs.find(current, search, bytes, align)
+                self.cached_extents.find(current, search, bytes, align)
             }
-            Search::Any => self.free_runs.find(current, search, bytes, align),
+            Search::Any => self.free_extents.find(current, search, bytes, align),
         }?;
         self.current = Some(found.0);
         Some(found)

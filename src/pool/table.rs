@@ -21,27 +21,27 @@ use allocator_api2::boxed::Box;
 use super::{size::UNIT, stock::AreaRef};
 use crate::meter;
 
-const BITS: u32 = 8;
+const BITS_PER_LEVEL: u32 = 8;
 /// Four levels cover 53 bits of address. Linux maps nothing higher unless it is asked to.
 const LEVELS: u32 = if usize::BITS > 32 { 4 } else { 2 };
 
-struct Node([AtomicPtr<Node>; 1 << BITS]);
+struct RadixNode([AtomicPtr<RadixNode>; 1 << BITS_PER_LEVEL]);
 
-impl Node {
+impl RadixNode {
     fn new() -> Self {
         Self([const { AtomicPtr::new(ptr::null_mut()) }; _])
     }
 
     #[inline]
-    fn slot(&self, unit: usize, level: u32) -> &AtomicPtr<Node> {
-        &self.0[(unit >> (level * BITS)) % (1 << BITS)]
+    fn slot(&self, unit: usize, level: u32) -> &AtomicPtr<RadixNode> {
+        &self.0[(unit >> (level * BITS_PER_LEVEL)) % (1 << BITS_PER_LEVEL)]
     }
 
     /// Frees the nodes below this one, which is `level` levels above the leaves.
     fn free_children(&mut self, level: u32) {
         for child in self.0.iter_mut().map(|slot| *slot.get_mut()).filter(|child| !child.is_null())
         {
-            // SAFETY: invariant 1, and `Table::reserve` made the node as a box.
+            // SAFETY: invariant 1, and `AreaTable::reserve` made the node as a box.
             let mut child = unsafe { Box::from_raw(child) };
             if level > 1 {
                 child.free_children(level - 1);
@@ -50,11 +50,11 @@ impl Node {
     }
 }
 
-pub(super) struct Table(Node);
+pub(super) struct AreaTable(RadixNode);
 
-impl Table {
+impl AreaTable {
     pub(super) fn new() -> Self {
-        Self(Node::new())
+        Self(RadixNode::new())
     }
 
     /// The entry for `addr`. `missing` is asked for each node on the way that does not exist.
@@ -62,9 +62,10 @@ impl Table {
     fn entry(
         &self,
         addr: usize,
-        missing: impl Fn(&AtomicPtr<Node>) -> Option<NonNull<Node>>,
-    ) -> Option<&AtomicPtr<Node>> {
-        let unit = Some(addr / UNIT).filter(|&unit| unit as u64 >> (LEVELS * BITS) == 0)?;
+        missing: impl Fn(&AtomicPtr<RadixNode>) -> Option<NonNull<RadixNode>>,
+    ) -> Option<&AtomicPtr<RadixNode>> {
+        let unit =
+            Some(addr / UNIT).filter(|&unit| unit as u64 >> (LEVELS * BITS_PER_LEVEL) == 0)?;
         let mut node = &self.0;
         for level in (1..LEVELS).rev() {
             let slot = node.slot(unit, level);
@@ -76,8 +77,8 @@ impl Table {
 
     /// Makes room for the entries of `range`. `false` if there is no memory for that.
     pub(super) fn reserve(&self, range: Range<usize>) -> bool {
-        let add = |slot: &AtomicPtr<Node>| {
-            let new = Box::into_raw(meter::pause(|| Box::try_new(Node::new())).ok()?);
+        let add = |slot: &AtomicPtr<RadixNode>| {
+            let new = Box::into_raw(meter::pause(|| Box::try_new(RadixNode::new())).ok()?);
             let raced = slot.compare_exchange(ptr::null_mut(), new, AcqRel, Acquire).err();
             // SAFETY: another thread's node went in, so nothing else knows of this one.
             NonNull::new(raced.inspect(|_| drop(unsafe { Box::from_raw(new) })).unwrap_or(new))
@@ -104,12 +105,12 @@ impl Table {
         }
     }
 
-    fn entries(&self, range: Range<usize>) -> impl Iterator<Item = &AtomicPtr<Node>> {
+    fn entries(&self, range: Range<usize>) -> impl Iterator<Item = &AtomicPtr<RadixNode>> {
         whole_units(range).filter_map(|addr| self.entry(addr, |_| None))
     }
 }
 
-impl Drop for Table {
+impl Drop for AreaTable {
     fn drop(&mut self) {
         self.0.free_children(LEVELS - 1);
     }

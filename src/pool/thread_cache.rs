@@ -9,7 +9,7 @@
 //! # Invariants
 //!
 //! 1. `stacks[class]` owns blocks of that class, and while the cache is open, the tally's room plus
-//!    their bytes is [`THREAD_CACHE`].
+//!    their bytes is [`THREAD_CACHE_BYTES`].
 //! 2. The stacks are touched only by the owner while it is busy and has found the cache open, or by
 //!    the one thread that has recalled the cache and then found the owner not busy. Only the owner
 //!    writes the tally.
@@ -26,11 +26,11 @@ use std::{
 use allocator_api2::boxed::Box;
 
 use super::{
-    BlockSize, platform,
-    policy::{MAX_IN_THREAD_CACHE, Millis, THREAD_CACHE},
-    ring::{Links, Member},
-    size::CLASSES,
-    stack::Stack,
+    platform,
+    policy::{MAX_IN_THREAD_CACHE, Millis, THREAD_CACHE_BYTES},
+    ring::{RingLinks, RingMember},
+    size::{BlockSize, CLASSES},
+    stack::BlockStack,
 };
 use crate::{
     meter,
@@ -50,9 +50,11 @@ const CLOSED: u32 = 3;
 /// The lowest bit of a tally. The room, a multiple of the smallest block, lies above it.
 const BUSY: u64 = 1;
 /// One hit, in the bits of a tally above the room.
-const HIT: u64 = 2 * THREAD_CACHE.next_power_of_two() as u64;
+const HIT: u64 = 2 * THREAD_CACHE_BYTES.next_power_of_two() as u64;
 /// The owner usually reads the clock once in 64 hits.
-const LOOK_MASK: u64 = 63 * HIT;
+const HITS_PER_CLOCK_CHECK: u64 = 64;
+/// The bits of a tally that are all 0 once in [`HITS_PER_CLOCK_CHECK`] hits.
+const CLOCK_CHECK_MASK: u64 = (HITS_PER_CLOCK_CHECK - 1) * HIT;
 
 /// The alignment keeps what the owner writes off its neighbours' cache lines.
 #[repr(C, align(128))]
@@ -62,19 +64,19 @@ pub(super) struct ThreadCache {
     tally: AtomicU64,
     state: AtomicU32,
     /// The owner looks at the clock when these bits of the tally are 0.
-    look_mask: Cell<u64>,
-    stacks: [Stack; CLASSES],
+    clock_check_mask: Cell<u64>,
+    stacks: [BlockStack; CLASSES],
     /// [`OPEN`] or [`OPEN_WITH_FENCE`].
     open_state: u32,
     /// The number of the owner's shard, where the blocks go when the cache is closed.
     pub(super) shard: usize,
     opened_at: AtomicU64,
     references: AtomicUsize,
-    links: Links<Self>,
+    links: RingLinks<Self>,
 }
 
-impl Member for ThreadCache {
-    fn links(&self, _: usize) -> &Links<Self> {
+impl RingMember for ThreadCache {
+    fn links(&self, _: usize) -> &RingLinks<Self> {
         &self.links
     }
 }
@@ -86,13 +88,13 @@ impl ThreadCache {
         let cache = Self {
             tally: AtomicU64::new(0),
             state: AtomicU32::new(CLOSED),
-            look_mask: Cell::new(LOOK_MASK),
-            stacks: [const { Stack::new() }; _],
+            clock_check_mask: Cell::new(CLOCK_CHECK_MASK),
+            stacks: [const { BlockStack::new() }; _],
             open_state: if platform::can_fence_other_threads() { OPEN } else { OPEN_WITH_FENCE },
             shard,
             opened_at: AtomicU64::new(0),
             references: AtomicUsize::new(1),
-            links: Links::new(),
+            links: RingLinks::new(),
         };
         Some(Box::leak(meter::pause(|| Box::try_new(cache)).ok()?).into())
     }
@@ -118,12 +120,12 @@ impl ThreadCache {
 
     /// Takes a block, and tells whether it is time to look at the clock.
     #[inline(always)]
-    pub(super) fn take(&self, size: BlockSize) -> Option<(usize, bool)> {
+    pub(super) fn take_block(&self, size: BlockSize) -> Option<(usize, bool)> {
         let stack = self.stack_for(size)?;
         self.if_open(|tally| {
             let addr = stack.pop()?;
             *tally = tally.wrapping_add(HIT + size.bytes() as u64);
-            Some((addr, *tally & self.look_mask.get() == 0))
+            Some((addr, *tally & self.clock_check_mask.get() == 0))
         })
     }
 
@@ -133,7 +135,7 @@ impl ThreadCache {
     ///
     /// The caller owns the block, which has this size, and gives it up if this returns `true`.
     #[inline(always)]
-    pub(super) unsafe fn give(&self, addr: usize, size: BlockSize) -> bool {
+    pub(super) unsafe fn keep_block(&self, addr: usize, size: BlockSize) -> bool {
         let Some(stack) = self.stack_for(size) else { return false };
         let keep = |tally: &mut u64| {
             (*tally % HIT >= size.bytes() as u64).then(|| {
@@ -146,15 +148,15 @@ impl ThreadCache {
     }
 
     #[inline(always)]
-    fn stack_for(&self, size: BlockSize) -> Option<&Stack> {
+    fn stack_for(&self, size: BlockSize) -> Option<&BlockStack> {
         size.class()
             .filter(|_| size.bytes() <= MAX_IN_THREAD_CACHE)
             .map(|class| &self.stacks[class])
     }
 
     /// Sets whether every hit looks at the clock, or only some.
-    pub(super) fn look_often(&self, is_often: bool) {
-        self.look_mask.set(if is_often { 0 } else { LOOK_MASK });
+    pub(super) fn check_clock_on_every_hit(&self, is_every_hit: bool) {
+        self.clock_check_mask.set(if is_every_hit { 0 } else { CLOCK_CHECK_MASK });
     }
 
     #[inline]
@@ -165,7 +167,7 @@ impl ThreadCache {
     /// Opens a closed cache, and gives the pool its reference.
     pub(super) fn open(&self, now: Millis) {
         debug_assert!(self.is_closed(), "invariant 3");
-        self.tally.store(THREAD_CACHE as u64, Relaxed);
+        self.tally.store(THREAD_CACHE_BYTES as u64, Relaxed);
         self.references.fetch_add(1, Relaxed);
         // SAFETY: this is the owner, and invariant 3.
         unsafe { self.reopen(now) };
@@ -175,7 +177,7 @@ impl ThreadCache {
 /// The pool's side, which need not run on the owner's thread.
 impl ThreadCache {
     pub(super) fn cached(&self) -> usize {
-        THREAD_CACHE - ((self.tally.load(Relaxed) % HIT) & !BUSY) as usize
+        THREAD_CACHE_BYTES - ((self.tally.load(Relaxed) % HIT) & !BUSY) as usize
     }
 
     pub(super) fn hits(&self) -> u64 {
@@ -239,7 +241,7 @@ impl ThreadCache {
     /// # Safety
     ///
     /// The caller has one of the references of invariant 4, and does not use the cache again.
-    pub(super) unsafe fn release(cache: NonNull<Self>) {
+    pub(super) unsafe fn drop_reference(cache: NonNull<Self>) {
         // SAFETY: the caller's promise, and `create` made it as a box.
         unsafe {
             if cache.as_ref().references.fetch_sub(1, AcqRel) == 1 {

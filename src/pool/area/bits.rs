@@ -4,11 +4,11 @@ use std::{iter, ops::Range};
 
 use crate::pool::policy::Millis;
 
-pub(super) const WORD: usize = u64::BITS as usize;
+pub(super) const WORD_BITS: usize = u64::BITS as usize;
 
 /// The state of 64 granules.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Word {
+pub(super) struct BitmapWord {
     pub(super) free: u64,
     /// The free granules that have been used since they were last purged.
     pub(super) cached: u64,
@@ -18,14 +18,18 @@ pub(super) struct Word {
 
 /// The first granule in `range` whose bit is set in `bits` of its word, or else the range's end.
 #[inline]
-pub(super) fn next(words: &[Word], range: Range<usize>, bits: impl Fn(&Word) -> u64) -> usize {
+pub(super) fn next_set(
+    words: &[BitmapWord],
+    range: Range<usize>,
+    bits: impl Fn(&BitmapWord) -> u64,
+) -> usize {
     let mut from = range.start;
     while from < range.end {
-        let ahead = bits(&words[from / WORD]) >> (from % WORD);
+        let ahead = bits(&words[from / WORD_BITS]) >> (from % WORD_BITS);
         if ahead != 0 {
             return range.end.min(from + ahead.trailing_zeros() as usize);
         }
-        from = (from / WORD + 1) * WORD;
+        from = (from / WORD_BITS + 1) * WORD_BITS;
     }
     range.end
 }
@@ -33,31 +37,31 @@ pub(super) fn next(words: &[Word], range: Range<usize>, bits: impl Fn(&Word) -> 
 /// Calls `visit` with each word that `range` touches, and the mask of the range's bits in it.
 #[inline]
 pub(super) fn for_each_mask(
-    words: &mut [Word],
+    words: &mut [BitmapWord],
     range: Range<usize>,
-    mut visit: impl FnMut(&mut Word, u64),
+    mut visit: impl FnMut(&mut BitmapWord, u64),
 ) {
-    let mut mask = u64::MAX << (range.start % WORD);
+    let mut mask = u64::MAX << (range.start % WORD_BITS);
     if let Some((last, others)) =
-        words[range.start / WORD..range.end.div_ceil(WORD)].split_last_mut()
+        words[range.start / WORD_BITS..range.end.div_ceil(WORD_BITS)].split_last_mut()
     {
         for word in others {
             visit(word, mask);
             mask = u64::MAX;
         }
-        visit(last, mask & (u64::MAX >> (range.end.wrapping_neg() % WORD)));
+        visit(last, mask & (u64::MAX >> (range.end.wrapping_neg() % WORD_BITS)));
     }
 }
 
 /// The longest runs within `range` of granules whose bits are set in `bits` of their words.
-pub(super) fn runs(
-    words: &[Word],
+pub(super) fn extents(
+    words: &[BitmapWord],
     mut range: Range<usize>,
-    bits: impl Fn(&Word) -> u64,
+    bits: impl Fn(&BitmapWord) -> u64,
 ) -> impl Iterator<Item = Range<usize>> {
     iter::from_fn(move || {
-        let start = next(words, range.clone(), &bits);
-        range.start = next(words, start..range.end, |word| !bits(word));
+        let start = next_set(words, range.clone(), &bits);
+        range.start = next_set(words, start..range.end, |word| !bits(word));
         (start < range.end).then_some(start..range.start)
     })
 }

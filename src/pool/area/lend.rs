@@ -2,7 +2,7 @@
 
 use super::{
     Area, Granule,
-    bits::{self, Word},
+    bits::{self, BitmapWord},
 };
 use crate::pool::size::{MIN_BLOCK, PAGE, UNIT};
 
@@ -17,7 +17,7 @@ impl Area {
             .units
             .iter()
             .enumerate()
-            .filter(|(_, unit)| usize::from(unit.free) == self.per_unit());
+            .filter(|(_, unit)| usize::from(unit.free) == self.granules_per_unit());
         Some(self.base + free.max_by_key(|(_, unit)| unit.cached)?.0 * UNIT)
     }
 
@@ -33,12 +33,12 @@ impl Area {
                 let pieces = pages.iter().flat_map(|word| {
                     word.cached
                         .to_le_bytes()
-                        .map(|byte| Word { cached: bits::widen(byte), ..*word })
+                        .map(|byte| BitmapWord { cached: bits::widen(byte), ..*word })
                 });
                 to.fill_unit(0, pieces);
             }
         }
-        self.take(addr..addr + UNIT);
+        self.mark_taken(addr..addr + UNIT);
     }
 
     /// The bytes that this lent unit will have cached once it is taken back. A region tracks whole
@@ -47,7 +47,7 @@ impl Area {
         match self.granule {
             Granule::Page => self.cached_bytes(),
             Granule::Piece => {
-                let pages = |word: &Word| bits::narrow(word.cached).count_ones() as usize;
+                let pages = |word: &BitmapWord| bits::narrow(word.cached).count_ones() as usize;
                 self.words.iter().map(pages).sum::<usize>() * PAGE
             }
         }
@@ -61,7 +61,7 @@ impl Area {
         match from.granule {
             Granule::Page => self.fill_unit(unit, from.words.iter().copied()),
             Granule::Piece => {
-                let pages = from.words.chunks(PIECES_PER_PAGE).map(|pieces| Word {
+                let pages = from.words.chunks(PIECES_PER_PAGE).map(|pieces| BitmapWord {
                     free: u64::MAX,
                     cached: u64::from_le_bytes(std::array::from_fn(|i| {
                         bits::narrow(pieces[i].cached)
@@ -74,7 +74,7 @@ impl Area {
     }
 
     /// Sets the bitmaps of a unit that was wholly taken to `words`, which are wholly free.
-    fn fill_unit(&mut self, unit: usize, words: impl Iterator<Item = Word>) {
+    fn fill_unit(&mut self, unit: usize, words: impl Iterator<Item = BitmapWord>) {
         let mut cached = 0;
         for (index, word) in self.words_of_unit(unit).zip(words) {
             self.words[index] = word;
@@ -84,7 +84,7 @@ impl Area {
                 self.newest = self.newest.max(word.freed_at);
             }
         }
-        self.first_free = self.first_free.min(unit * self.per_unit());
-        self.count(unit, self.per_unit() as isize, cached);
+        self.first_free = self.first_free.min(unit * self.granules_per_unit());
+        self.update_counts(unit, self.granules_per_unit() as isize, cached);
     }
 }

@@ -32,8 +32,8 @@ use super::{
     size::{MIN_BLOCK, PAGE, UNIT},
 };
 use crate::meter;
-use bits::{WORD, Word};
-pub(super) use purge::{Method, Purge, Selection};
+use bits::{BitmapWord, WORD_BITS};
+pub(super) use purge::{Purge, PurgeMethod, PurgeSelection};
 
 /// What an area is divided into. Blocks smaller than a page tend to outlive the others, so they
 /// have units of their own, where a long-lived one cannot split a large free run.
@@ -78,14 +78,14 @@ enum Backing {
 }
 
 #[derive(Clone, Copy)]
-struct Unit {
+struct UnitState {
     free: u16,
     cached: u16,
     backing: Backing,
 }
 
 /// Units to be advised for huge pages, or against them.
-pub(super) struct Advice {
+pub(super) struct HugePageAdvice {
     pub(super) range: Range<usize>,
     pub(super) is_huge: bool,
 }
@@ -94,13 +94,13 @@ pub(super) struct Area {
     base: usize,
     granule: Granule,
     shift: u32,
-    words: Vec<Word>,
-    units: SmallVec<[Unit; 1]>,
+    words: Vec<BitmapWord>,
+    units: SmallVec<[UnitState; 1]>,
     /// These four count granules.
     len: usize,
     free: usize,
     cached: usize,
-    lost: usize,
+    unmapped: usize,
     /// How many units are wholly free and have cached memory.
     spare_units: usize,
     first_free: usize,
@@ -115,12 +115,12 @@ impl Area {
         let (len, unit_count) = (range.len() >> granule.shift(), range.len().div_ceil(UNIT));
         let (mut words, mut units) = (Vec::new(), SmallVec::new());
         meter::pause(|| {
-            words.try_reserve_exact(len.div_ceil(WORD)).ok()?;
+            words.try_reserve_exact(len.div_ceil(WORD_BITS)).ok()?;
             units.try_reserve_exact(unit_count).ok()
         })?;
         let backing = if is_huge { Backing::Huge } else { Backing::Unknown };
-        words.resize(len.div_ceil(WORD), Word::default());
-        units.resize(unit_count, Unit { free: 0, cached: 0, backing });
+        words.resize(len.div_ceil(WORD_BITS), BitmapWord::default());
+        units.resize(unit_count, UnitState { free: 0, cached: 0, backing });
         Some(Self {
             base: range.start,
             granule,
@@ -130,7 +130,7 @@ impl Area {
             len,
             free: 0,
             cached: 0,
-            lost: 0,
+            unmapped: 0,
             spare_units: 0,
             first_free: len,
             oldest: NEVER,
@@ -147,7 +147,7 @@ impl Area {
     }
 
     pub(super) fn mapped_bytes(&self) -> usize {
-        (self.len - self.lost) << self.shift
+        (self.len - self.unmapped) << self.shift
     }
 
     pub(super) fn free_bytes(&self) -> usize {
@@ -173,11 +173,12 @@ impl Area {
 
     /// Whether nothing in it is taken or cached, so that it can go.
     pub(super) fn is_finished(&self) -> bool {
-        self.free + self.lost == self.len && self.cached == 0
+        self.free + self.unmapped == self.len && self.cached == 0
     }
 
-    pub(super) fn free_runs(&self) -> impl Iterator<Item = Range<usize>> {
-        bits::runs(&self.words, 0..self.len, |word| word.free).map(|run| self.addresses(run))
+    pub(super) fn free_extents(&self) -> impl Iterator<Item = Range<usize>> {
+        bits::extents(&self.words, 0..self.len, |word| word.free)
+            .map(|extent| self.addresses(extent))
     }
 
     fn addresses(&self, granules: Range<usize>) -> Range<usize> {
@@ -188,12 +189,12 @@ impl Area {
         (addresses.start - self.base) >> self.shift..(addresses.end - self.base) >> self.shift
     }
 
-    fn per_unit(&self) -> usize {
+    fn granules_per_unit(&self) -> usize {
         UNIT >> self.shift
     }
 
     fn granules_of_unit(&self, unit: usize) -> Range<usize> {
-        unit * self.per_unit()..self.len.min((unit + 1) * self.per_unit())
+        unit * self.granules_per_unit()..self.len.min((unit + 1) * self.granules_per_unit())
     }
 
     /// The numbers of the units that a range of addresses touches.
@@ -217,19 +218,21 @@ impl Area {
         align: usize,
     ) -> Result<usize, usize> {
         let (count, step) = (bytes >> self.shift, (align >> self.shift).max(1));
-        let starts_end = self.len & !(self.per_unit() - 1);
-        let can_start = |word: &Word| if search == Search::Any { word.free } else { word.cached };
-        let blocks = |word: &Word| if search == Search::Cached { !word.cached } else { !word.free };
-        self.first_free = bits::next(&self.words, self.first_free..self.len, |word| word.free);
+        let starts_end = self.len & !(self.granules_per_unit() - 1);
+        let can_start =
+            |word: &BitmapWord| if search == Search::Any { word.free } else { word.cached };
+        let ends_extent =
+            |word: &BitmapWord| if search == Search::Cached { !word.cached } else { !word.free };
+        self.first_free = bits::next_set(&self.words, self.first_free..self.len, |word| word.free);
         let (mut from, mut longest) = (self.first_free, 0);
         loop {
-            let start = bits::next(&self.words, from..starts_end, can_start);
+            let start = bits::next_set(&self.words, from..starts_end, can_start);
             if start == starts_end {
                 return Err(if step > 1 { count - 1 } else { longest } << self.shift);
             }
             from = (start + step - 1) & !(step - 1);
             if from == start {
-                from = bits::next(&self.words, start..self.len.min(start + count), blocks);
+                from = bits::next_set(&self.words, start..self.len.min(start + count), ends_extent);
                 if from == start + count {
                     return Ok(self.base + (start << self.shift));
                 }
@@ -240,39 +243,48 @@ impl Area {
 
     /// How many bytes from `addr` on, up to `most`, are free.
     pub(super) fn free_from(&self, addr: usize, most: usize) -> usize {
-        self.run_from(addr, most, |word| word.free)
+        self.extent_len_from(addr, most, |word| word.free)
     }
 
     /// How many bytes from `addr` on, up to `most`, are cached.
     #[inline]
     pub(super) fn cached_from(&self, addr: usize, most: usize) -> usize {
-        self.run_from(addr, most, |word| word.cached)
+        self.extent_len_from(addr, most, |word| word.cached)
     }
 
     /// How many bytes from `addr` on, up to `most`, are clean.
     pub(super) fn clean_from(&self, addr: usize, most: usize) -> usize {
-        self.run_from(addr, most, |word| word.free & !word.cached)
+        self.extent_len_from(addr, most, |word| word.free & !word.cached)
     }
 
     #[inline]
-    fn run_from(&self, addr: usize, most: usize, bits: impl Fn(&Word) -> u64) -> usize {
+    fn extent_len_from(
+        &self,
+        addr: usize,
+        most: usize,
+        bits: impl Fn(&BitmapWord) -> u64,
+    ) -> usize {
         let start = (addr - self.base) >> self.shift;
         let end = self.len.min(start + (most >> self.shift));
-        (bits::next(&self.words, start..end, |word| !bits(word)) - start) << self.shift
+        (bits::next_set(&self.words, start..end, |word| !bits(word)) - start) << self.shift
     }
 
     /// How many bytes of `range` are cached, and the address after the last of them.
     pub(super) fn cached_within(&self, range: Range<usize>) -> (usize, usize) {
-        bits::runs(&self.words, self.granules(range.clone()), |word| word.cached)
-            .map(|run| self.addresses(run))
-            .fold((0, range.start), |(bytes, _), run| (bytes + run.len(), run.end))
+        bits::extents(&self.words, self.granules(range.clone()), |word| word.cached)
+            .map(|extent| self.addresses(extent))
+            .fold((0, range.start), |(bytes, _), extent| (bytes + extent.len(), extent.end))
     }
 
     /// Settles which of the wholly free units that `range` touches are to be huge pages. This comes
     /// before the range is taken.
     #[inline]
-    pub(super) fn advise(&mut self, range: &Range<usize>, huge_pages: HugePages) -> Option<Advice> {
-        let (mut advice, is_huge) = (None::<Advice>, huge_pages == HugePages::Always);
+    pub(super) fn advise(
+        &mut self,
+        range: &Range<usize>,
+        huge_pages: HugePages,
+    ) -> Option<HugePageAdvice> {
+        let (mut advice, is_huge) = (None::<HugePageAdvice>, huge_pages == HugePages::Always);
         for number in self.units_of(range) {
             let unit = self.units[number];
             let stays = (unit.backing == Backing::Huge) == is_huge
@@ -282,7 +294,7 @@ impl Area {
                 self.units[number].backing = if is_huge { Backing::Huge } else { Backing::Unknown };
                 let whole = self.addresses(self.granules_of_unit(number));
                 let start = advice.map_or(whole.start, |advice| advice.range.start);
-                advice = Some(Advice { range: start..whole.end, is_huge });
+                advice = Some(HugePageAdvice { range: start..whole.end, is_huge });
             }
         }
         advice
@@ -290,7 +302,7 @@ impl Area {
 
     /// Marks a free range as taken.
     #[inline]
-    pub(super) fn take(&mut self, range: Range<usize>) {
+    pub(super) fn mark_taken(&mut self, range: Range<usize>) {
         for unit in self.units_of(&range) {
             let part = self.part_in_unit(&range, unit);
             let mut clean = 0;
@@ -302,13 +314,13 @@ impl Area {
                 word.free &= !mask;
                 word.cached &= !mask;
             });
-            self.count(unit, -(part.len() as isize), clean - part.len() as isize);
+            self.update_counts(unit, -(part.len() as isize), clean - part.len() as isize);
         }
     }
 
     /// Marks a taken range as free: cached since `freed_at`, or clean if that is `None`.
     #[inline]
-    pub(super) fn give(&mut self, range: Range<usize>, freed_at: Option<Millis>) {
+    pub(super) fn mark_free(&mut self, range: Range<usize>, freed_at: Option<Millis>) {
         if let Some(freed_at) = freed_at {
             self.note_free(freed_at);
         }
@@ -323,14 +335,18 @@ impl Area {
                 }
             });
             self.first_free = self.first_free.min(part.start);
-            self.count(unit, part.len() as isize, freed_at.map_or(0, |_| part.len() as isize));
+            self.update_counts(
+                unit,
+                part.len() as isize,
+                freed_at.map_or(0, |_| part.len() as isize),
+            );
         }
     }
 
     /// Records that a taken range has been unmapped. The units around it can no longer be huge
     /// pages, and must get no more advice, which would reach whatever is mapped in the hole.
-    pub(super) fn lose(&mut self, range: Range<usize>) {
-        self.lost += range.len() >> self.shift;
+    pub(super) fn mark_unmapped(&mut self, range: Range<usize>) {
+        self.unmapped += range.len() >> self.shift;
         self.units_of(&range).for_each(|unit| self.units[unit].backing = Backing::Nothing);
     }
 
@@ -341,12 +357,13 @@ impl Area {
     }
 
     fn is_spare(&self, unit: usize) -> bool {
-        usize::from(self.units[unit].free) == self.per_unit() && self.units[unit].cached > 0
+        usize::from(self.units[unit].free) == self.granules_per_unit()
+            && self.units[unit].cached > 0
     }
 
     /// Changes the counts of free and cached granules, after the bitmaps of `unit` have changed.
     #[inline]
-    fn count(&mut self, unit: usize, free: isize, cached: isize) {
+    fn update_counts(&mut self, unit: usize, free: isize, cached: isize) {
         self.spare_units -= usize::from(self.is_spare(unit));
         let counts = &mut self.units[unit];
         counts.free = counts.free.wrapping_add_signed(free as i16);
@@ -361,7 +378,7 @@ impl Area {
 
     fn words_of_unit(&self, unit: usize) -> Range<usize> {
         let granules = self.granules_of_unit(unit);
-        granules.start / WORD..granules.end.div_ceil(WORD)
+        granules.start / WORD_BITS..granules.end.div_ceil(WORD_BITS)
     }
 
     fn assert_invariants(&self, unit: usize) {
@@ -373,8 +390,11 @@ impl Area {
             cached += word.cached.count_ones() as u16;
         }
         assert_eq!((free, cached), (self.units[unit].free, self.units[unit].cached), "invariant 2");
-        assert!(self.cached <= self.free && self.free + self.lost <= self.len, "invariant 2");
+        assert!(self.cached <= self.free && self.free + self.unmapped <= self.len, "invariant 2");
         let below = self.granules_of_unit(unit).start.min(self.first_free)..self.first_free;
-        assert!(bits::next(&self.words, below, |word| word.free) == self.first_free, "invariant 3");
+        assert!(
+            bits::next_set(&self.words, below, |word| word.free) == self.first_free,
+            "invariant 3"
+        );
     }
 }

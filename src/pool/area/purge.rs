@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use super::{
     Area, Backing,
-    bits::{self, WORD, Word},
+    bits::{self, BitmapWord, WORD_BITS},
 };
 use crate::pool::{
     policy::{self, Millis, NEVER},
@@ -15,7 +15,7 @@ use crate::pool::{
 
 /// Which cached memory is to go.
 #[derive(Clone, Copy)]
-pub(in crate::pool) struct Selection {
+pub(in crate::pool) struct PurgeSelection {
     /// Only what was freed before this time.
     pub(in crate::pool) freed_before: Millis,
     /// Choosing stops once it has this many bytes.
@@ -24,7 +24,7 @@ pub(in crate::pool) struct Selection {
 
 /// How the chosen memory becomes clean.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(in crate::pool) enum Method {
+pub(in crate::pool) enum PurgeMethod {
     /// Its pages are dropped.
     Drop,
     /// The unit may be a huge page, so that is split first. Then all its free pages are dropped.
@@ -35,14 +35,14 @@ pub(in crate::pool) enum Method {
 
 /// Free granules of one unit that are held while they are purged.
 pub(in crate::pool) struct Purge {
-    pub(in crate::pool) method: Method,
+    pub(in crate::pool) method: PurgeMethod,
     /// The addresses of the whole unit.
     pub(in crate::pool) unit: Range<usize>,
     /// The bytes that were cached.
     pub(in crate::pool) bytes: usize,
     shift: u32,
     /// `free` has the granules that are held, and `cached` those of them that have to be purged.
-    held: [Word; UNIT / MIN_BLOCK / WORD],
+    withheld: [BitmapWord; UNIT / MIN_BLOCK / WORD_BITS],
 }
 
 impl Purge {
@@ -50,13 +50,14 @@ impl Purge {
     /// completes one of the system's pages.
     pub(in crate::pool) fn ranges(&self, page_size: usize) -> impl Iterator<Item = Range<usize>> {
         let per_page = page_size >> self.shift;
-        let held = bits::runs(&self.held, 0..self.unit.len() >> self.shift, |word| word.free);
-        held.filter_map(move |run| {
-            let mut cached = bits::runs(&self.held, run.clone(), |word| word.cached);
+        let withheld =
+            bits::extents(&self.withheld, 0..self.unit.len() >> self.shift, |word| word.free);
+        withheld.filter_map(move |extent| {
+            let mut cached = bits::extents(&self.withheld, extent.clone(), |word| word.cached);
             let first = cached.next()?;
             let end = cached.last().map_or(first.end, |last| last.end);
-            let start = run.start.max(first.start - first.start % per_page);
-            let end = run.end.min(end.next_multiple_of(per_page));
+            let start = extent.start.max(first.start - first.start % per_page);
+            let end = extent.end.min(end.next_multiple_of(per_page));
             Some(self.unit.start + (start << self.shift)..self.unit.start + (end << self.shift))
         })
     }
@@ -69,8 +70,9 @@ impl Area {
     }
 
     /// Holds the selected memory of the unit that is first in the order of purging.
-    pub(in crate::pool) fn start_purge(&mut self, selection: Selection) -> Option<Purge> {
-        let is_selected = |word: &Word| word.cached != 0 && word.freed_at < selection.freed_before;
+    pub(in crate::pool) fn start_purge(&mut self, selection: PurgeSelection) -> Option<Purge> {
+        let is_selected =
+            |word: &BitmapWord| word.cached != 0 && word.freed_at < selection.freed_before;
         let time = |unit: usize| {
             let words = self.words[self.words_of_unit(unit)].iter();
             let freed_at =
@@ -87,52 +89,57 @@ impl Area {
 
         let (words, free_before) = (self.words_of_unit(unit), usize::from(self.units[unit].free));
         let enough = selection.enough.div_ceil(1 << self.shift);
-        let (mut held, mut held_count, mut chosen_count) = ([Word::default(); _], 0, 0);
-        for (word, held) in self.words[words].iter_mut().zip(&mut held).rev() {
+        let (mut withheld, mut withheld_count, mut chosen_count) =
+            ([BitmapWord::default(); _], 0, 0);
+        for (word, withheld) in self.words[words].iter_mut().zip(&mut withheld).rev() {
             let mut chosen = if is_selected(word) { word.cached } else { 0 };
             while chosen.count_ones() as usize > enough - chosen_count {
                 chosen &= chosen - 1;
             }
-            *held = Word { free: chosen | (word.free & !word.cached), cached: chosen, freed_at: 0 };
-            word.free &= !held.free;
+            *withheld = BitmapWord {
+                free: chosen | (word.free & !word.cached),
+                cached: chosen,
+                freed_at: 0,
+            };
+            word.free &= !withheld.free;
             word.cached &= !chosen;
-            held_count += held.free.count_ones() as usize;
+            withheld_count += withheld.free.count_ones() as usize;
             chosen_count += chosen.count_ones() as usize;
         }
-        self.count(unit, -(held_count as isize), -(chosen_count as isize));
+        self.update_counts(unit, -(withheld_count as isize), -(chosen_count as isize));
 
         let (granules, backing) = (self.granules_of_unit(unit), self.units[unit].backing);
         let (method, backing_after) = match backing {
-            Backing::Huge if held_count == granules.len() => (Method::Drop, Backing::Huge),
+            Backing::Huge if withheld_count == granules.len() => (PurgeMethod::Drop, Backing::Huge),
             Backing::Huge
-                if granules.len() == self.per_unit()
+                if granules.len() == self.granules_per_unit()
                     && !policy::is_worth_splitting(free_before << self.shift) =>
             {
-                (Method::Zero, Backing::Huge)
+                (PurgeMethod::Zero, Backing::Huge)
             }
-            Backing::Huge | Backing::Unknown if held_count < granules.len() => {
-                (Method::Split, Backing::Nothing)
+            Backing::Huge | Backing::Unknown if withheld_count < granules.len() => {
+                (PurgeMethod::Split, Backing::Nothing)
             }
-            _ => (Method::Drop, Backing::Nothing),
+            _ => (PurgeMethod::Drop, Backing::Nothing),
         };
         self.units[unit].backing = backing_after;
-        if backing != Backing::Nothing && method != Method::Zero {
+        if backing != Backing::Nothing && method != PurgeMethod::Zero {
             // The clean granules may be resident too.
-            held.iter_mut().for_each(|word| word.cached = word.free);
+            withheld.iter_mut().for_each(|word| word.cached = word.free);
         }
         let (unit, bytes) = (self.addresses(granules), chosen_count << self.shift);
-        Some(Purge { method, unit, bytes, shift: self.shift, held })
+        Some(Purge { method, unit, bytes, shift: self.shift, withheld })
     }
 
     /// Frees the granules that `purge` held, which are now clean.
     pub(in crate::pool) fn finish_purge(&mut self, purge: &Purge) {
         let unit = (purge.unit.start - self.base) / UNIT;
         let (words, mut count) = (self.words_of_unit(unit), 0);
-        for (word, held) in self.words[words].iter_mut().zip(&purge.held) {
-            word.free |= held.free;
-            count += held.free.count_ones() as isize;
+        for (word, withheld) in self.words[words].iter_mut().zip(&purge.withheld) {
+            word.free |= withheld.free;
+            count += withheld.free.count_ones() as isize;
         }
-        self.first_free = self.first_free.min(unit * self.per_unit());
-        self.count(unit, count, 0);
+        self.first_free = self.first_free.min(unit * self.granules_per_unit());
+        self.update_counts(unit, count, 0);
     }
 }

@@ -10,7 +10,7 @@ use std::{
 
 use libc::{c_int, c_long, c_void, pthread_key_t};
 
-use crate::pool::{local, policy::Millis};
+use crate::pool::policy::Millis;
 
 /// A clock that never goes back, good to a few milliseconds. It takes a fifth of the precise one's
 /// time.
@@ -51,9 +51,9 @@ static KEY: AtomicUsize = AtomicUsize::new(NO_KEY);
 /// This uses a pthread key. The destructor of a Rust thread-local would never run if the thread
 /// first came here from the destructor of another key, whereas those run again while any key has a
 /// value.
-pub(in crate::pool) fn watch_for_thread_end() -> bool {
+pub(in crate::pool) fn watch_for_thread_end(at_end: extern "C" fn(*mut c_void)) -> bool {
     if KEY.load(Acquire) == NO_KEY {
-        create_key();
+        create_key(at_end);
     }
     let key = KEY.load(Acquire);
     // SAFETY: the key is ours, and its destructor ignores the value.
@@ -61,10 +61,7 @@ pub(in crate::pool) fn watch_for_thread_end() -> bool {
         && unsafe { libc::pthread_setspecific(key as pthread_key_t, ptr::dangling()) } == 0
 }
 
-fn create_key() {
-    extern "C" fn at_thread_end(_: *mut c_void) {
-        local::end_thread();
-    }
+fn create_key(at_end: extern "C" fn(*mut c_void)) {
     /// This also runs when a shared library is unloaded, after which the destructor would be gone.
     extern "C" fn at_exit() {
         // SAFETY: this is registered only once `KEY` has a key.
@@ -73,7 +70,7 @@ fn create_key() {
     let mut key = 0;
     // SAFETY: the first call only writes `key`, which is deleted if another thread's got in first.
     unsafe {
-        if libc::pthread_key_create(&mut key, Some(at_thread_end)) == 0 {
+        if libc::pthread_key_create(&mut key, Some(at_end)) == 0 {
             match KEY.compare_exchange(NO_KEY, key as usize, AcqRel, Acquire) {
                 Ok(_) => libc::atexit(at_exit),
                 Err(_) => libc::pthread_key_delete(key),

@@ -5,18 +5,21 @@ use std::{io, ops::Range, ptr};
 use libc::{c_int, c_void};
 
 use crate::pool::{
-    has_headroom,
-    size::{PAGE, UNIT},
-    source::{Os, Source},
+    size::{PAGE, UNIT, has_headroom},
+    source::{Os, PageSource},
 };
+
+/// The largest page size that the pool maps memory for. With larger pages it uses loose blocks. This
+/// is the largest that Linux has on Arm, and [`Os::page_size`] promises no more.
+const MAX_PAGE_SIZE: usize = 64 << 10;
 
 struct Linux;
 
-pub(in crate::pool) fn source() -> Option<Source> {
-    (PAGE..=64 << 10).contains(&Linux.page_size()).then(|| Source::new(Box::new(Linux)))
+pub(in crate::pool) fn source() -> Option<PageSource> {
+    (PAGE..=MAX_PAGE_SIZE).contains(&Linux.page_size()).then(|| PageSource::new(Box::new(Linux)))
 }
 
-fn at(addr: usize) -> *mut c_void {
+fn pointer(addr: usize) -> *mut c_void {
     ptr::with_exposed_provenance_mut(addr)
 }
 
@@ -29,7 +32,7 @@ fn mapped(result: *mut c_void) -> Option<usize> {
 /// The advice changes no contents that anybody needs.
 unsafe fn madvise(pages: &Range<usize>, advice: c_int) -> bool {
     // SAFETY: the caller's promise.
-    unsafe { libc::madvise(at(pages.start), pages.len(), advice) == 0 }
+    unsafe { libc::madvise(pointer(pages.start), pages.len(), advice) == 0 }
 }
 
 // SAFETY: each method is the system call of its name, on private anonymous memory.
@@ -62,7 +65,7 @@ unsafe impl Os for Linux {
         // SAFETY: the caller's promise. Unmapping fails if splitting a mapping would pass the
         // kernel's count of them. The memory then goes back, though its addresses do not.
         unsafe {
-            if libc::munmap(at(pages.start), pages.len()) != 0 {
+            if libc::munmap(pointer(pages.start), pages.len()) != 0 {
                 self.drop_pages(pages);
             }
         }
@@ -83,9 +86,10 @@ unsafe impl Os for Linux {
     unsafe fn remap(&self, pages: Range<usize>, new_len: usize) -> Option<usize> {
         // SAFETY: the caller's promise. A fixed target is a new mapping that nothing else knows of.
         let remap = |flags: c_int, target: usize| unsafe {
-            mapped(libc::mremap(at(pages.start), pages.len(), new_len, flags, at(target))).inspect(
-                |addr| tell_valgrind_initialised(addr + pages.len(), new_len - pages.len()),
-            )
+            mapped(libc::mremap(pointer(pages.start), pages.len(), new_len, flags, pointer(target)))
+                .inspect(|addr| {
+                    tell_valgrind_initialised(addr + pages.len(), new_len - pages.len())
+                })
         };
         // This first try also tells whether a move could work. `ENOMEM` means that there is no room
         // here. Pages that are not all alike, as when one is locked, give another error.

@@ -2,8 +2,6 @@
 //! mappings and no handlers for `fork`, and the standard library stands in for the rest.
 
 #[cfg(memctx_mmap)]
-mod fork;
-#[cfg(memctx_mmap)]
 mod linux;
 #[cfg(memctx_mmap)]
 mod mappings;
@@ -13,4 +11,4 @@ mod portable;
 #[cfg(not(memctx_mmap))]
 pub(super) use portable::*;
 #[cfg(memctx_mmap)]
-pub(super) use {fork::*, linux::*, mappings::source};
+pub(super) use {linux::*, mappings::source};

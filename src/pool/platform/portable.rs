@@ -1,13 +1,13 @@
 //! The platform's part, from the standard library alone.
 
-use std::sync::LazyLock;
+use std::{cell::Cell, ffi::c_void, ptr, sync::LazyLock};
 
 use crate::{
     clock::Instant,
-    pool::{cache::Cache, local, policy::Millis, source::Source},
+    pool::{policy::Millis, source::PageSource},
 };
 
-pub(in crate::pool) fn source() -> Option<Source> {
+pub(in crate::pool) fn source() -> Option<PageSource> {
     None
 }
 
@@ -26,32 +26,15 @@ pub(in crate::pool) fn fence_other_threads() -> bool {
 }
 
 /// Has [`local::end_thread`] called as this thread ends. `false` if it is too late for that.
-pub(in crate::pool) fn watch_for_thread_end() -> bool {
-    struct Watch;
-    impl Drop for Watch {
+pub(in crate::pool) fn watch_for_thread_end(at_end: extern "C" fn(*mut c_void)) -> bool {
+    struct EndWatch(Cell<Option<extern "C" fn(*mut c_void)>>);
+    impl Drop for EndWatch {
         fn drop(&mut self) {
-            local::end_thread();
+            if let Some(at_end) = self.0.get() {
+                at_end(ptr::null_mut());
+            }
         }
     }
-    thread_local!(static WATCH: Watch = const { Watch });
-    WATCH.try_with(|_| ()).is_ok()
+    thread_local!(static WATCH: EndWatch = const { EndWatch(Cell::new(None)) });
+    WATCH.try_with(|watch| watch.0.set(Some(at_end))).is_ok()
 }
-
-pub(in crate::pool) struct Listing;
-
-impl Listing {
-    pub(in crate::pool) fn new() -> Self {
-        Self
-    }
-}
-
-/// # Safety
-///
-/// This version needs no promise.
-pub(in crate::pool) unsafe fn protect_from_forks<'a>(
-    place: impl FnOnce() -> &'a Cache,
-) -> &'a Cache {
-    place()
-}
-
-pub(in crate::pool) fn unprotect(_: &Cache) {}

@@ -1,11 +1,11 @@
 //! That a miss does no more work for a heap with a long history, or for threads that are idle.
 
-use super::rig::{KIB, MIB, Rig, Thread, size, wait};
+use super::rig::{KIB, MIB, Rig, TestThread, size, wait};
 use crate::pool::{
     area::{Area, Granule, Search},
-    policy::ASLEEP,
+    policy::ASLEEP_AFTER,
     size::{PAGE, UNIT},
-    stock::{NewEntry, Stock},
+    stock::{NewAreaEntry, Stock},
 };
 
 #[test]
@@ -16,8 +16,8 @@ fn a_search_looks_at_no_unit_whose_holes_are_known_to_be_too_small() {
             .map(|number| {
                 let range = number * UNIT..(number + 1) * UNIT;
                 let mut area = Area::new(range.clone(), Granule::Page, false).unwrap();
-                range.step_by(2 * PAGE).for_each(|hole| area.give(hole..hole + PAGE, None));
-                let unit = NewEntry::new(area).unwrap().share(None);
+                range.step_by(2 * PAGE).for_each(|hole| area.mark_free(hole..hole + PAGE, None));
+                let unit = NewAreaEntry::new(area).unwrap().into_ref(None);
                 stock.insert(unit);
                 unit
             })
@@ -39,15 +39,15 @@ fn a_search_looks_at_no_unit_whose_holes_are_known_to_be_too_small() {
 #[test]
 fn a_miss_and_a_threads_end_wait_for_no_idle_threads_shard() {
     let rig = Rig::new(4 * KIB);
-    let kept: Vec<_> = (1..20).map(|shard| rig.take(shard, 512)).collect();
+    let kept: Vec<_> = (1..20).map(|shard| rig.take_block(shard, 512)).collect();
     rig.cache.set_cap(4 * MIB);
-    wait(ASLEEP);
+    wait(ASLEEP_AFTER);
     let idle: Vec<_> = rig.cache.shards.all().filter(|s| !s.is_depot()).collect();
     // This thread would wait for ever for any of these.
-    let locked: Vec<_> = idle.iter().map(|shard| shard.holdings.lock()).collect();
-    let thread = Thread::new(&rig, 0);
+    let locked: Vec<_> = idle.iter().map(|shard| shard.state.lock()).collect();
+    let thread = TestThread::new(&rig, 0);
     for bytes in [512, 28 * KIB, MIB, 5 * MIB] {
-        let blocks = [(); 4].map(|()| thread.take(size(bytes), false).unwrap());
+        let blocks = [(); 4].map(|()| thread.take_block(size(bytes), false).unwrap());
         blocks.into_iter().for_each(|block| thread.give(block));
     }
     drop((thread, locked));

@@ -10,7 +10,7 @@ use std::{
 
 use crate::{
     pool::{
-        cache::Cache,
+        central::CentralCache,
         size::{MIN_BLOCK, PAGE, UNIT},
         source::Os,
     },
@@ -44,7 +44,7 @@ pub(super) enum Call {
     Split(Range<usize>),
 }
 
-pub(super) struct State {
+pub(super) struct FakeState {
     base: usize,
     page_size: usize,
     /// For each 4 KiB of the address space.
@@ -54,7 +54,7 @@ pub(super) struct State {
     pub(super) calls: Vec<Call>,
 }
 
-impl State {
+impl FakeState {
     pub(super) fn mapped_bytes(&self) -> usize {
         self.is_mapped.iter().filter(|&&is_mapped| is_mapped).count() * PAGE
     }
@@ -101,7 +101,7 @@ fn fill(pages: Range<usize>, value: usize) {
     unsafe { marks(pages) }.for_each(|mark| *mark = value);
 }
 
-impl Drop for State {
+impl Drop for FakeState {
     fn drop(&mut self) {
         UNUSED.lock().unwrap().push(self.base);
     }
@@ -109,13 +109,13 @@ impl Drop for State {
 
 /// Clones are the same system.
 #[derive(Clone)]
-pub(super) struct Fake {
-    state: Arc<Mutex<State>>,
+pub(super) struct FakeOs {
+    state: Arc<Mutex<FakeState>>,
     /// If this is set, every call checks that none of the cache's locks is held.
-    pub(super) watched: Arc<OnceLock<Weak<Cache>>>,
+    pub(super) watched: Arc<OnceLock<Weak<CentralCache>>>,
 }
 
-impl Fake {
+impl FakeOs {
     pub(super) fn new(page_size: usize) -> Self {
         let base = UNUSED.lock().unwrap().pop().unwrap_or_else(|| {
             let layout = Layout::from_size_align(ADDRESS_SPACE + UNIT, 1).unwrap();
@@ -127,22 +127,19 @@ impl Fake {
             start.next_multiple_of(UNIT)
         });
         let is_mapped = vec![false; ADDRESS_SPACE / PAGE];
-        let state = State { base, page_size, is_mapped, failures: 0, calls: Vec::new() };
+        let state = FakeState { base, page_size, is_mapped, failures: 0, calls: Vec::new() };
         Self { state: Arc::new(Mutex::new(state)), watched: Arc::default() }
     }
 
-    pub(super) fn state(&self) -> MutexGuard<'_, State> {
+    pub(super) fn state(&self) -> MutexGuard<'_, FakeState> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Records a call, and checks that it is on whole pages that are mapped.
-    fn call(&self, call: Call) -> MutexGuard<'_, State> {
+    fn call(&self, call: Call) -> MutexGuard<'_, FakeState> {
         if let Some(cache) = self.watched.get().and_then(Weak::upgrade) {
-            assert!(
-                cache.shards.all().all(|shard| shard.holdings.try_lock().is_some()),
-                "{call:x?}"
-            );
-            assert!(cache.threads.open.try_lock().is_some(), "{call:x?}");
+            assert!(cache.shards.all().all(|shard| shard.state.try_lock().is_some()), "{call:x?}");
+            assert!(cache.open_caches.open.try_lock().is_some(), "{call:x?}");
         }
         let mut state = self.state();
         if let Call::Unmap(pages)
@@ -163,7 +160,7 @@ impl Fake {
 
 // SAFETY: mapped ranges are disjoint parts of one allocation, and as far as the marks go, each call
 // does what it should.
-unsafe impl Os for Fake {
+unsafe impl Os for FakeOs {
     fn page_size(&self) -> usize {
         self.state().page_size
     }

@@ -3,16 +3,16 @@
 
 use arbitrary::Unstructured;
 
-use super::rig::{Block, KIB, MIB, Rig, Thread, size, wait};
-use crate::pool::{BlockSize, Shortage, policy::MIN_MAPPED_ALONE};
+use super::rig::{KIB, MIB, Rig, TestBlock, TestThread, size, wait};
+use crate::pool::{outcome::PoolShortage, policy::MIN_MAPPED_ALONE, size::BlockSize};
 
 const THREADS: usize = 3;
 
 struct Model<'a> {
     choices: Unstructured<'a>,
     rig: Rig,
-    threads: [Thread; THREADS],
-    live: Vec<Block>,
+    threads: [TestThread; THREADS],
+    live: Vec<TestBlock>,
     /// Blocks given out, and times that one has grown.
     requests: u64,
 }
@@ -24,7 +24,7 @@ pub(crate) fn run(bytes: &[u8]) {
         choice => Rig::new([4, 4, 4, 4, 16, 64, 8][usize::from(choice) - 1] * KIB),
     };
     let rig = rig.forbid_locks_in_calls();
-    let threads = std::array::from_fn(|shard| Thread::new(&rig, shard));
+    let threads = std::array::from_fn(|shard| TestThread::new(&rig, shard));
     let mut model =
         Model { choices: Unstructured::new(rest), rig, threads, live: Vec::new(), requests: 0 };
     while !model.choices.is_empty() {
@@ -67,12 +67,12 @@ impl Model<'_> {
     fn step(&mut self) {
         let (thread, cache) = (self.below(THREADS), self.rig.cache.clone());
         match self.below(32) {
-            0..9 => self.take(thread),
+            0..9 => self.take_blocks(thread),
             9 => {
                 let (size, most) = (self.size(), 1 + self.below(20));
-                let run = self.rig.take_run(thread, size, most);
-                assert!(run.len() <= most);
-                run.into_iter().for_each(|block| self.add(block));
+                let batch = self.rig.take_batch(thread, size, most);
+                assert!(batch.len() <= most);
+                batch.into_iter().for_each(|block| self.add(block));
             }
             10..18 if !self.live.is_empty() => {
                 let index = self.below(self.live.len());
@@ -90,7 +90,7 @@ impl Model<'_> {
             26 => cache.set_limit(if self.below(2) == 0 { self.bound() } else { usize::MAX }),
             27 => self.rig.os.state().failures = self.below(1 << 16) as u64,
             28 => cache.set_huge_pages(self.below(2) == 0),
-            29 => self.threads[thread] = Thread::new(&self.rig, thread),
+            29 => self.threads[thread] = TestThread::new(&self.rig, thread),
             30 => cache.tick(),
             _ => {
                 cache.trim();
@@ -99,12 +99,12 @@ impl Model<'_> {
         }
     }
 
-    fn take(&mut self, thread: usize) {
+    fn take_blocks(&mut self, thread: usize) {
         let (size, overdraft) = (self.size(), self.below(8) == 7);
         let count = if size.bytes() < MIB && self.below(4) == 3 { 1 + self.below(40) } else { 1 };
         for _ in 0..count {
             let before = self.rig.cache.ledger().total();
-            let outcome = self.threads[thread].take(size, overdraft);
+            let outcome = self.threads[thread].take_block(size, overdraft);
             self.check_outcome(outcome.as_ref().err(), size.bytes(), overdraft, before);
             let Ok(block) = outcome else { return };
             self.add(block);
@@ -130,24 +130,24 @@ impl Model<'_> {
     /// A request is refused for the limit exactly when it could not fit with nothing cached.
     fn check_outcome(
         &self,
-        refusal: Option<&Shortage>,
+        refusal: Option<&PoolShortage>,
         bytes: usize,
         overdraft: bool,
         total_before: usize,
     ) {
         let ledger = self.rig.cache.ledger();
-        if refusal == Some(&Shortage::Limit) {
+        if refusal == Some(&PoolShortage::Limit) {
             assert!(!overdraft && self.in_use() + bytes > ledger.limit());
         }
         assert!(overdraft || ledger.total() <= ledger.limit().max(total_before));
     }
 
-    fn add(&mut self, block: Block) {
+    fn add(&mut self, block: TestBlock) {
         let (new, mut os) = (block.range(), self.rig.os.state());
         assert!(
             self.live
                 .iter()
-                .map(Block::range)
+                .map(TestBlock::range)
                 .all(|old| old.end <= new.start || new.end <= old.start)
         );
         assert!(!os.contains(new.start) || os.is_mapped(new));

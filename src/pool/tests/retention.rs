@@ -2,10 +2,10 @@
 
 use super::{
     fake::Call,
-    rig::{KIB, MIB, Rig, Thread, size, wait},
+    rig::{KIB, MIB, Rig, TestThread, size, wait},
 };
 use crate::pool::{
-    policy::{ASLEEP, THREAD_CACHE, THREAD_CACHE_GRACE},
+    policy::{ASLEEP_AFTER, THREAD_CACHE_BYTES, THREAD_CACHE_GRACE},
     size::UNIT,
 };
 
@@ -93,7 +93,7 @@ fn holes_in_a_sleeping_threads_units_serve_a_busy_thread() {
     let mut blocks = rig.take_many(0, LARGE, 64);
     let survivors: Vec<_> = blocks.extract_if(.., |block| block.addr % UNIT == 0).collect();
     rig.give_all(0, blocks);
-    wait(ASLEEP);
+    wait(ASLEEP_AFTER);
     assert_eq!(query(&rig, 1, 64 * KIB, 150), 0);
     rig.give_all(0, survivors);
     rig.assert_all_goes_back();
@@ -102,13 +102,13 @@ fn holes_in_a_sleeping_threads_units_serve_a_busy_thread() {
 #[test]
 fn a_busy_thread_gets_a_cache_in_place_of_an_idle_ones() {
     let rig = Rig::new(4 * KIB);
-    rig.cache.set_cap(8 * THREAD_CACHE);
-    let threads = [0, 1, 2].map(|shard| Thread::new(&rig, shard));
-    let cycle = |thread: &Thread| thread.give(thread.take(size(SMALL), false).unwrap());
+    rig.cache.set_cap(8 * THREAD_CACHE_BYTES);
+    let threads = [0, 1, 2].map(|shard| TestThread::new(&rig, shard));
+    let cycle = |thread: &TestThread| thread.give(thread.take_block(size(SMALL), false).unwrap());
     threads[..2].iter().for_each(cycle);
     wait(THREAD_CACHE_GRACE + 1);
     cycle(&threads[2]);
-    assert_eq!(rig.cache.threads.allowance(), THREAD_CACHE);
+    assert_eq!(rig.cache.open_caches.allowance(), THREAD_CACHE_BYTES);
     assert_eq!((cached(&rig), rig.cache.shards.cached()), (3 * SMALL, 2 * SMALL));
 }
 
@@ -123,7 +123,7 @@ fn dropped_pages(rig: &Rig) -> Vec<usize> {
 fn the_cap_is_kept_by_purging_whole_units() {
     let rig = Rig::new(4 * KIB);
     rig.cache.set_cap(16 * MIB);
-    let survivor = rig.take(0, 28 * KIB);
+    let survivor = rig.take_block(0, 28 * KIB);
     query(&rig, 0, 28 * KIB, 1500);
     assert!((14 * MIB..=16 * MIB).contains(&cached(&rig)));
     let dropped = dropped_pages(&rig);
@@ -153,13 +153,13 @@ fn a_huge_page_is_split_before_part_of_it_is_dropped_unless_it_is_nearly_full() 
 #[test]
 fn no_call_purges_more_than_a_unit_of_a_spike() {
     let rig = Rig::new(4 * KIB);
-    let thread = Thread::new(&rig, 0);
+    let thread = TestThread::new(&rig, 0);
     query(&rig, 0, LARGE, 256);
-    thread.give(thread.take(size(SMALL), false).unwrap());
+    thread.give(thread.take_block(size(SMALL), false).unwrap());
     wait(5000);
     let mut returned = 0;
     for _ in 0..150 {
-        let block = thread.take(size(SMALL), false).unwrap();
+        let block = thread.take_block(size(SMALL), false).unwrap();
         let step = rig.cache.stats().returned() - returned;
         assert!(step <= UNIT as u64);
         thread.give(block);
@@ -172,7 +172,7 @@ fn no_call_purges_more_than_a_unit_of_a_spike() {
 fn addresses_that_a_region_gave_up_bit_by_bit_can_hold_a_block_of_their_own() {
     let rig = Rig::new(4 * KIB);
     query(&rig, 0, 8 * MIB, 1);
-    let [first, second, survivor] = [MIB, 5 * MIB, MIB].map(|bytes| rig.take(0, bytes));
+    let [first, second, survivor] = [MIB, 5 * MIB, MIB].map(|bytes| rig.take_block(0, bytes));
     let addr = first.addr;
     for block in [second, first] {
         rig.give(0, block);
@@ -182,7 +182,7 @@ fn addresses_that_a_region_gave_up_bit_by_bit_can_hold_a_block_of_their_own() {
         query(&rig, 0, 2 * MIB, 1);
     }
     rig.os.state().failures = 0;
-    let alone = rig.take(0, 5 * MIB);
+    let alone = rig.take_block(0, 5 * MIB);
     assert_eq!(alone.addr, addr);
     rig.give_all(0, [alone, survivor]);
     rig.assert_all_goes_back();

@@ -2,12 +2,13 @@
 
 use std::{cell::Cell, iter, ops::Range, ptr::NonNull, sync::Arc};
 
-use super::fake::{Fake, marks};
+use super::fake::{FakeOs, marks};
 use crate::pool::{
-    BlockSize, Shortage, Taken,
-    cache::Cache,
+    central::CentralCache,
+    outcome::{PoolShortage, TakenBlock},
     policy::{DEFAULT_CAP, Millis},
-    source::Source,
+    size::BlockSize,
+    source::PageSource,
     thread_cache::ThreadCache,
 };
 
@@ -29,15 +30,15 @@ pub(super) fn size(bytes: usize) -> BlockSize {
 
 /// A block that a test holds. Its marks have a value that no other block's do, so a block that
 /// overlaps it, or a purge that reaches into it, is found out.
-pub(super) struct Block {
+pub(super) struct TestBlock {
     pub(super) addr: usize,
     pub(super) size: BlockSize,
     stamp: usize,
 }
 
-impl Block {
+impl TestBlock {
     /// Checks what the pool says of a new block, and marks it.
-    fn new(Taken { addr, zero_from }: Taken, size: BlockSize) -> Self {
+    fn new(TakenBlock { addr, zero_from }: TakenBlock, size: BlockSize) -> Self {
         assert!(addr.is_multiple_of(size.align()) && zero_from <= size.bytes());
         LAST_STAMP.set(LAST_STAMP.get() + 1);
         let block = Self { addr, size, stamp: LAST_STAMP.get() };
@@ -66,24 +67,24 @@ impl Block {
 
 #[derive(Clone)]
 pub(super) struct Rig {
-    pub(super) cache: Arc<Cache>,
-    pub(super) os: Fake,
+    pub(super) cache: Arc<CentralCache>,
+    pub(super) os: FakeOs,
 }
 
 impl Rig {
     pub(super) fn new(page_size: usize) -> Self {
-        let os = Fake::new(page_size);
-        Self::over(Some(Source::new(Box::new(os.clone()))), os)
+        let os = FakeOs::new(page_size);
+        Self::over(Some(PageSource::new(Box::new(os.clone()))), os)
     }
 
     /// One that takes loose blocks, and leaves the fake system unused.
     pub(super) fn loose() -> Self {
-        Self::over(None, Fake::new(4 * KIB))
+        Self::over(None, FakeOs::new(4 * KIB))
     }
 
-    fn over(source: Option<Source>, os: Fake) -> Self {
+    fn over(source: Option<PageSource>, os: FakeOs) -> Self {
         NOW.set(1 << 20);
-        Self { cache: Arc::new(Cache::new(source, DEFAULT_CAP, || NOW.get())), os }
+        Self { cache: Arc::new(CentralCache::new(source, DEFAULT_CAP, || NOW.get())), os }
     }
 
     /// Has every system call check that no lock is held. That is for tests with one thread.
@@ -92,31 +93,32 @@ impl Rig {
         self
     }
 
-    pub(super) fn try_take(
+    pub(super) fn try_take_block(
         &self,
         shard: usize,
         size: BlockSize,
         overdraft: bool,
-    ) -> Result<Block, Shortage> {
-        Ok(Block::new(self.cache.take(shard, size, overdraft)?, size))
+    ) -> Result<TestBlock, PoolShortage> {
+        Ok(TestBlock::new(self.cache.take_block(shard, size, overdraft)?, size))
     }
 
-    pub(super) fn take(&self, shard: usize, bytes: usize) -> Block {
-        self.try_take(shard, size(bytes), false).unwrap()
+    pub(super) fn take_block(&self, shard: usize, bytes: usize) -> TestBlock {
+        self.try_take_block(shard, size(bytes), false).unwrap()
     }
 
-    pub(super) fn take_many(&self, shard: usize, bytes: usize, count: usize) -> Vec<Block> {
-        (0..count).map(|_| self.take(shard, bytes)).collect()
+    pub(super) fn take_many(&self, shard: usize, bytes: usize, count: usize) -> Vec<TestBlock> {
+        (0..count).map(|_| self.take_block(shard, bytes)).collect()
     }
 
-    pub(super) fn take_run(&self, shard: usize, size: BlockSize, most: usize) -> Vec<Block> {
-        let run = self.cache.take_run(shard, size, most).unwrap_or_default();
-        run.step_by(size.bytes())
-            .map(|addr| Block::new(Taken { addr, zero_from: size.bytes() }, size))
+    pub(super) fn take_batch(&self, shard: usize, size: BlockSize, most: usize) -> Vec<TestBlock> {
+        let extent = self.cache.take_batch(shard, size, most).unwrap_or_default();
+        extent
+            .step_by(size.bytes())
+            .map(|addr| TestBlock::new(TakenBlock { addr, zero_from: size.bytes() }, size))
             .collect()
     }
 
-    pub(super) fn give(&self, shard: usize, block: Block) {
+    pub(super) fn give(&self, shard: usize, block: TestBlock) {
         self.give_all(shard, iter::once(block));
     }
 
@@ -124,25 +126,27 @@ impl Rig {
     pub(super) fn give_all(
         &self,
         shard: usize,
-        blocks: impl IntoIterator<Item = Block, IntoIter: DoubleEndedIterator>,
+        blocks: impl IntoIterator<Item = TestBlock, IntoIter: DoubleEndedIterator>,
     ) {
         // SAFETY: the tests give a block back only to the rig that it came from.
-        unsafe { self.cache.give(shard, blocks.into_iter().rev().map(Block::into_parts)) };
+        unsafe {
+            self.cache.give_blocks(shard, blocks.into_iter().rev().map(TestBlock::into_parts))
+        };
     }
 
     /// The caller has seen that the cache can resize the block.
     pub(super) fn resize(
         &self,
         shard: usize,
-        block: &mut Block,
+        block: &mut TestBlock,
         new: BlockSize,
         overdraft: bool,
-    ) -> Result<(), Shortage> {
+    ) -> Result<(), PoolShortage> {
         // SAFETY: as for `give_all`.
         let taken = unsafe { self.cache.resize(shard, block.addr, block.size, new, overdraft) }?;
         block.addr = taken.addr;
         block.assert_marks(0..block.size.bytes().min(new.bytes()), block.stamp);
-        *block = Block::new(taken, new);
+        *block = TestBlock::new(taken, new);
         Ok(())
     }
 
@@ -156,12 +160,12 @@ impl Rig {
 }
 
 /// A thread's cache, used as `local` uses it.
-pub(super) struct Thread {
+pub(super) struct TestThread {
     rig: Rig,
     cache: NonNull<ThreadCache>,
 }
 
-impl Thread {
+impl TestThread {
     pub(super) fn new(rig: &Rig, shard: usize) -> Self {
         Self { rig: rig.clone(), cache: ThreadCache::create(shard).unwrap() }
     }
@@ -171,37 +175,41 @@ impl Thread {
         unsafe { self.cache.as_ref() }
     }
 
-    pub(super) fn take(&self, size: BlockSize, overdraft: bool) -> Result<Block, Shortage> {
-        let Some((addr, should_look)) = self.cache().take(size) else {
-            return self.rig.try_take(self.cache().shard, size, overdraft);
+    pub(super) fn take_block(
+        &self,
+        size: BlockSize,
+        overdraft: bool,
+    ) -> Result<TestBlock, PoolShortage> {
+        let Some((addr, should_check_clock)) = self.cache().take_block(size) else {
+            return self.rig.try_take_block(self.cache().shard, size, overdraft);
         };
-        if should_look {
+        if should_check_clock {
             // SAFETY: the cache is this one's own.
-            unsafe { self.rig.cache.age_for(self.cache) };
+            unsafe { self.rig.cache.sweep_for_thread(self.cache) };
         }
-        Ok(Block::new(Taken { addr, zero_from: size.bytes() }, size))
+        Ok(TestBlock::new(TakenBlock { addr, zero_from: size.bytes() }, size))
     }
 
-    pub(super) fn give(&self, block: Block) {
+    pub(super) fn give(&self, block: TestBlock) {
         let (addr, size) = block.into_parts();
         // SAFETY: the cache is this one's own, and the block is the rig's.
         unsafe {
             if self.cache().is_closed() {
-                self.rig.cache.open(self.cache);
+                self.rig.cache.open_thread_cache(self.cache);
             }
-            if !self.cache().give(addr, size) {
-                self.rig.cache.give(self.cache().shard, iter::once((addr, size)));
+            if !self.cache().keep_block(addr, size) {
+                self.rig.cache.give_blocks(self.cache().shard, iter::once((addr, size)));
             }
         }
     }
 }
 
-impl Drop for Thread {
+impl Drop for TestThread {
     fn drop(&mut self) {
         // SAFETY: the cache is this one's own, and is not used again.
         unsafe {
-            self.rig.cache.close_own(self.cache);
-            ThreadCache::release(self.cache);
+            self.rig.cache.close_own_cache(self.cache);
+            ThreadCache::drop_reference(self.cache);
         }
     }
 }

@@ -2,67 +2,60 @@
 
 use std::mem;
 
-use super::Cache;
+use super::{BlockRequest, CentralCache};
 use crate::{
     pool::{
-        BlockSize, Shortage, Taken,
-        front::Tier,
+        front::SizeTier,
         loose,
-        policy::{MIN_MAPPED_ALONE, Millis},
-        shard::{Locked, Shard},
-        size::UNIT,
-        source::Source,
+        outcome::{PoolShortage, TakenBlock},
+        policy::MIN_MAPPED_ALONE,
+        shard::{LockedShard, Shard},
+        size::{BlockSize, UNIT},
+        source::PageSource,
     },
     spare::{self, Spare},
     sync::Ordering::Relaxed,
 };
 
-/// One attempt to get a block.
-#[derive(Clone, Copy)]
-pub(super) struct Request<'a> {
-    /// The shard of the thread that asks.
-    pub(super) shard: &'a Shard,
-    pub(super) size: BlockSize,
-    /// The most that the pool's total may become.
-    pub(super) limit: usize,
-    pub(super) now: Millis,
-}
-
-impl Cache {
+impl CentralCache {
     /// Takes a block for a thread that uses shard number `shard`. `overdraft` lets it pass the
     /// limit.
     #[inline]
-    pub(in crate::pool) fn take(
+    pub(in crate::pool) fn take_block(
         &self,
         shard: usize,
         size: BlockSize,
         overdraft: bool,
-    ) -> Result<Taken, Shortage> {
-        let shard = self.shards.get_or_create(shard).ok_or(Shortage::System)?;
+    ) -> Result<TakenBlock, PoolShortage> {
+        let shard = self.shards.get_or_create(shard).ok_or(PoolShortage::System)?;
         let from_front = self.take_from_front(&mut self.shards.lock(shard), size);
-        from_front.map_or_else(|| self.take_slowly(shard, size, overdraft), Ok)
+        from_front.map_or_else(|| self.take_block_slow(shard, size, overdraft), Ok)
     }
 
     #[inline(never)]
-    fn take_slowly(
+    fn take_block_slow(
         &self,
         shard: &Shard,
         size: BlockSize,
         overdraft: bool,
-    ) -> Result<Taken, Shortage> {
+    ) -> Result<TakenBlock, PoolShortage> {
         let now = (self.clock)();
-        self.age(now);
-        let taken = self.obtain(size.bytes(), overdraft, |limit| {
-            let request = Request { shard, size, limit, now };
+        self.sweep_if_due(now);
+        let taken = self.retry_without_spares(size.bytes(), overdraft, |limit| {
+            let request = BlockRequest { shard, size, limit, now };
             match &self.source {
-                Some(source) if Tier::of(size) == Tier::Large => self.carve_large(source, request),
+                Some(source) if SizeTier::of(size) == SizeTier::Large => {
+                    self.carve_large(source, request)
+                }
                 Some(source) => self.carve_small(source, request),
                 None => self.take_loose(request),
             }
         });
         match taken {
             // The global allocator may have room where there is none for a whole unit.
-            Err(Shortage::System) if self.source.is_some() && size.bytes() < MIN_MAPPED_ALONE => {
+            Err(PoolShortage::System)
+                if self.source.is_some() && size.bytes() < MIN_MAPPED_ALONE =>
+            {
                 self.allocate_loose(size, self.limit_for(overdraft))
             }
             _ => taken,
@@ -72,27 +65,27 @@ impl Cache {
     /// Makes `attempt` for `bytes` within the limit that it is given, and gives up the pool's spare
     /// memory for it by the rule in [`spare`].
     #[inline]
-    pub(super) fn obtain<T>(
+    pub(super) fn retry_without_spares<T>(
         &self,
         bytes: usize,
         overdraft: bool,
-        attempt: impl Fn(usize) -> Result<T, Shortage>,
-    ) -> Result<T, Shortage> {
+        attempt: impl Fn(usize) -> Result<T, PoolShortage>,
+    ) -> Result<T, PoolShortage> {
         let within = |may_pass_limit: bool| {
             // The limit is read for each try, since another thread can change it.
             let attempt = || attempt(self.limit_for(may_pass_limit));
             attempt().or_else(|shortage| {
-                let mut untried = Untried { cached: true, thread_caches: true, holes: true };
-                let give_up = |spare, &shortage: &Shortage| {
+                let mut untried = UntriedSpares { cached: true, thread_caches: true, holes: true };
+                let give_up = |spare, &shortage: &PoolShortage| {
                     let can_help =
-                        shortage == Shortage::System || bytes <= self.limit_for(overdraft);
-                    can_help && self.give_up(spare, shortage, bytes, &mut untried)
+                        shortage == PoolShortage::System || bytes <= self.limit_for(overdraft);
+                    can_help && self.give_up_spare(spare, shortage, bytes, &mut untried)
                 };
                 spare::retry(shortage, attempt, give_up)
             })
         };
         match within(false) {
-            Err(Shortage::Limit) if overdraft => within(true),
+            Err(PoolShortage::Limit) if overdraft => within(true),
             outcome => outcome,
         }
     }
@@ -105,24 +98,26 @@ impl Cache {
     /// threads free memory. Cached memory is tried again after the threads' caches are emptied into
     /// it, and whenever purging could make the request fit the limit.
     #[cold]
-    fn give_up(
+    fn give_up_spare(
         &self,
         spare: Spare,
-        shortage: Shortage,
+        shortage: PoolShortage,
         bytes: usize,
-        untried: &mut Untried,
+        untried: &mut UntriedSpares,
     ) -> bool {
         match (spare, shortage) {
-            (Spare::Cached, Shortage::Limit) => {
+            (Spare::Cached, PoolShortage::Limit) => {
                 let could_fit = || self.shards.cached() >= self.ledger().excess(bytes);
                 (mem::take(&mut untried.cached) || could_fit()) && self.make_room(bytes)
             }
-            (Spare::Cached, Shortage::System) => mem::take(&mut untried.cached) && self.purge_all(),
+            (Spare::Cached, PoolShortage::System) => {
+                mem::take(&mut untried.cached) && self.purge_all()
+            }
             (Spare::ThreadCaches, _) => {
                 untried.cached = mem::take(&mut untried.thread_caches) && self.recall_all();
                 untried.cached
             }
-            (Spare::Holes, Shortage::System) => {
+            (Spare::Holes, PoolShortage::System) => {
                 mem::take(&mut untried.holes) && self.unmap_holes(bytes)
             }
             _ => false,
@@ -130,37 +125,44 @@ impl Cache {
     }
 
     /// Takes a block of the right size from the shard's shelf or another's, or allocates one.
-    fn take_loose(&self, request: Request<'_>) -> Result<Taken, Shortage> {
-        let take = |mut locked: Locked<'_>| {
-            let addr = locked.shelf().take(request.size)?;
+    fn take_loose(&self, request: BlockRequest<'_>) -> Result<TakenBlock, PoolShortage> {
+        let from_shelf = |mut locked: LockedShard<'_>| {
+            let addr = locked.shelf().take_newest(request.size)?;
             locked.hits += 1;
-            Some(Taken { addr, zero_from: request.size.bytes() })
+            Some(TakenBlock { addr, zero_from: request.size.bytes() })
         };
-        take(self.shards.lock(request.shard))
-            .or_else(|| self.shards.stocked().find_map(|other| take(self.shards.try_lock(other)?)))
+        from_shelf(self.shards.lock(request.shard))
+            .or_else(|| {
+                self.shards
+                    .with_allowance()
+                    .find_map(|other| from_shelf(self.shards.try_lock(other)?))
+            })
             .map_or_else(|| self.allocate_loose(request.size, request.limit), Ok)
     }
 
-    fn allocate_loose(&self, size: BlockSize, limit: usize) -> Result<Taken, Shortage> {
+    fn allocate_loose(&self, size: BlockSize, limit: usize) -> Result<TakenBlock, PoolShortage> {
         let allocate = || {
             let addr = loose::allocate(size)?;
             if self.table.get(addr).is_some() {
                 // SAFETY: it was just allocated. It lies in a hole of an area, against invariant 1
-                // of `cache`.
+                // of `central`.
                 unsafe { loose::free(addr, size) };
                 return None;
             }
             Some(addr)
         };
-        Ok(Taken { addr: self.grow(size.bytes(), limit, allocate)?, zero_from: size.bytes() })
+        Ok(TakenBlock {
+            addr: self.count_miss_with(size.bytes(), limit, allocate)?,
+            zero_from: size.bytes(),
+        })
     }
 
     /// Maps a very large block by itself.
-    pub(super) fn map_alone(&self, source: &Source, bytes: usize) -> Option<usize> {
+    pub(super) fn map_alone(&self, source: &PageSource, bytes: usize) -> Option<usize> {
         source.map(bytes, self.uses_huge_pages()).inspect(|&addr| self.mark_mapped_alone(addr))
     }
 
-    /// Keeps invariant 1 of `cache` for a new mapping. An area that has lost the unit may have left
+    /// Keeps invariant 1 of `central` for a new mapping. An area that has lost the unit may have left
     /// an entry.
     pub(super) fn mark_mapped_alone(&self, addr: usize) {
         let unit = addr.next_multiple_of(UNIT);
@@ -168,25 +170,25 @@ impl Cache {
     }
 
     /// Counts a miss that `bytes` of clean memory serve.
-    pub(super) fn count_miss(&self, bytes: usize, limit: usize) -> Result<(), Shortage> {
-        self.grow(bytes, limit, || Some(()))
+    pub(super) fn count_miss(&self, bytes: usize, limit: usize) -> Result<(), PoolShortage> {
+        self.count_miss_with(bytes, limit, || Some(()))
     }
 
     /// Counts a miss, and `bytes` that `ask_system` gets for it.
-    pub(super) fn grow<T>(
+    pub(super) fn count_miss_with<T>(
         &self,
         bytes: usize,
         limit: usize,
         ask_system: impl FnOnce() -> Option<T>,
-    ) -> Result<T, Shortage> {
-        let obtained = self.ledger().grow_with(bytes, limit, ask_system)?;
+    ) -> Result<T, PoolShortage> {
+        let obtained = self.ledger().add_to_total_with(bytes, limit, ask_system)?;
         self.misses.fetch_add(1, Relaxed);
         Ok(obtained)
     }
 
     /// Sees whether the system would grant a very large block, without touching or keeping it.
     #[cold]
-    pub(in crate::pool) fn probe(&self, size: BlockSize) -> Result<(), Shortage> {
+    pub(in crate::pool) fn probe(&self, size: BlockSize) -> Result<(), PoolShortage> {
         // SAFETY: each block goes straight back to where it came from.
         let attempt = |_| unsafe {
             let granted = match &self.source {
@@ -195,14 +197,14 @@ impl Cache {
                     .map(|addr| source.unmap(addr..addr + size.bytes())),
                 None => loose::allocate(size).map(|addr| loose::free(addr, size)),
             };
-            granted.ok_or(Shortage::System)
+            granted.ok_or(PoolShortage::System)
         };
-        self.obtain(size.bytes(), false, attempt)
+        self.retry_without_spares(size.bytes(), false, attempt)
     }
 }
 
 /// The kinds of spare memory that one request has yet to give up.
-struct Untried {
+struct UntriedSpares {
     cached: bool,
     thread_caches: bool,
     holes: bool,

@@ -2,27 +2,31 @@
 
 use std::ops::Range;
 
-use super::{Cache, take::Request};
+use super::{BlockRequest, CentralCache};
 use crate::pool::{
-    Shortage,
-    area::{Advice, Area, Granule, Search},
-    front::Tier,
-    policy::{self, ASLEEP, LONG_HOLE, Millis},
-    shard::{Locked, Shard},
+    area::{Area, Granule, HugePageAdvice, Search},
+    front::SizeTier,
+    outcome::PoolShortage,
+    policy::{self, ASLEEP_AFTER, LONG_HOLE, Millis},
+    shard::{LockedShard, Shard},
     size::UNIT,
-    source::Source,
-    stock::{AreaRef, NewEntry, Stock},
+    source::PageSource,
+    stock::{AreaRef, NewAreaEntry, Stock},
 };
 
-impl Cache {
+impl CentralCache {
     /// Gives a shard a unit with room for the request, or else maps a region for the next try.
     #[cold]
-    pub(super) fn add_unit(&self, source: &Source, request: Request<'_>) -> Result<(), Shortage> {
+    pub(super) fn add_unit(
+        &self,
+        source: &PageSource,
+        request: BlockRequest<'_>,
+    ) -> Result<(), PoolShortage> {
         let (shard, granule) = (request.shard, Granule::for_block(request.size.bytes()));
-        let new = Area::new(0..UNIT, granule, false).and_then(NewEntry::new);
-        let new = &mut Some(new.ok_or(Shortage::System)?);
+        let new = Area::new(0..UNIT, granule, false).and_then(NewAreaEntry::new);
+        let new = &mut Some(new.ok_or(PoolShortage::System)?);
         // A large block in the front may be all that keeps a unit from being spare.
-        let mut locked = self.empty_front(self.shards.lock(shard), &[Tier::Large]);
+        let mut locked = self.empty_front(self.shards.lock(shard), &[SizeTier::Large]);
         // Most threads need only a few pieces, and must not each hold a cached unit for those.
         let wants_cached = granule == Granule::Page || locked.stock(granule).mapped > 0;
         drop(locked);
@@ -43,7 +47,7 @@ impl Cache {
     fn lend(
         &self,
         shard: &Shard,
-        new: &mut Option<NewEntry>,
+        new: &mut Option<NewAreaEntry>,
         choose: impl Fn(&mut Stock) -> Option<AreaRef>,
     ) -> bool {
         let (mut depot, mut shard) = self.shards.lock_both(&self.shards.depot, shard);
@@ -55,7 +59,7 @@ impl Cache {
         };
         let Some(mut new) = new.take() else { return false };
         regions.change(region, |region| region.lend(addr, new.area()));
-        let unit = new.share(Some(region));
+        let unit = new.into_ref(Some(region));
         self.table.set(addr..addr + UNIT, Some(unit));
         shard.stock_of(unit).insert(unit);
         true
@@ -69,7 +73,7 @@ impl Cache {
             let mut shard = self.shards.try_lock(shard)?;
             let unit = shard.oldest_spare()?;
             let rounding = unit.area().cached_bytes_as_pages() - unit.area().cached_bytes();
-            self.ledger().grow(rounding, self.ledger().limit()).ok()?;
+            self.ledger().add_to_total(rounding, self.ledger().limit()).ok()?;
             shard.stock_of(unit).remove(unit);
             // The allowance follows the memory, or a crowd of threads would soon have drawn the cap.
             shard.shed_allowance();
@@ -93,7 +97,7 @@ impl Cache {
     }
 
     /// Returns a wholly free unit, which is in no stock, to its region.
-    fn take_back(&self, depot: &mut Locked<'_>, unit: AreaRef) {
+    fn take_back(&self, depot: &mut LockedShard<'_>, unit: AreaRef) {
         let region =
             unit.region().expect("every area of a thread's shard is a unit of some region");
         depot.stock(Granule::Page).change(region, |region| region.take_back(&unit.area()));
@@ -102,7 +106,7 @@ impl Cache {
 
     /// Takes over a partly used unit with a long cached hole, from a shard whose threads are asleep.
     /// Threads that are awake keep theirs, since two that share a unit slow each other.
-    fn adopt_from_sleeper(&self, request: Request<'_>) -> bool {
+    fn adopt_from_sleeper(&self, request: BlockRequest<'_>) -> bool {
         let (shard, bytes, align) = (request.shard, request.size.bytes(), request.size.align());
         let adopt = |sleeper: &Shard| {
             let mut shard = self.shards.lock(shard);
@@ -116,28 +120,29 @@ impl Cache {
         let is_worth_asking = |other: &&Shard| {
             !other.is_depot()
                 && !std::ptr::eq(*other, shard)
-                && other.summary.used_at() + ASLEEP <= request.now
+                && other.summary.used_at() + ASLEEP_AFTER <= request.now
                 && other.summary.cached() >= LONG_HOLE
         };
-        self.shards.stocked().filter(is_worth_asking).find_map(adopt).is_some()
+        self.shards.with_allowance().filter(is_worth_asking).find_map(adopt).is_some()
     }
 
     /// Maps a region with room for `bytes`. If the system refuses the usual length, the least will
     /// do.
     #[cold]
-    pub(super) fn add_region(&self, source: &Source, bytes: usize) -> Result<(), Shortage> {
+    pub(super) fn add_region(&self, source: &PageSource, bytes: usize) -> Result<(), PoolShortage> {
         let mapped = self.shards.lock(&self.shards.depot).stock(Granule::Page).mapped;
         let least = bytes.next_multiple_of(UNIT);
         let is_huge = self.uses_huge_pages() && policy::region_starts_huge(mapped);
         let map = |len| source.map(len, is_huge).map(|addr| addr..addr + len);
         let usual = policy::region_len(mapped, least);
-        let range =
-            map(usual).or_else(|| (least < usual).then(|| map(least))?).ok_or(Shortage::System)?;
+        let range = map(usual)
+            .or_else(|| (least < usual).then(|| map(least))?)
+            .ok_or(PoolShortage::System)?;
         // SAFETY: nothing else knows of the mapping.
         unsafe {
             if !self.insert_region(range.clone(), is_huge, None) {
                 source.unmap(range);
-                return Err(Shortage::System);
+                return Err(PoolShortage::System);
             }
         }
         Ok(())
@@ -151,7 +156,7 @@ impl Cache {
     /// As for [`Self::insert_region`].
     pub(super) unsafe fn keep_as_region(
         &self,
-        source: &Source,
+        source: &PageSource,
         range: Range<usize>,
         now: Millis,
     ) -> bool {
@@ -160,7 +165,7 @@ impl Cache {
         }
         // The pool's setting may have changed since the block was mapped.
         let is_huge = self.uses_huge_pages();
-        source.advise(Advice { range: range.clone(), is_huge });
+        source.advise(HugePageAdvice { range: range.clone(), is_huge });
         // SAFETY: the caller's promise.
         unsafe { self.insert_region(range, is_huge, Some(now)) }
     }
@@ -176,10 +181,10 @@ impl Cache {
         is_huge: bool,
         freed_at: Option<Millis>,
     ) -> bool {
-        let new = Area::new(range.clone(), Granule::Page, is_huge).and_then(NewEntry::new);
+        let new = Area::new(range.clone(), Granule::Page, is_huge).and_then(NewAreaEntry::new);
         let Some(mut new) = new.filter(|_| self.table.reserve(range.clone())) else { return false };
-        new.area().give(range.clone(), freed_at);
-        let region = new.share(None);
+        new.area().mark_free(range.clone(), freed_at);
+        let region = new.into_ref(None);
         self.table.set(range, Some(region));
         self.shards.lock(&self.shards.depot).stock(Granule::Page).insert(region);
         true
@@ -190,9 +195,9 @@ impl Cache {
     #[inline]
     pub(super) fn retire_if_finished<'a>(
         &self,
-        locked: Locked<'a>,
+        locked: LockedShard<'a>,
         entry: AreaRef,
-    ) -> Option<Locked<'a>> {
+    ) -> Option<LockedShard<'a>> {
         let is_finished = entry.area().is_finished();
         match &self.source {
             Some(source) if is_finished => self.retire(source, locked, entry),
@@ -202,14 +207,14 @@ impl Cache {
     }
 
     #[cold]
-    fn retire(&self, source: &Source, mut locked: Locked<'_>, entry: AreaRef) {
+    fn retire(&self, source: &PageSource, mut locked: LockedShard<'_>, entry: AreaRef) {
         locked.stock_of(entry).remove(entry);
         drop(locked);
         let is_intact_unit = entry.region().is_some() && entry.area().mapped_bytes() == UNIT;
         if !is_intact_unit {
             self.table.clear(entry.area().range(), entry);
             // SAFETY: the free runs are all that the area has left, and no stock has the area.
-            entry.area().free_runs().for_each(|run| unsafe { source.unmap(run) });
+            entry.area().free_extents().for_each(|extent| unsafe { source.unmap(extent) });
         }
         if let Some(region) = entry.region() {
             let mut depot = self.shards.lock(&self.shards.depot);
@@ -218,7 +223,7 @@ impl Cache {
             } else {
                 depot
                     .stock(Granule::Page)
-                    .change(region, |region| region.lose(entry.area().range()));
+                    .change(region, |region| region.mark_unmapped(entry.area().range()));
             }
             self.retire_if_finished(depot, region);
         }
@@ -230,36 +235,36 @@ impl Cache {
     pub(super) fn unmap_free_units(&self) -> bool {
         self.source
             .as_ref()
-            .is_some_and(|source| self.unmap_runs(source, UNIT, UNIT, usize::MAX) > 0)
+            .is_some_and(|source| self.unmap_extents(source, UNIT, UNIT, usize::MAX) > 0)
     }
 
     /// Unmaps long holes between blocks, so that the system may grant `bytes` elsewhere.
     pub(super) fn unmap_holes(&self, bytes: usize) -> bool {
         let Some(source) = &self.source else { return false };
         let free_in =
-            |shard: &Shard| shard.holdings.lock().stocks().iter().map(|s| s.free).sum::<usize>();
+            |shard: &Shard| shard.state.lock().stocks().iter().map(|s| s.free).sum::<usize>();
         let wanted = policy::holes_to_unmap(self.shards.all().map(free_in).sum(), bytes);
-        self.unmap_runs(source, LONG_HOLE, source.page_size(), wanted) > 0
+        self.unmap_extents(source, LONG_HOLE, source.page_size(), wanted) > 0
     }
 
     /// Unmaps free runs whose lengths are multiples of `len`, until `enough` bytes have gone.
     /// Returns how many went.
-    fn unmap_runs(&self, source: &Source, len: usize, align: usize, enough: usize) -> usize {
+    fn unmap_extents(&self, source: &PageSource, len: usize, align: usize, enough: usize) -> usize {
         let unmap_one = |shard: &Shard| {
             let mut locked = self.shards.lock(shard);
             let (entry, addr) =
                 locked.stocks().iter_mut().find_map(|s| s.find(Search::Any, len, align))?;
-            let run = addr..addr + entry.area().free_from(addr, usize::MAX) / len * len;
-            self.ledger().count_returned(entry.area().cached_within(run.clone()).0);
-            locked.stock_of(entry).change(entry, |area| area.take(run.clone()));
+            let extent = addr..addr + entry.area().free_from(addr, usize::MAX) / len * len;
+            self.ledger().count_returned(entry.area().cached_within(extent.clone()).0);
+            locked.stock_of(entry).change(entry, |area| area.mark_taken(extent.clone()));
             drop(locked);
-            self.table.clear(run.clone(), entry);
+            self.table.clear(extent.clone(), entry);
             // SAFETY: this thread has taken the run, and never frees it.
-            unsafe { source.unmap(run.clone()) };
+            unsafe { source.unmap(extent.clone()) };
             let mut locked = self.shards.lock_owner(entry);
-            locked.stock_of(entry).change(entry, |area| area.lose(run.clone()));
+            locked.stock_of(entry).change(entry, |area| area.mark_unmapped(extent.clone()));
             self.retire_if_finished(locked, entry);
-            Some(run.len())
+            Some(extent.len())
         };
         let mut unmapped = 0;
         for shard in self.shards.all() {

@@ -2,50 +2,50 @@
 
 use std::ops::Range;
 
-use super::{Cache, take::Request};
+use super::{BlockRequest, CentralCache};
 use crate::pool::{
-    BlockSize, Shortage, Taken,
     area::{Granule, Search},
-    front::{Run, Tier},
-    policy::{self, HugePages, MAX_CLEAN_IN_FRONT, MAX_COLLECTED, MIN_MAPPED_ALONE},
-    shard::Locked,
-    size::UNIT,
-    source::Source,
+    front::{Extent, SizeTier},
+    outcome::{PoolShortage, TakenBlock},
+    policy::{self, HugePages, MAX_CLEAN_IN_FRONT, MAX_COLLECTED_UNITS, MIN_MAPPED_ALONE},
+    shard::LockedShard,
+    size::{BlockSize, UNIT},
+    source::PageSource,
     stock::AreaRef,
 };
 
-impl Cache {
+impl CentralCache {
     /// Cuts a block from the front of a locked shard. A clean one has to fit the limit.
     #[inline]
     pub(super) fn take_from_front(
         &self,
-        locked: &mut Locked<'_>,
+        locked: &mut LockedShard<'_>,
         size: BlockSize,
-    ) -> Option<Taken> {
-        let run = locked.front.run_for(size)?;
-        let (addr, tier, is_cached) = (run.range.start, run.tier, run.freed_at.is_some());
+    ) -> Option<TakenBlock> {
+        let extent = locked.front.extent_for(size)?;
+        let (addr, tier, is_cached) = (extent.range.start, extent.tier, extent.freed_at.is_some());
         if is_cached {
             locked.hits += 1;
         } else {
             self.count_miss(size.bytes(), self.ledger().limit()).ok()?;
         }
         locked.front.cut(tier, size.bytes());
-        Some(Taken { addr, zero_from: if is_cached { size.bytes() } else { 0 } })
+        Some(TakenBlock { addr, zero_from: if is_cached { size.bytes() } else { 0 } })
     }
 
     /// Cuts up to `most` neighbouring blocks from the cached memory in front of shard number
     /// `shard`.
     #[inline]
-    pub(in crate::pool) fn take_run(
+    pub(in crate::pool) fn take_batch(
         &self,
         shard: usize,
         size: BlockSize,
         most: usize,
     ) -> Option<Range<usize>> {
         let mut locked = self.shards.lock(self.shards.get_or_create(shard)?);
-        let run = locked.front.run_for(size).filter(|run| run.freed_at.is_some())?;
+        let extent = locked.front.extent_for(size).filter(|extent| extent.freed_at.is_some())?;
         let (addr, tier, count) =
-            (run.range.start, run.tier, most.min(run.range.len() / size.bytes()));
+            (extent.range.start, extent.tier, most.min(extent.range.len() / size.bytes()));
         locked.front.cut(tier, count * size.bytes());
         locked.hits += count as u64;
         Some(addr..addr + count * size.bytes())
@@ -54,11 +54,11 @@ impl Cache {
     /// Carves a block from one of the shard's units, and gets the shard one more if need be.
     pub(super) fn carve_small(
         &self,
-        source: &Source,
-        request: Request<'_>,
-    ) -> Result<Taken, Shortage> {
+        source: &PageSource,
+        request: BlockRequest<'_>,
+    ) -> Result<TakenBlock, PoolShortage> {
         let mut locked =
-            self.empty_front(self.shards.lock(request.shard), &[Tier::of(request.size)]);
+            self.empty_front(self.shards.lock(request.shard), &[SizeTier::of(request.size)]);
         locked.used_at = request.now;
         loop {
             if let Some(taken) = self.carve(locked, &[Search::Cached, Search::Any], request) {
@@ -72,9 +72,9 @@ impl Cache {
     /// Carves a block from the depot's regions, or maps it.
     pub(super) fn carve_large(
         &self,
-        source: &Source,
-        request: Request<'_>,
-    ) -> Result<Taken, Shortage> {
+        source: &PageSource,
+        request: BlockRequest<'_>,
+    ) -> Result<TakenBlock, PoolShortage> {
         let bytes = request.size.bytes();
         loop {
             let carved = self.carve_cached_large(request).or_else(|| {
@@ -84,8 +84,9 @@ impl Cache {
                 Some(taken) => return taken,
                 None if bytes < MIN_MAPPED_ALONE => self.add_region(source, bytes)?,
                 None => {
-                    let addr = self.grow(bytes, request.limit, || self.map_alone(source, bytes))?;
-                    return Ok(Taken { addr, zero_from: 0 });
+                    let addr = self
+                        .count_miss_with(bytes, request.limit, || self.map_alone(source, bytes))?;
+                    return Ok(TakenBlock { addr, zero_from: 0 });
                 }
             }
         }
@@ -95,15 +96,15 @@ impl Cache {
     /// it has too little. They all come, so that neighbours join into long runs.
     pub(super) fn carve_cached_large(
         &self,
-        request: Request<'_>,
-    ) -> Option<Result<Taken, Shortage>> {
+        request: BlockRequest<'_>,
+    ) -> Option<Result<TakenBlock, PoolShortage>> {
         let empty_front = |tiers| drop(self.empty_front(self.shards.lock(request.shard), tiers));
         let carve =
             || self.carve(self.shards.lock(&self.shards.depot), &[Search::FromCached], request);
-        empty_front(&[Tier::Large]);
+        empty_front(&[SizeTier::Large]);
         carve().or_else(|| {
-            empty_front(&Tier::ALL);
-            self.collect_spare_units(MAX_COLLECTED).then(carve)?
+            empty_front(&SizeTier::ALL);
+            self.collect_spare_units(MAX_COLLECTED_UNITS).then(carve)?
         })
     }
 
@@ -111,10 +112,10 @@ impl Cache {
     #[inline]
     fn carve(
         &self,
-        mut locked: Locked<'_>,
+        mut locked: LockedShard<'_>,
         searches: &[Search],
-        request: Request<'_>,
-    ) -> Option<Result<Taken, Shortage>> {
+        request: BlockRequest<'_>,
+    ) -> Option<Result<TakenBlock, PoolShortage>> {
         let (bytes, align) = (request.size.bytes(), request.size.align());
         let stock = locked.stock(Granule::for_block(bytes));
         let find = |&search: &Search| {
@@ -123,29 +124,29 @@ impl Cache {
             stock.find(search, bytes, if is_on_unit { UNIT } else { align })
         };
         let (entry, addr) = searches.iter().find_map(find)?;
-        Some(self.claim(locked, entry, addr..addr + bytes, request))
+        Some(self.take_range(locked, entry, addr..addr + bytes, request))
     }
 
     /// Takes a free range of an area that `locked` owns, which is a miss if any of it is clean. In
     /// a unit, some of the memory that follows the range goes to the front: cached after a hit, and
     /// clean after a miss.
-    pub(super) fn claim(
+    pub(super) fn take_range(
         &self,
-        mut locked: Locked<'_>,
+        mut locked: LockedShard<'_>,
         entry: AreaRef,
         range: Range<usize>,
-        request: Request<'_>,
-    ) -> Result<Taken, Shortage> {
-        let (tier, is_depot) = (Tier::of(request.size), locked.is_depot());
+        request: BlockRequest<'_>,
+    ) -> Result<TakenBlock, PoolShortage> {
+        let (tier, is_depot) = (SizeTier::of(request.size), locked.is_depot());
         let has_room_in_front = !is_depot && !locked.front.has(tier);
         let stock = locked.stock_of(entry);
         let (mapped, taken) = (stock.mapped, stock.mapped - stock.free);
         let ahead = if has_room_in_front { policy::front_len(taken) } else { 0 };
         let area = entry.area();
-        let cached_run = area.cached_from(range.start, range.len() + ahead);
-        let (zero_from, ahead, freed_at) = if cached_run >= range.len() {
+        let cached_len = area.cached_from(range.start, range.len() + ahead);
+        let (zero_from, ahead, freed_at) = if cached_len >= range.len() {
             locked.hits += 1;
-            (range.end, cached_run - range.len(), Some(request.now))
+            (range.end, cached_len - range.len(), Some(request.now))
         } else {
             let (cached, zero_from) = area.cached_within(range.clone());
             self.count_miss(range.len() - cached, request.limit)?;
@@ -161,16 +162,16 @@ impl Cache {
         let for_front = range.end..range.end + ahead;
         let advice = locked.stock_of(entry).change(entry, |area| {
             let advice = area.advise(&range, huge_pages);
-            area.take(range.start..for_front.end);
+            area.mark_taken(range.start..for_front.end);
             advice
         });
         if !for_front.is_empty() {
-            locked.front.put(Run { tier, area: entry, range: for_front, freed_at });
+            locked.front.put(Extent { tier, area: entry, range: for_front, freed_at });
         }
         drop(locked);
         if let (Some(advice), Some(source)) = (advice, &self.source) {
             source.advise(advice);
         }
-        Ok(Taken { addr: range.start, zero_from: zero_from - range.start })
+        Ok(TakenBlock { addr: range.start, zero_from: zero_from - range.start })
     }
 }

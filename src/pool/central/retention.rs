@@ -4,19 +4,19 @@
 
 use smallvec::SmallVec;
 
-use super::Cache;
+use super::CentralCache;
 use crate::{
     pool::{
-        area::Selection,
-        front::Tier,
+        area::PurgeSelection,
+        front::SizeTier,
         loose,
         policy::{
             self, MAX_IDLE, Millis, NEVER, PURGE_FOR_OTHERS, SWEEP_PERIOD, THREAD_CACHE_GRACE,
             THREAD_CACHE_PERIOD,
         },
-        shard::{Locked, Shard},
+        shard::{LockedShard, Shard},
         size::UNIT,
-        source::Source,
+        source::PageSource,
         stock::AreaRef,
     },
     sync::Ordering::Relaxed,
@@ -25,7 +25,7 @@ use crate::{
 /// The most loose blocks that one step frees.
 const LOOSE_PER_STEP: usize = 32;
 
-impl Cache {
+impl CentralCache {
     pub(in crate::pool) fn set_cap(&self, bytes: usize) {
         self.ledger().cap.store(bytes, Relaxed);
         self.apply_new_bounds();
@@ -46,17 +46,17 @@ impl Cache {
     #[inline]
     pub(super) fn enforce_bounds(&self, freed: usize, now: Millis) {
         if self.ledger().drawn() > self.ledger().cap() || self.ledger().excess(0) > 0 {
-            self.shrink(freed, now);
+            self.purge_to_bounds(freed, now);
         }
     }
 
     #[cold]
-    fn shrink(&self, freed: usize, now: Millis) {
-        for shard in self.shards.stocked() {
-            self.shards.try_lock(shard).iter_mut().for_each(Locked::shed_allowance);
+    fn purge_to_bounds(&self, freed: usize, now: Millis) {
+        for shard in self.shards.with_allowance() {
+            self.shards.try_lock(shard).iter_mut().for_each(LockedShard::shed_allowance);
         }
         let excess = || {
-            let cached = self.shards.cached() + self.threads.allowance();
+            let cached = self.shards.cached() + self.open_caches.allowance();
             cached.saturating_sub(self.ledger().cap()).max(self.ledger().excess(0))
         };
         // Before each step, a batch of idle threads gives up its allowances, and its blocks to be
@@ -85,7 +85,7 @@ impl Cache {
     fn empty_fronts(&self) {
         self.shards
             .all()
-            .for_each(|shard| drop(self.empty_front(self.shards.lock(shard), &Tier::ALL)));
+            .for_each(|shard| drop(self.empty_front(self.shards.lock(shard), &SizeTier::ALL)));
     }
 
     pub(in crate::pool) fn trim(&self) {
@@ -103,18 +103,18 @@ impl Cache {
             && let Some(locked) = self.lock_next_to_purge()
         {
             let selection =
-                Selection { freed_before: NEVER, enough: policy::purge_len(excess, bound) };
-            let locked = self.empty_front(locked, &Tier::ALL);
+                PurgeSelection { freed_before: NEVER, enough: policy::purge_len(excess, bound) };
+            let locked = self.empty_front(locked, &SizeTier::ALL);
             purged += match (&self.source, locked.next_to_purge()) {
-                (Some(source), Some(entry)) => self.purge(source, locked, entry, selection),
-                _ => self.free_loose(locked, Selection { enough: excess, ..selection }),
+                (Some(source), Some(entry)) => self.purge_unit(source, locked, entry, selection),
+                _ => self.free_loose(locked, PurgeSelection { enough: excess, ..selection }),
             };
         }
         purged
     }
 
     /// Locks the shard with the oldest cached memory. It waits only if all that have any are locked.
-    fn lock_next_to_purge(&self) -> Option<Locked<'_>> {
+    fn lock_next_to_purge(&self) -> Option<LockedShard<'_>> {
         let in_order = || self.shards.earliest(|shard| shard.summary.purge_time());
         in_order()
             .find_map(|shard| self.shards.try_lock(shard))
@@ -122,12 +122,12 @@ impl Cache {
     }
 
     /// Purges what is selected in one unit of an area that `locked` owns, and returns the bytes.
-    fn purge(
+    fn purge_unit(
         &self,
-        source: &Source,
-        mut locked: Locked<'_>,
+        source: &PageSource,
+        mut locked: LockedShard<'_>,
         entry: AreaRef,
-        selection: Selection,
+        selection: PurgeSelection,
     ) -> usize {
         let Some(purge) = locked.stock_of(entry).change(entry, |area| area.start_purge(selection))
         else {
@@ -145,7 +145,7 @@ impl Cache {
     }
 
     /// Frees the oldest selected blocks on a shard's shelf, and returns the bytes.
-    fn free_loose(&self, mut locked: Locked<'_>, selection: Selection) -> usize {
+    fn free_loose(&self, mut locked: LockedShard<'_>, selection: PurgeSelection) -> usize {
         let (mut blocks, mut bytes) = (SmallVec::<[_; LOOSE_PER_STEP]>::new(), 0);
         while blocks.len() < LOOSE_PER_STEP
             && bytes < selection.enough
@@ -165,7 +165,7 @@ impl Cache {
 
     /// Takes one step of purging idle memory, if it is time to. `true` if there may be more to do.
     #[inline]
-    pub(super) fn age(&self, now: Millis) -> bool {
+    pub(super) fn sweep_if_due(&self, now: Millis) -> bool {
         now >= self.next_sweep.load(Relaxed) && self.sweep(now)
     }
 
@@ -184,14 +184,14 @@ impl Cache {
     }
 
     /// Takes one step of purging a shard's idle memory. `false` if it has none.
-    fn purge_idle(&self, locked: Locked<'_>, now: Millis) -> bool {
-        let mut locked = self.empty_front(locked, &Tier::ALL);
-        let selection = Selection { freed_before: now.saturating_sub(MAX_IDLE), enough: UNIT };
+    fn purge_idle(&self, locked: LockedShard<'_>, now: Millis) -> bool {
+        let mut locked = self.empty_front(locked, &SizeTier::ALL);
+        let selection = PurgeSelection { freed_before: now.saturating_sub(MAX_IDLE), enough: UNIT };
         let Some(source) = &self.source else { return self.free_loose(locked, selection) > 0 };
         let found =
             locked.stocks().iter().find_map(|stock| stock.find_older(selection.freed_before));
         match found {
-            Some(entry) => _ = self.purge(source, locked, entry, selection),
+            Some(entry) => _ = self.purge_unit(source, locked, entry, selection),
             None => locked.shed_allowance(),
         }
         found.is_some()
@@ -202,8 +202,14 @@ impl Cache {
         let now = (self.clock)();
         while self.recall_some(now.saturating_sub(THREAD_CACHE_PERIOD)) {}
         self.empty_fronts();
-        for shard in self.shards.stocked() {
+        for shard in self.shards.with_allowance() {
             while self.purge_idle(self.shards.lock(shard), now) {}
         }
+    }
+}
+
+impl Drop for CentralCache {
+    fn drop(&mut self) {
+        self.trim();
     }
 }

@@ -12,37 +12,36 @@
 //! # Invariants
 //!
 //! 1. Without a source, every block is loose. With one, a block is carved from an area if the table
-//!    has an entry at its [`key`]. Otherwise it has a mapping of its own if it is at least
+//!    has an entry at its [`table_key`]. Otherwise it has a mapping of its own if it is at least
 //!    [`MIN_MAPPED_ALONE`], and is loose if it is smaller.
 //! 2. The ledger's total rises before memory is taken from the system or from clean granules, and
 //!    falls as memory is chosen to go back.
 
 mod carve;
 mod give;
+mod recall;
 mod resize;
 mod retention;
 mod take;
-mod threads;
 mod units;
 
 use super::{
-    BlockSize, PoolStats,
-    ledger::Ledger,
-    platform,
+    ledger::PoolLedger,
+    open_caches::OpenCaches,
     policy::{MIN_MAPPED_ALONE, Millis},
-    shard::Shards,
-    size::UNIT,
-    source::Source,
-    table::Table,
+    shard::{Shard, Shards},
+    size::{BlockSize, UNIT},
+    source::PageSource,
+    stats::PoolStats,
+    table::AreaTable,
 };
 use crate::sync::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
-use threads::Threads;
 
-pub(super) struct Cache {
+pub(super) struct CentralCache {
     pub(super) shards: Shards,
-    pub(super) threads: Threads,
-    source: Option<Source>,
-    table: Table,
+    pub(super) open_caches: OpenCaches,
+    source: Option<PageSource>,
+    table: AreaTable,
     clock: fn() -> Millis,
     /// When it is next time to look for memory that has been idle too long.
     next_sweep: AtomicU64,
@@ -53,36 +52,63 @@ pub(super) struct Cache {
     /// uncounted while it closes, and this keeps the figure from falling.
     reported_hits: AtomicU64,
     allows_huge_pages: AtomicBool,
-    #[cfg_attr(not(memctx_mmap), allow(dead_code))]
-    pub(super) listing: platform::Listing,
+    #[cfg(memctx_mmap)]
+    pub(super) fork_links: ForkLinks,
+}
+
+/// A central cache's links on the ring of all pools, which `fork` keeps.
+#[cfg(memctx_mmap)]
+pub(super) struct ForkLinks(pub(super) super::ring::RingLinks<CentralCache>);
+
+// SAFETY: by invariant 3 of `fork`, the links are touched only under the lock of `POOLS`.
+#[cfg(memctx_mmap)]
+unsafe impl Send for ForkLinks {}
+// SAFETY: by invariant 3 of `fork`, no two threads touch the links at once.
+#[cfg(memctx_mmap)]
+unsafe impl Sync for ForkLinks {}
+#[cfg(memctx_mmap)]
+impl std::panic::UnwindSafe for ForkLinks {}
+#[cfg(memctx_mmap)]
+impl std::panic::RefUnwindSafe for ForkLinks {}
+
+/// One attempt to get a block.
+#[derive(Clone, Copy)]
+struct BlockRequest<'a> {
+    /// The shard of the thread that asks.
+    shard: &'a Shard,
+    size: BlockSize,
+    /// The most that the pool's total may become.
+    limit: usize,
+    now: Millis,
 }
 
 /// An address in the unit whose entry in the table says where a block came from. A very large block
 /// uses a unit that it covers, since the one that it starts in may be shared with an area.
 #[inline]
-fn key(addr: usize, size: BlockSize) -> usize {
+fn table_key(addr: usize, size: BlockSize) -> usize {
     if size.bytes() >= MIN_MAPPED_ALONE { addr.next_multiple_of(UNIT) } else { addr }
 }
 
-impl Cache {
-    pub(super) fn new(source: Option<Source>, cap: usize, clock: fn() -> Millis) -> Self {
+impl CentralCache {
+    pub(super) fn new(source: Option<PageSource>, cap: usize, clock: fn() -> Millis) -> Self {
         Self {
             shards: Shards::new(cap),
-            threads: Threads::new(),
+            open_caches: OpenCaches::new(),
             source,
-            table: Table::new(),
+            table: AreaTable::new(),
             clock,
             next_sweep: AtomicU64::new(0),
             swept: AtomicUsize::new(0),
             misses: AtomicU64::new(0),
             reported_hits: AtomicU64::new(0),
             allows_huge_pages: AtomicBool::new(true),
-            listing: platform::Listing::new(),
+            #[cfg(memctx_mmap)]
+            fork_links: ForkLinks(super::ring::RingLinks::new()),
         }
     }
 
     #[inline]
-    pub(super) fn ledger(&self) -> &Ledger {
+    pub(super) fn ledger(&self) -> &PoolLedger {
         &self.shards.ledger
     }
 
@@ -93,12 +119,12 @@ impl Cache {
     #[inline]
     fn uses_huge_pages(&self) -> bool {
         self.allows_huge_pages.load(Relaxed)
-            && self.source.as_ref().is_some_and(Source::has_huge_pages)
+            && self.source.as_ref().is_some_and(PageSource::has_huge_pages)
     }
 
     pub(super) fn stats(&self) -> PoolStats {
-        let (mut cached, mut hits) = self.threads.cached_and_hits();
-        for shard in self.shards.all().map(|shard| shard.holdings.lock()) {
+        let (mut cached, mut hits) = self.open_caches.cached_and_hits();
+        for shard in self.shards.all().map(|shard| shard.state.lock()) {
             cached += shard.cached();
             hits += shard.hits;
         }
@@ -109,11 +135,5 @@ impl Cache {
             misses: self.misses.load(Relaxed),
             returned: self.ledger().returned(),
         }
-    }
-}
-
-impl Drop for Cache {
-    fn drop(&mut self) {
-        self.trim();
     }
 }

@@ -18,37 +18,21 @@ use std::{
     },
 };
 
-use crate::pool::{
-    cache::Cache,
-    lock::Lock,
-    ring::{Links, Member, Ring},
+use super::{
+    central::CentralCache,
+    lock::ForkLock,
+    ring::{Ring, RingLinks, RingMember},
 };
 
-static POOLS: Lock<Ring<Cache>> = Lock::new(Ring::new());
+static POOLS: ForkLock<Ring<CentralCache>> = ForkLock::new(Ring::new());
 /// This is no `Once`, which a fork could leave running for ever.
 static HAS_HANDLERS: AtomicBool = AtomicBool::new(false);
 
 thread_local!(static DEPTH: Cell<usize> = const { Cell::new(0) });
 
-/// A cache's place on `POOLS`.
-pub(in crate::pool) struct Listing(Links<Cache>);
-
-// SAFETY: the links are touched only under the lock of `POOLS`.
-unsafe impl Send for Listing {}
-// SAFETY: as above.
-unsafe impl Sync for Listing {}
-impl std::panic::UnwindSafe for Listing {}
-impl std::panic::RefUnwindSafe for Listing {}
-
-impl Listing {
-    pub(in crate::pool) fn new() -> Self {
-        Self(Links::new())
-    }
-}
-
-impl Member for Cache {
-    fn links(&self, _: usize) -> &Links<Self> {
-        &self.listing.0
+impl RingMember for CentralCache {
+    fn links(&self, _: usize) -> &RingLinks<Self> {
+        &self.fork_links.0
     }
 }
 
@@ -57,13 +41,14 @@ impl Member for Cache {
 /// # Safety
 ///
 /// The cache stays live, and where it is, until it is passed to [`unprotect`].
-pub(in crate::pool) unsafe fn protect_from_forks<'a>(
-    place: impl FnOnce() -> &'a Cache,
-) -> &'a Cache {
+pub(super) unsafe fn protect_from_forks<'a>(
+    place: impl FnOnce() -> &'a CentralCache,
+) -> &'a CentralCache {
     if !HAS_HANDLERS.load(Acquire) {
         // SAFETY: the handlers are functions that any thread may call. This fails only for lack of
         // memory, and then the next pool tries again.
-        let error = unsafe { libc::pthread_atfork(Some(before), Some(after), Some(after)) };
+        let error =
+            unsafe { libc::pthread_atfork(Some(before_fork), Some(after_fork), Some(after_fork)) };
         HAS_HANDLERS.fetch_or(error == 0, Release);
     }
     let mut pools = POOLS.lock();
@@ -73,12 +58,12 @@ pub(in crate::pool) unsafe fn protect_from_forks<'a>(
     cache
 }
 
-pub(in crate::pool) fn unprotect(cache: &Cache) {
+pub(super) fn unprotect(cache: &CentralCache) {
     // SAFETY: the cache is live, and `POOLS` is the only ring of caches.
     unsafe { POOLS.lock().remove(cache.into()) };
 }
 
-extern "C" fn before() {
+extern "C" fn before_fork() {
     if DEPTH.replace(DEPTH.get() + 1) > 0 {
         return;
     }
@@ -86,25 +71,29 @@ extern "C" fn before() {
     // SAFETY: by invariant 1 the caches last while `POOLS` is held, and `after` releases that last.
     unsafe {
         for cache in pools.iter_from_back().map(|cache| cache.as_ref()) {
-            cache.threads.open.hold();
+            cache.open_caches.open.lock_for_fork();
             // With the depot locked, no shard is created.
-            cache.shards.depot.holdings.hold();
-            cache.shards.all().filter(|s| !s.is_depot()).for_each(|shard| shard.holdings.hold());
+            cache.shards.depot.state.lock_for_fork();
+            cache
+                .shards
+                .all()
+                .filter(|s| !s.is_depot())
+                .for_each(|shard| shard.state.lock_for_fork());
         }
-        POOLS.keep(pools);
+        POOLS.store_guard(pools);
     }
 }
 
-extern "C" fn after() {
+extern "C" fn after_fork() {
     if DEPTH.replace(DEPTH.get() - 1) > 1 {
         return;
     }
     // SAFETY: `before` took these same locks on this thread. The depot comes last in `all`.
     unsafe {
-        let Some(pools) = POOLS.release() else { return };
+        let Some(pools) = POOLS.take_guard() else { return };
         for cache in pools.iter_from_back().map(|cache| cache.as_ref()) {
-            cache.threads.open.release();
-            cache.shards.all().for_each(|shard| drop(shard.holdings.release()));
+            cache.open_caches.open.take_guard();
+            cache.shards.all().for_each(|shard| drop(shard.state.take_guard()));
         }
     }
 }

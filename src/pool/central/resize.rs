@@ -2,20 +2,20 @@
 
 use std::ops::Range;
 
-use super::{Cache, key, take::Request};
+use super::{BlockRequest, CentralCache, table_key};
 use crate::{
     pool::{
-        BlockSize, Shortage, Taken,
-        front::{Run, Tier},
+        front::{Extent, SizeTier},
+        outcome::{PoolShortage, TakenBlock},
         policy::MIN_MAPPED_ALONE,
-        size::UNIT,
-        source::Source,
+        size::{BlockSize, UNIT},
+        source::PageSource,
         stock::AreaRef,
     },
     raw,
 };
 
-impl Cache {
+impl CentralCache {
     /// Below [`MIN_MAPPED_ALONE`] a copy is cheap, and leaves the old block for the next query to
     /// reuse.
     pub(in crate::pool) fn can_resize(&self, old: BlockSize, new: BlockSize) -> bool {
@@ -33,21 +33,21 @@ impl Cache {
         old: BlockSize,
         new: BlockSize,
         overdraft: bool,
-    ) -> Result<Taken, Shortage> {
-        let source = self.source.as_ref().ok_or(Shortage::System)?;
+    ) -> Result<TakenBlock, PoolShortage> {
+        let source = self.source.as_ref().ok_or(PoolShortage::System)?;
         let (block, now) = (addr..addr + old.bytes(), (self.clock)());
-        let carved_from = self.table.get(key(addr, old));
+        let carved_from = self.table.get(table_key(addr, old));
         let taken = if new.bytes() > old.bytes() {
-            let shard = self.shards.get_or_create(shard).ok_or(Shortage::System)?;
-            self.obtain(new.bytes() - old.bytes(), overdraft, |limit| {
-                let request = Request { shard, size: new, limit, now };
+            let shard = self.shards.get_or_create(shard).ok_or(PoolShortage::System)?;
+            self.retry_without_spares(new.bytes() - old.bytes(), overdraft, |limit| {
+                let request = BlockRequest { shard, size: new, limit, now };
                 // SAFETY: the caller's promise. An attempt that fails leaves the block as it was.
                 unsafe { self.enlarge(source, block.clone(), carved_from, request) }
             })?
         } else {
             // SAFETY: the caller's promise, and the block no longer includes its end.
             unsafe { self.give_part(source, addr + new.bytes()..block.end, carved_from) };
-            Taken { addr, zero_from: new.bytes() }
+            TakenBlock { addr, zero_from: new.bytes() }
         };
         self.enforce_bounds(old.bytes(), now);
         Ok(taken)
@@ -58,17 +58,20 @@ impl Cache {
     /// `block` is the caller's, and is carved from that area or else mapped alone.
     unsafe fn enlarge(
         &self,
-        source: &Source,
+        source: &PageSource,
         block: Range<usize>,
         carved_from: Option<AreaRef>,
-        request: Request<'_>,
-    ) -> Result<Taken, Shortage> {
+        request: BlockRequest<'_>,
+    ) -> Result<TakenBlock, PoolShortage> {
         let (new_len, gain) = (request.size.bytes(), request.size.bytes() - block.len());
         if let Some(region) = carved_from {
             let depot = self.shards.lock_owner(region);
             if region.area().free_from(block.end, gain) == gain {
-                let added = self.claim(depot, region, block.end..block.end + gain, request)?;
-                return Ok(Taken { addr: block.start, zero_from: block.len() + added.zero_from });
+                let added = self.take_range(depot, region, block.end..block.end + gain, request)?;
+                return Ok(TakenBlock {
+                    addr: block.start,
+                    zero_from: block.len() + added.zero_from,
+                });
             }
         }
         // SAFETY: the caller's promise, and every new block is longer than `block`.
@@ -76,22 +79,22 @@ impl Cache {
             // Copying into resident pages costs less than faulting in the pages that a remap adds.
             if let Some(Ok(to)) = self.carve_cached_large(request) {
                 copy(block.clone(), to.addr);
-                if carved_from.is_some() || !self.keep_as_region(source, block.clone(), request.now)
-                {
-                    self.give_part(source, block.clone(), carved_from);
+                match carved_from {
+                    Some(_) => self.give_part(source, block.clone(), carved_from),
+                    None => self.keep_mapping(source, block.clone(), request.now),
                 }
-                return Ok(Taken { zero_from: to.zero_from.max(block.len()), ..to });
+                return Ok(TakenBlock { zero_from: to.zero_from.max(block.len()), ..to });
             }
-            self.grow(gain, request.limit, || {
+            self.count_miss_with(gain, request.limit, || {
                 if carved_from.is_none()
                     && let Some((addr, zero_from)) = source.remap(block.clone(), new_len)
                 {
                     self.mark_mapped_alone(addr);
-                    return Some(Taken { addr, zero_from });
+                    return Some(TakenBlock { addr, zero_from });
                 }
                 let addr = self.map_alone(source, new_len)?;
                 self.move_by_copying(source, block.clone(), carved_from, addr);
-                Some(Taken { addr, zero_from: block.len() })
+                Some(TakenBlock { addr, zero_from: block.len() })
             })
         }
     }
@@ -104,7 +107,7 @@ impl Cache {
     /// As for [`Self::enlarge`], and the caller has at least as much at `to`.
     unsafe fn move_by_copying(
         &self,
-        source: &Source,
+        source: &PageSource,
         block: Range<usize>,
         carved_from: Option<AreaRef>,
         to: usize,
@@ -117,7 +120,7 @@ impl Cache {
                 source.clean(part);
             }
             let Some(area) = carved_from else { return source.unmap(block) };
-            self.keep_in_area(Run { tier: Tier::Large, area, range: block, freed_at: None });
+            self.keep_in_area(Extent { tier: SizeTier::Large, area, range: block, freed_at: None });
         }
     }
 
@@ -126,11 +129,16 @@ impl Cache {
     /// # Safety
     ///
     /// As for [`Self::enlarge`], and the part is not used again.
-    unsafe fn give_part(&self, source: &Source, part: Range<usize>, carved_from: Option<AreaRef>) {
+    unsafe fn give_part(
+        &self,
+        source: &PageSource,
+        part: Range<usize>,
+        carved_from: Option<AreaRef>,
+    ) {
         match carved_from {
             _ if part.is_empty() => {}
-            Some(area) => self.keep_in_area(Run {
-                tier: Tier::Large,
+            Some(area) => self.keep_in_area(Extent {
+                tier: SizeTier::Large,
                 area,
                 range: part,
                 freed_at: Some((self.clock)()),

@@ -1,0 +1,181 @@
+//! Taking blocks back.
+
+use std::ops::Range;
+
+use super::{CentralCache, table_key};
+use crate::pool::{
+    front::{Extent, SizeTier},
+    loose,
+    policy::{MIN_MAPPED_ALONE, Millis},
+    shard::LockedShard,
+    size::{BlockSize, UNIT},
+    source::PageSource,
+};
+
+impl CentralCache {
+    /// Takes back blocks from a thread that uses shard number `shard`.
+    ///
+    /// # Safety
+    ///
+    /// The caller owns each block, which came from this cache with this size, and gives it up.
+    #[inline]
+    pub(in crate::pool) unsafe fn give_blocks(
+        &self,
+        shard: usize,
+        blocks: impl Iterator<Item = (usize, BlockSize)>,
+    ) {
+        let now = (self.clock)();
+        // SAFETY: the caller's promise.
+        let bytes = unsafe { self.keep_all(shard, blocks, now) };
+        self.enforce_bounds(bytes, now);
+        self.sweep_if_due(now);
+    }
+
+    /// Caches the blocks with no regard to the cap, and returns their bytes. A context's blocks are
+    /// mostly neighbours, so each run of them is freed as one.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::give_blocks`].
+    #[inline]
+    pub(super) unsafe fn keep_all(
+        &self,
+        shard: usize,
+        blocks: impl Iterator<Item = (usize, BlockSize)>,
+        now: Millis,
+    ) -> usize {
+        let (mut pending, mut bytes) = (None::<Extent>, 0);
+        for (addr, size) in blocks {
+            let (tier, range) = (SizeTier::of(size), addr..addr + size.bytes());
+            bytes += size.bytes();
+            // Small blocks in one unit are of one area, so only the first is looked up.
+            let in_same_unit = |extent: &&Extent| {
+                tier != SizeTier::Large && extent.range.start / UNIT == addr / UNIT
+            };
+            let area = pending.as_ref().filter(in_same_unit).map(|extent| extent.area);
+            let Some(area) = area.or_else(|| self.table.get(table_key(addr, size))) else {
+                // SAFETY: the caller's promise.
+                unsafe { self.keep_uncarved(shard, addr, size, now) };
+                continue;
+            };
+            let extent = Extent { tier, area, range, freed_at: Some(now) };
+            let extent =
+                if let Some(pending) = &mut pending { pending.join(extent) } else { Some(extent) };
+            if let Some(finished) = extent.and_then(|extent| pending.replace(extent)) {
+                self.keep_in_front(shard, finished, now);
+            }
+        }
+        if let Some(last) = pending {
+            self.keep_in_front(shard, last, now);
+        }
+        bytes
+    }
+
+    #[inline(always)]
+    fn keep_in_front(&self, shard: usize, extent: Extent, now: Millis) {
+        let shard =
+            self.shards.get_or_create(shard).filter(|_| extent.range.len() < MIN_MAPPED_ALONE);
+        let Some(shard) = shard else { return self.keep_in_area(extent) };
+        let mut locked = self.shards.lock(shard);
+        locked.used_at = locked.used_at.max(now);
+        if let Some(replaced) = locked.front.put(extent) {
+            self.keep_in_area_locked(locked, replaced);
+        }
+    }
+
+    /// Marks a run as free in its area.
+    pub(super) fn keep_in_area(&self, extent: Extent) {
+        self.keep_in_area_locked(self.shards.lock_owner(extent.area), extent);
+    }
+
+    /// The same, for a caller that has locked some shard. It returns the lock if it did not have to
+    /// give that up.
+    fn keep_in_area_locked<'a>(
+        &'a self,
+        mut locked: LockedShard<'a>,
+        extent: Extent,
+    ) -> Option<LockedShard<'a>> {
+        let area = extent.area;
+        if !locked.owns(area) {
+            drop(locked);
+            self.keep_in_area(extent);
+            return None;
+        }
+        locked.free_extent(extent);
+        self.retire_if_finished(locked, area)
+    }
+
+    /// Moves these tiers' runs from a shard's front to their areas. It may unlock the shard
+    /// meanwhile.
+    #[inline]
+    pub(super) fn empty_front<'a>(
+        &'a self,
+        mut locked: LockedShard<'a>,
+        tiers: &[SizeTier],
+    ) -> LockedShard<'a> {
+        for &tier in tiers {
+            if let Some(extent) = locked.front.remove(tier) {
+                let shard = locked.shard;
+                locked = self
+                    .keep_in_area_locked(locked, extent)
+                    .unwrap_or_else(|| self.shards.lock(shard));
+            }
+        }
+        locked
+    }
+
+    /// Caches a block that is in no area, or returns it to the system.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::give_blocks`], and the table has no entry for the block.
+    unsafe fn keep_uncarved(&self, shard: usize, addr: usize, size: BlockSize, now: Millis) {
+        let class = size.class().filter(|_| size.bytes() <= self.ledger().cap());
+        let range = addr..addr + size.bytes();
+        // SAFETY: the caller's promise, and invariant 1 of `central` tells where the block came from.
+        unsafe {
+            match &self.source {
+                Some(source) if size.bytes() >= MIN_MAPPED_ALONE => match class {
+                    Some(_) => self.keep_mapping(source, range, now),
+                    None => self.return_mapping(source, range),
+                },
+                None if let Some((class, shard)) = class.zip(self.shards.get_or_create(shard)) => {
+                    self.shards.lock(shard).shelf().keep(addr, class, now);
+                }
+                _ => {
+                    self.ledger().count_returned(size.bytes());
+                    loose::free(addr, size);
+                }
+            }
+        }
+    }
+
+    /// Caches a freed block that was mapped alone as a new region, or unmaps the block if it cannot
+    /// become one.
+    ///
+    /// # Safety
+    ///
+    /// `range` is a whole mapping that the caller owns and does not use again.
+    pub(super) unsafe fn keep_mapping(
+        &self,
+        source: &PageSource,
+        range: Range<usize>,
+        now: Millis,
+    ) {
+        // SAFETY: the caller gives up the whole mapping. It is unmapped only if no region took it.
+        unsafe {
+            if !self.keep_as_region(source, range.clone(), now) {
+                self.return_mapping(source, range);
+            }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// The range is the caller's, is a mapping of its own or the end of one, and is not used again.
+    pub(super) unsafe fn return_mapping(&self, source: &PageSource, range: Range<usize>) {
+        self.ledger().count_returned(range.len());
+        // SAFETY: the caller's promise.
+        unsafe { source.unmap(range) };
+    }
+}
