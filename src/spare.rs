@@ -1,21 +1,24 @@
-//! The rule for a request that is denied: what spare memory is given up, and in what order.
+//! The order in which spare memory is given up when a request is denied, and the loop that retries
+//! the request.
 //!
-//! The pool and a context each own some of the kinds of spare memory, and each passes its failures
-//! to [`retry`]. A context's attempt is denied only once the pool has given up all of its own.
+//! The pool owns the first three kinds of spare memory and a context owns the rest. Each calls
+//! [`retry`] for its own failures, and gives up only its own kinds. The pool's loop is the inner
+//! one, so the pool denies a context's attempt only once it has nothing left to give up.
 #![forbid(unsafe_code)]
 
 /// Memory that is kept only for speed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Spare {
-    /// The pool's free memory. At the pool's limit the oldest goes, until the request fits. When the
-    /// system refuses, all of it goes.
+    /// The pool's cached memory. At the pool's limit, the oldest is purged until the request fits.
+    /// When the system refuses, all of it is purged.
     Cached,
-    /// The blocks in every thread's cache. They become the pool's free memory.
+    /// The blocks in every thread's cache. They move to the pool's cached memory.
     ThreadCaches,
-    /// The addresses of long holes between blocks in use. They are unmapped when the system refuses.
+    /// The addresses of long holes between blocks in use. They are unmapped when the system
+    /// refuses.
     Holes,
-    /// The part of the new block that the request does not need. A block that was to serve later
-    /// requests too is halved, and the block of a large chunk is cut to whole pages.
+    /// The part of the new block that the request does not need. A block that was meant to serve
+    /// later requests too is halved, and the block of a large chunk is cut down to whole pages.
     Rounding,
     /// A free chunk of a larger size in the context that asks, which is cut up for the request.
     FreeChunks,
@@ -23,7 +26,7 @@ pub(crate) enum Spare {
     EmptyBlocks,
 }
 
-/// Within the pool and within a context, what costs the least to do without comes first.
+/// The pool's kinds and then the context's. Within each group, the cheapest to lose comes first.
 const ORDER: [Spare; 6] = [
     Spare::Cached,
     Spare::ThreadCaches,
@@ -33,11 +36,12 @@ const ORDER: [Spare; 6] = [
     Spare::EmptyBlocks,
 ];
 
-/// Follows an attempt that failed with `error`, and makes `attempt` again until it succeeds or
-/// nothing is left to give up.
+/// Retries `attempt`, which has just failed with `error`, until it succeeds or nothing is left to
+/// give up.
 ///
-/// After each failure, `give_up` is offered the kinds of spare memory in order. It returns `true`
-/// for the first that it could give up, and must not do so for ever.
+/// After each failure, `give_up` is called with each kind of spare memory in order, until it
+/// returns `true` to say that it gave some up. It must eventually return `false` for every kind, or
+/// the loop would not end.
 pub(crate) fn retry<T, E>(
     mut error: E,
     attempt: impl Fn() -> Result<T, E>,

@@ -1,7 +1,7 @@
 //! The pool over a fake operating system that can fail any call and have any page size.
 //!
-//! The library offers no way to put a system under a pool, so this compiles the pool's source
-//! itself.
+//! The library's public API cannot put a fake system under a pool, so this target compiles the
+//! pool's source files itself, with the few modules that they import.
 #![no_main]
 #![allow(dead_code, unexpected_cfgs, unused_imports)]
 

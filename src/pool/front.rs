@@ -1,28 +1,31 @@
-//! The runs of free memory in front of a shard's bitmaps.
+//! A shard's front: the free extents that it serves before it searches any bitmaps.
 //!
-//! Blocks are mostly taken and freed next to the last one. So a shard keeps one run for each tier
-//! of sizes, which a block is cut from or joined to by moving one end. The bitmaps change only when
-//! a run is replaced.
+//! A block is usually taken or freed right next to the previous one. So a shard keeps one extent
+//! for each tier of sizes, and cuts a block from it or joins a block to it by moving one end. The
+//! bitmaps change only when an extent is replaced.
 //!
 //! # Invariants
 //!
-//! 1. A run is not empty. Its area, which any shard may own, shows it as taken.
-//! 2. A run of small blocks lies in one unit. A run of the large tier is exactly one block.
-//! 3. Whoever has a run owns its memory, and keeps its area live by that.
+//! 1. An extent is not empty. Its area, which any shard may own, shows it as taken.
+//! 2. An extent of small blocks lies in one unit. An extent of the large tier is exactly one block.
+//! 3. Whoever has an extent owns its memory, which keeps its area live (invariant 1 of `stock`).
 
 use std::ops::Range;
 
 use super::{
     policy::{MAX_IN_UNIT, Millis},
-    size::{BlockSize, PAGE},
+    size::{BlockSize, PAGE, UNIT},
     stock::AreaRef,
 };
 
-/// The blocks that come from one kind of area.
+/// A range of block sizes that are all carved from one kind of area.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum SizeTier {
+    /// Smaller than a page, from a shard's units of pieces.
     Pieces,
+    /// From a page to [`MAX_IN_UNIT`], from a shard's units of pages.
     Pages,
+    /// Larger still, from the depot's regions.
     Large,
 }
 
@@ -44,7 +47,7 @@ pub(super) struct Extent {
     pub(super) tier: SizeTier,
     pub(super) area: AreaRef,
     pub(super) range: Range<usize>,
-    /// `None` if the run is clean.
+    /// When the memory was freed, or `None` if it is clean.
     pub(super) freed_at: Option<Millis>,
 }
 
@@ -54,7 +57,8 @@ impl Extent {
         self.freed_at.map_or(0, |_| self.range.len())
     }
 
-    /// Joins `other` to this run if they are neighbours, and otherwise returns it.
+    /// Joins `other` to this extent, or returns it if the two cannot be joined. They must be
+    /// neighbours in one area, both cached or both clean, and not of the large tier.
     #[inline]
     pub(super) fn join(&mut self, other: Extent) -> Option<Extent> {
         let (ours, theirs) = (&self.range, &other.range);
@@ -70,14 +74,16 @@ impl Extent {
     }
 }
 
+/// At most one extent for each [`SizeTier`].
 #[derive(Default)]
 pub(super) struct Front {
     extents: [Option<Extent>; SizeTier::ALL.len()],
+    /// The bytes in the extents that are cached.
     pub(super) cached: usize,
 }
 
 impl Front {
-    /// The run that a block of `size` can be cut from the start of, if there is one.
+    /// The extent of the tier of `size`, if a block of that size can be cut from its start.
     #[inline]
     pub(super) fn extent_for(&self, size: BlockSize) -> Option<&Extent> {
         self.extents[SizeTier::of(size) as usize].as_ref().filter(|extent| match extent.tier {
@@ -87,7 +93,7 @@ impl Front {
         })
     }
 
-    /// Cuts `bytes` from the start of a tier's run, which is at least that long.
+    /// Cuts `bytes` from the start of a tier's extent, which is at least that long.
     #[inline]
     pub(super) fn cut(&mut self, tier: SizeTier, bytes: usize) {
         let slot = &mut self.extents[tier as usize];
@@ -99,9 +105,12 @@ impl Front {
         slot.take_if(|extent| extent.range.is_empty());
     }
 
-    /// Joins `extent` to its tier's, or else puts it in that one's place and returns the old one.
+    /// Joins `extent` to the extent of its tier. If they cannot be joined, `extent` replaces the
+    /// old one, which is returned for the caller to free in its area.
     #[inline]
     pub(super) fn put(&mut self, extent: Extent) -> Option<Extent> {
+        debug_assert!(!extent.range.is_empty(), "invariant 1");
+        debug_assert!(extent.tier == SizeTier::Large || extent.range.start / UNIT == (extent.range.end - 1) / UNIT, "invariant 2");
         self.cached += extent.cached();
         let slot = &mut self.extents[extent.tier as usize];
         let extent = if let Some(old) = slot { old.join(extent)? } else { extent };

@@ -1,13 +1,14 @@
-//! A pool's totals, against its limit and its cap.
+//! A pool's totals, which are checked against its limit and its cap.
 //!
-//! Counting every cached byte in one place would make all threads meet there. So each shard, and
-//! each thread's cache, draws an allowance, and counts only when it passes that.
+//! One shared counter of cached bytes would be contended by every thread on every free. So each
+//! shard and each thread cache draws an *allowance* from the cap in advance, and touches the shared
+//! counter only when it caches more than that.
 //!
 //! # Invariants
 //!
 //! 1. `total` is the bytes in use plus the bytes cached. Only an overdraft raises it past `limit`.
-//! 2. `drawn` is the sum of the allowances, so it is at least the bytes cached. Whoever frees memory
-//!    and then finds `drawn` above `cap` brings the cache back within the cap.
+//! 2. `drawn` is the sum of the allowances, so it is at least the bytes cached. Whoever frees
+//!    memory and then finds `drawn` above `cap` brings the cache back within the cap.
 #![forbid(unsafe_code)]
 
 use super::outcome::PoolShortage;
@@ -19,7 +20,9 @@ use crate::sync::{
 pub(super) struct PoolLedger {
     total: AtomicUsize,
     drawn: AtomicUsize,
+    /// The bytes returned to the system so far, for the statistics.
     returned: AtomicU64,
+    /// `usize::MAX` if there is no limit.
     pub(super) limit: AtomicUsize,
     pub(super) cap: AtomicUsize,
 }
@@ -75,7 +78,8 @@ impl PoolLedger {
         }
     }
 
-    /// Adds `bytes` to the total, and has `ask_system` get them from the system.
+    /// Adds `bytes` to the total, and then calls `ask_system` to get them. If the system refuses,
+    /// the bytes are subtracted again.
     pub(super) fn add_to_total_with<T>(
         &self,
         bytes: usize,
@@ -89,7 +93,7 @@ impl PoolLedger {
         })
     }
 
-    /// Takes `bytes` that are on their way back to the system out of the total.
+    /// Subtracts from the total `bytes` that are about to go back to the system.
     pub(super) fn count_returned(&self, bytes: usize) {
         let before = self.total.fetch_sub(bytes, AcqRel);
         debug_assert!(before >= bytes, "invariant 1");

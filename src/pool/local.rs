@@ -1,11 +1,11 @@
 //! What a thread keeps for itself: the number of its shard, and its cache of the global pool's
-//! blocks.
+//! blocks. `global` sets this state up and tears it down.
 //!
 //! # Invariants
 //!
 //! 1. `cache`, if set, is this thread's own, and the thread has a reference to it.
-//! 2. `cache` is set only while [`end_thread`] is still to be called. The thread-local itself needs
-//!    no destructor, so it works in any other one.
+//! 2. `cache` is set only while `global::end_thread` is still to be called. The thread-local itself
+//!    has no destructor, so it stays usable while other thread-locals are being destroyed.
 
 use std::{cell::Cell, ptr::NonNull};
 
@@ -14,8 +14,9 @@ use super::thread_cache::ThreadCache;
 pub(super) struct ThreadState {
     pub(super) cache: Cell<Option<NonNull<ThreadCache>>>,
     pub(super) shard: Cell<Option<usize>>,
-    /// Whether [`end_thread`] is still to be called.
+    /// Whether `global::end_thread` is still to be called.
     pub(super) is_watched: Cell<bool>,
+    /// How many frees remain before the thread tries again to open its cache.
     pub(super) frees_until_try: Cell<u32>,
 }
 
@@ -33,7 +34,7 @@ thread_local! {
 impl ThreadState {
     #[inline(always)]
     pub(super) fn cache(&self) -> Option<&ThreadCache> {
-        // SAFETY: invariant 1.
+        // SAFETY: the thread's reference keeps the cache live while `cache` is set (invariant 1).
         self.cache.get().map(|cache| unsafe { cache.as_ref() })
     }
 }

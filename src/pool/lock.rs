@@ -8,13 +8,15 @@ use crate::sync::{self, Mutex, MutexGuard};
 
 pub(super) struct ForkLock<T: 'static> {
     mutex: Mutex<T>,
+    /// The guard of `mutex`, stored from just before a fork until just after it.
     #[cfg(memctx_mmap)]
     fork_guard: std::cell::Cell<Option<MutexGuard<'static, T>>>,
 }
 
-// SAFETY: invariant 1. The guard in `fork_guard` is dropped by the thread that put it there.
+// SAFETY: the guard in `fork_guard` is the only part that is not `Send`. By invariant 1 it is
+// dropped by the thread that stored it.
 unsafe impl<T: Send> Send for ForkLock<T> {}
-// SAFETY: as above.
+// SAFETY: `mutex` guards the value, and by invariant 1 it guards `fork_guard` too.
 unsafe impl<T: Send> Sync for ForkLock<T> {}
 impl<T> std::panic::RefUnwindSafe for ForkLock<T> {}
 
@@ -42,26 +44,27 @@ impl<T> ForkLock<T> {
 
 #[cfg(memctx_mmap)]
 impl<T> ForkLock<T> {
-    /// Locks it until [`Self::take_guard`].
+    /// Locks the mutex, and leaves it locked until [`Self::take_guard`].
     ///
     /// # Safety
     ///
-    /// The lock stays live, and where it is, until this thread releases it.
+    /// The lock is not dropped or moved until this thread has unlocked it.
     pub(super) unsafe fn lock_for_fork(&self) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps the lock in place until the guard is dropped, so the guard may
+        // claim to be `'static`. It is this lock's own guard.
         unsafe { self.store_guard(sync::lock(&*std::ptr::from_ref(&self.mutex))) };
     }
 
-    /// Stays locked until [`Self::take_guard`].
+    /// Stores `guard`, so that the mutex stays locked until [`Self::take_guard`].
     ///
     /// # Safety
     ///
-    /// `guard` is of this lock.
+    /// `guard` came from this lock.
     pub(super) unsafe fn store_guard(&self, guard: MutexGuard<'static, T>) {
         self.fork_guard.set(Some(guard));
     }
 
-    /// Returns the guard that was kept. Dropping it unlocks.
+    /// Returns the stored guard. Dropping the guard unlocks the mutex.
     ///
     /// # Safety
     ///

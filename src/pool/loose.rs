@@ -3,8 +3,8 @@
 //!
 //! # Invariants
 //!
-//! 1. A shelf owns each block on it. The block starts with a [`ShelfHeader`], which is on `by_age` and on
-//!    the ring of the block's class.
+//! 1. A shelf owns each block on it. The block starts with a [`ShelfHeader`], which is on `by_age`
+//!    and on the ring of the block's class.
 
 use std::{
     alloc::{self, Layout},
@@ -19,31 +19,37 @@ use super::{
 use crate::{meter, raw, sanitizer};
 
 fn layout(size: BlockSize) -> Layout {
-    // SAFETY: the alignment is a power of two that divides the size, which is below `isize::MAX`.
+    // SAFETY: the alignment is a power of two that divides the size, and `BlockSize` keeps the size
+    // below `isize::MAX`.
     unsafe { Layout::from_size_align_unchecked(size.bytes(), size.align()) }
 }
 
-/// A new block, with its provenance exposed.
+/// Allocates a block from the global allocator, and exposes its provenance.
 pub(super) fn allocate(size: BlockSize) -> Option<usize> {
-    // SAFETY: no block is empty. The context that asks is charged for the block, so no meter is.
+    // Metering is paused because the context that asks is charged for the block already.
+    //
+    // SAFETY: no `BlockSize` is 0, so the layout is not empty.
     let addr = meter::pause(|| unsafe { alloc::alloc(layout(size)) }).expose_provenance();
     if addr != 0 && !has_headroom(addr + size.bytes()) {
-        // SAFETY: the block was just allocated.
+        // SAFETY: the block was just allocated with this size, and nothing else knows of it.
         unsafe { free(addr, size) };
         return None;
     }
     (addr != 0).then_some(addr)
 }
 
+/// Returns a block to the global allocator.
+///
 /// # Safety
 ///
 /// The caller owns the block, which [`allocate`] gave with this size, and gives it up.
 pub(super) unsafe fn free(addr: usize, size: BlockSize) {
     sanitizer::unpoison(addr, size.bytes());
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller gives up a block that `allocate` gave with this size, so with this layout.
     unsafe { alloc::dealloc(raw::pointer(addr).as_ptr(), layout(size)) }
 }
 
+/// What a shelf writes at the start of each block that it keeps.
 struct ShelfHeader {
     links: [RingLinks<ShelfHeader>; 2],
     class: usize,
@@ -56,7 +62,7 @@ impl RingMember for ShelfHeader {
     }
 }
 
-/// In each ring, the block that was freed last is at the front.
+/// A shard's cache of loose blocks. In each ring, the block that was freed last is at the front.
 pub(super) struct Shelf {
     by_class: [Ring<ShelfHeader, 0>; CLASSES],
     by_age: Ring<ShelfHeader, 1>,
@@ -68,13 +74,16 @@ impl Shelf {
         Self { by_class: [const { Ring::new() }; _], by_age: Ring::new(), cached: 0 }
     }
 
+    /// Puts a freed block on the shelf.
+    ///
     /// # Safety
     ///
     /// As for [`free`], and `class` is the size's class.
     pub(super) unsafe fn keep(&mut self, addr: usize, class: usize, freed_at: Millis) {
         // The leak checker does not follow poisoned links.
         sanitizer::unpoison(addr, size_of::<ShelfHeader>());
-        // SAFETY: the caller's promise. Every block is aligned for a tag and longer than one.
+        // SAFETY: the caller gives up the block, so the header may overwrite it and stays live
+        // while it is on the rings. Every block is aligned for a header and longer than one.
         unsafe {
             let header = raw::pointer(addr);
             header.write(ShelfHeader { links: [const { RingLinks::new() }; _], class, freed_at });
@@ -84,23 +93,23 @@ impl Shelf {
         self.cached += BlockSize::of_class(class).bytes();
     }
 
-    /// The newest block of `size`, which the caller then owns.
+    /// Removes the newest block of `size`, which the caller then owns.
     pub(super) fn take_newest(&mut self, size: BlockSize) -> Option<usize> {
         let header = self.by_class[size.class()?].front()?;
-        // SAFETY: the tag is on the shelf.
+        // SAFETY: the header is on one of this shelf's rings, so it is on the shelf (invariant 1).
         Some(unsafe { self.remove(header) }.0)
     }
 
     /// When the oldest block was freed.
     #[inline]
     pub(super) fn oldest(&self) -> Option<Millis> {
-        // SAFETY: invariant 1.
+        // SAFETY: the shelf owns the block, which starts with its header (invariant 1).
         self.by_age.back().map(|header| unsafe { header.as_ref() }.freed_at)
     }
 
-    /// The oldest block, which the caller then owns.
+    /// Removes the oldest block, which the caller then owns.
     pub(super) fn take_oldest(&mut self) -> Option<(usize, BlockSize)> {
-        // SAFETY: the tag is on the shelf.
+        // SAFETY: the header is on `by_age`, so it is on the shelf (invariant 1).
         self.by_age.back().map(|header| unsafe { self.remove(header) })
     }
 
@@ -108,7 +117,8 @@ impl Shelf {
     ///
     /// `header` is on this shelf.
     unsafe fn remove(&mut self, header: NonNull<ShelfHeader>) -> (usize, BlockSize) {
-        // SAFETY: invariant 1.
+        // SAFETY: the caller guarantees that the header is on this shelf, so it is live and on both
+        // of these rings (invariant 1).
         unsafe {
             let class = header.as_ref().class;
             let size = BlockSize::of_class(class);

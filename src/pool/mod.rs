@@ -1,31 +1,85 @@
-//! The pool of blocks under every context.
+//! The pool: where every context gets its blocks, and where freed blocks wait to be reused.
 //!
-//! | Term | Means | File |
-//! |---|---|---|
-//! | Unit | 2 MiB at a multiple of that size, which the kernel can back with one huge page | `size` |
-//! | Region | One mapping of one or more units | `cache/units` |
-//! | Area | A unit or a region, with bitmaps of its free and cached memory | `area` |
-//! | Granule | What one bit of those stands for: a page, or a *piece* of 512 bytes | `area` |
-//! | Cached | Free, and used since it was last purged. Other free memory is *clean* | `area` |
-//! | Spare unit | One that is wholly free and has cached memory | `area` |
-//! | Purge | To give cached memory back to the system, and keep its addresses | `cache/retention` |
-//! | Shard | A lock, and the units that its threads carve small blocks from | `shard` |
-//! | Stock | A shard's areas for one size of granule | `stock` |
-//! | Front | The runs of free memory that a shard serves first, one for each *tier* of sizes | `front` |
-//! | Depot | The shard that owns the regions. It lends units, and carves large blocks | `shard` |
-//! | Allowance | The part of the cap that a shard or a thread's cache has reserved | `ledger` |
-//! | Recall | To take the blocks back from a thread's cache | `thread_cache` |
-//! | Source | The system's mappings. A pool without one has only loose blocks | `source` |
-//! | Loose block | One that is an allocation of the global allocator. A shard's *shelf* caches them | `loose` |
+//! The pool is a cache in front of the operating system. It maps memory in large regions, carves
+//! blocks from them, and keeps freed memory for later requests of any size. It returns memory to
+//! the system when that has been idle for a few seconds, or when the pool is over its cap or its
+//! limit. It knows nothing of contexts or accounts, and handles blocks as plain addresses.
 //!
-//! A request goes to the thread's cache (`local`, `thread_cache`), then to the shards (`cache`), and
-//! then to the system (`source`, `platform`). `policy` has the thresholds.
+//! # Terms
+//!
+//! | Term | Means |
+//! |---|---|
+//! | Cap | The most bytes that the pool keeps cached |
+//! | Limit | The most bytes in use plus bytes cached. Only an *overdraft* may pass it |
+//! | Page | A page of the operating system. The pool counts in the smallest, [`PAGE`] |
+//! | Unit | 2 MiB at a multiple of that size, which the kernel can back with one huge page |
+//! | Region | One mapping of one or more units |
+//! | Area | A unit or a region, with bitmaps of its free and cached memory |
+//! | Granule | What one bit of an area's bitmaps stands for: a page, or a *piece* of 512 bytes |
+//! | Extent | A range of neighbouring granules in one area |
+//! | Cached | Free, and used since it was last purged, so probably still resident |
+//! | Clean | Free and not cached. It reads as zeroes |
+//! | Hit, miss | A request that cached memory serves entirely, and one that it does not |
+//! | Spare unit | A unit that is wholly free and has cached memory |
+//! | Purge | To return cached memory to the system and keep its addresses, which makes it clean |
+//! | Sweep | The periodic pass over the shards that purges idle memory |
+//! | Thread cache | A few freed blocks that one thread reuses with no lock. Global pool only |
+//! | Recall | To take the blocks back from a thread cache |
+//! | Central cache | All that the threads of a pool share: its shards, ledger and area table |
+//! | Shard | A lock, and the units that the threads assigned to it carve small blocks from |
+//! | Depot | The shard that owns the regions. It lends units to the rest, and carves large blocks |
+//! | Stock | A shard's areas for one size of granule, indexed by their free space |
+//! | Front | The free extents that a shard serves first, one for each *tier* of block sizes |
+//! | Allowance | The part of the cap that a shard or a thread cache has reserved |
+//! | Mapped alone | Said of a block of 4 MiB or more that has a mapping of its own |
+//! | Loose block | A block from the global allocator. A shard's *shelf* caches such blocks |
+//! | Source | The system's calls for mappings. A pool without a source has only loose blocks |
+//!
+//! # Files
+//!
+//! Each file imports only from the files listed before it. For a first reading, take `size`,
+//! `area`, `front`, `shard` and `central` in that order, and look up the others as they come.
+//!
+//! | File | Job |
+//! |---|---|
+//! | `size` | Size classes, and the constants of the memory layout |
+//! | `policy` | Thresholds, and the decisions that follow from them |
+//! | `outcome`, `stats` | What a request returns, and the public statistics |
+//! | `ring`, `stack`, `lock` | Two intrusive lists, and a mutex that can stay locked across `fork` |
+//! | `ledger` | The totals that are checked against the cap and the limit |
+//! | `area` | The bitmaps of one unit or region |
+//! | `source`, `platform` | Mapping and purging memory, the clock, and other system calls |
+//! | `stock`, `table` | Finding an area by its free space, and by an address |
+//! | `front`, `loose` | A shard's front, and its shelf of loose blocks |
+//! | `shard` | The shards and their locking rules |
+//! | `thread_cache` | One thread's cache, and how another thread can safely empty it |
+//! | `open_caches`, `local` | The list of open thread caches, and the thread-local state |
+//! | `central` | Every operation on the shards: taking, giving back, resizing and purging |
+//! | `fork`, `no_fork` | Keeps pools usable in the child of a `fork` |
+//! | `global` | The global pool, and each thread's way into it |
+//! | This file | [`Pool`], the handle that contexts and users call |
+//!
+//! # The path of a block
+//!
+//! [`Pool::take_block`] for a block of 28 KiB stops at the first of these places that has room:
+//!
+//! 1. The thread cache (`global::take_block`).
+//! 2. The front of the thread's shard (`central/take`). From here on a lock is needed.
+//! 3. The shard's units, in cached pages first and then in clean ones (`central/carve`).
+//! 4. A unit from the depot or from another shard, or else from a new region (`central/units`).
+//!
+//! If the limit or the system refuses, the pool gives up spare memory in the order that
+//! [`crate::spare`] sets, and tries again.
+//!
+//! [`Pool::give`] puts the block in the thread cache if that has room, and otherwise in the shard's
+//! front (`central/give`). When a later extent displaces it from the front, its area marks it as
+//! cached. It stays cached until it is reused or purged (`central/retention`).
 //!
 //! # Invariants
 //!
-//! 1. A block has one owner at a time: a context, a thread's cache, or a shard. It goes back to the
+//! 1. A block has one owner at a time: a context, a thread cache, or a shard. It goes back to the
 //!    pool that it came from, with the size that it was taken with.
-//! 2. Every block ends at least [`HEADROOM`] below the top of the address space.
+//! 2. Every block ends at least [`HEADROOM`](size::HEADROOM) below the top of the address space.
 
 mod area;
 mod central;
@@ -64,8 +118,10 @@ pub(crate) use size::{BLOCK_ALIGN, BlockSize, MIN_BLOCK, PAGE};
 use source::PageSource;
 pub use stats::PoolStats;
 
-/// Owns a private pool's cache. The handlers for `fork` refer to the cache too, so it has an
-/// allocation of its own, which nobody has exclusive access to until they have forgotten it.
+/// Owns a private pool's central cache, and unregisters it from the `fork` handlers when dropped.
+///
+/// The handlers may use the cache until then, even while `drop` has `&mut self`. The inner `Arc`
+/// puts the cache in an allocation of its own, which that exclusive reference does not cover.
 struct PrivatePool(Arc<CentralCache>);
 
 impl Drop for PrivatePool {
@@ -78,9 +134,9 @@ impl Drop for PrivatePool {
 ///
 /// Freed memory is kept for later requests of any size, so a repeated query faults in no pages.
 /// Memory that nobody has needed for about five seconds goes back to the system. No thread runs in
-/// the background: that happens a little at a time as the pool is used, or when the host calls
-/// [`tick`](Self::tick). `wasm32-unknown-unknown` has no clock, so there memory stays cached until
-/// the cap, the limit or [`trim`](Self::trim) returns it.
+/// the background: the pool returns idle memory a little at a time as it is used, or when the host
+/// calls [`tick`](Self::tick). `wasm32-unknown-unknown` has no clock, so there memory stays cached
+/// until the cap, the limit or [`trim`](Self::trim) returns it.
 ///
 /// Contexts use the [global](Self::global) pool unless their root is
 /// [built](crate::RootBuilder::pool) with another. Clones refer to the same pool.
@@ -106,7 +162,7 @@ pub struct Pool(
 );
 
 impl Pool {
-    /// The pool that contexts use by default. It alone has a cache in each thread.
+    /// The pool that contexts use by default. It is the only pool that has a cache in each thread.
     #[inline]
     pub fn global() -> &'static Self {
         &Self(None)
@@ -123,7 +179,7 @@ impl Pool {
     /// Creates a private pool that takes its blocks from the global allocator, where a leak checker
     /// or heap profiler can see them. A block that it caches serves only requests of the same size.
     ///
-    /// Every pool does so under a sanitizer, and anywhere but on Linux.
+    /// Under a sanitizer, and on every system but Linux, all pools work this way.
     pub fn over_global_allocator() -> Self {
         Self::over(None)
     }
@@ -131,7 +187,8 @@ impl Pool {
     fn over(source: Option<PageSource>) -> Self {
         let cache = CentralCache::new(source, DEFAULT_CAP, platform::now);
         let private = meter::pause(|| Arc::new(PrivatePool(Arc::new(cache))));
-        // SAFETY: the cache is in an allocation that `PrivatePool` unprotects before it frees.
+        // SAFETY: the `Arc` keeps the cache in place, and `PrivatePool::drop` calls `unprotect`
+        // before the cache is freed.
         unsafe { fork::protect_from_forks(|| &private.0) };
         Self(Some(private))
     }
@@ -142,8 +199,8 @@ impl Pool {
         self.central().ledger().cap()
     }
 
-    /// Sets the most that may be cached, returning any excess now. The default is 256 MiB, or
-    /// 4 MiB on `wasm32-unknown-unknown`. 0 turns caching off.
+    /// Sets the most bytes that the pool keeps cached, and returns any excess to the system now.
+    /// The default is 256 MiB, or 4 MiB on `wasm32-unknown-unknown`. 0 turns caching off.
     pub fn set_cache_cap(&self, bytes: usize) {
         self.with_own_cache_closed().set_cap(bytes);
     }
@@ -156,10 +213,10 @@ impl Pool {
 
     /// Sets a hard limit on bytes in use plus bytes cached. The default is none.
     ///
-    /// At the limit cached memory is returned to the system, with what idle threads have cached,
-    /// and then the request is refused with [`Reason::PoolLimit`](crate::Reason::PoolLimit). An
-    /// [`Overdraft`](crate::Overdraft) may pass it, which [`is_over_limit`](Self::is_over_limit)
-    /// tells.
+    /// When a request would pass the limit, the pool first returns cached memory to the system,
+    /// including what idle threads have cached. If the request still does not fit, it is refused
+    /// with [`Reason::PoolLimit`](crate::Reason::PoolLimit). An [`Overdraft`](crate::Overdraft) may
+    /// pass the limit, and [`is_over_limit`](Self::is_over_limit) tells when one has.
     pub fn set_limit(&self, bytes: Option<usize>) {
         self.with_own_cache_closed().set_limit(bytes.unwrap_or(usize::MAX));
     }
@@ -194,7 +251,7 @@ impl Pool {
         self.with_own_cache_closed().trim();
     }
 
-    /// Returns to the system what has been idle long enough.
+    /// Returns to the system the cached memory that has been idle for about five seconds.
     ///
     /// A host that may stop allocating altogether calls this from a timer, about once a second.
     pub fn tick(&self) {
@@ -206,8 +263,9 @@ impl Pool {
         self.central().stats()
     }
 
-    /// Empties this thread's cache into the shards, lets the next free open it again, and returns
-    /// what the pool's threads share.
+    /// Returns the central cache. For the global pool, first moves the blocks in this thread's
+    /// cache to the shards, so that the caller's operation covers them. The next free reopens the
+    /// cache.
     fn with_own_cache_closed(&self) -> &CentralCache {
         if self.0.is_none() {
             global::close_cache();
@@ -220,7 +278,8 @@ impl Pool {
         self.0.as_deref().map_or_else(|| global::central(), |private| &*private.0)
     }
 
-    /// Takes a block. `overdraft` lets it pass the limit.
+    /// Takes a block of `size`, which the caller then owns. With `overdraft`, the pool may pass its
+    /// limit.
     #[inline(always)]
     pub(crate) fn take_block(
         &self,
@@ -252,7 +311,8 @@ impl Pool {
         Ok(taken)
     }
 
-    /// Takes up to `most` blocks, if they can be had at once, and returns their addresses.
+    /// Takes up to `most` neighbouring blocks from the cached memory in the front of this thread's
+    /// shard, and returns their addresses. It looks nowhere else, so it may return none.
     #[inline]
     pub(crate) fn take_batch(&self, size: BlockSize, most: usize) -> impl Iterator<Item = usize> {
         let batch = self.central().take_batch(global::shard(), size, most).unwrap_or_default();
@@ -264,12 +324,14 @@ impl Pool {
     ///
     /// # Safety
     ///
-    /// The caller owns the block at `addr`, which this pool gave with this size, and is done with
-    /// it.
+    /// The caller owns the block at `addr`, which this pool gave with this size, and does not use
+    /// it again.
     #[inline(always)]
     pub(crate) unsafe fn give(&self, addr: usize, size: BlockSize) {
         sanitizer::poison(addr, size.bytes());
-        // SAFETY: the caller's promise. Thread caches get only the global pool's blocks.
+        // SAFETY: the caller gives up a block of this pool, with its size (invariant 1). Only the
+        // global pool's blocks reach `keep_block`, and `give_slow` gets only a block that was not
+        // kept.
         unsafe {
             if self.0.is_some() || !global::keep_block(addr, size) {
                 self.give_slow(addr, size);
@@ -277,12 +339,15 @@ impl Pool {
         }
     }
 
+    /// The out-of-line part of [`Self::give`], for a block that no open thread cache has kept.
+    ///
     /// # Safety
     ///
     /// As for [`Self::give`].
     #[inline(never)]
     unsafe fn give_slow(&self, addr: usize, size: BlockSize) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller gives up a block of this pool, with its size (invariant 1). The
+        // central cache gets the block only if the thread cache did not keep it.
         unsafe {
             if !self.open_cache_and_keep(addr, size) {
                 self.central().give_blocks(global::shard(), iter::once((addr, size)));
@@ -290,7 +355,8 @@ impl Pool {
         }
     }
 
-    /// Keeps a block in the thread's cache, if that was closed and can be opened.
+    /// Opens the thread's cache if it is closed, and puts the block in it. Returns `false` if the
+    /// cache was not opened or did not keep the block.
     ///
     /// # Safety
     ///
@@ -300,15 +366,16 @@ impl Pool {
         self.0.is_none()
             && size.bytes() <= policy::MAX_IN_THREAD_CACHE
             && global::open_cache()
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller owns the block, which this pool gave with this size, and the first
+            // condition shows that this is the global pool.
             && unsafe { global::keep_block(addr, size) }
     }
 
-    /// Gives back many blocks, of about `bytes` in all. From the first that the thread's cache
-    /// refuses, they go to the shards together.
+    /// Gives back a context's blocks, which add up to about `bytes`. They go to the thread's cache
+    /// until it refuses one. That block and the rest then go to the shards in one call.
     ///
-    /// A large context's blocks all go there. Its units are then wholly free, so a query that is run
-    /// again gets the same addresses, which are still in the processor's caches.
+    /// A large context bypasses the thread's cache. Its units then become wholly free, so a
+    /// repeated query gets the same addresses, which are still in the processor's caches.
     ///
     /// # Safety
     ///
@@ -321,7 +388,8 @@ impl Pool {
     ) {
         let mut blocks = blocks.inspect(|&(addr, size)| sanitizer::poison(addr, size.bytes()));
         let is_for_thread = self.0.is_none() && bytes <= policy::MAX_CONTEXT_FOR_THREAD_CACHE;
-        // SAFETY: the caller's promise. Thread caches get only the global pool's blocks.
+        // SAFETY: the caller gives up each block, which this pool gave with that size (invariant
+        // 1). Each is handed over once, and `is_for_thread` is true only for the global pool.
         unsafe {
             while let Some((addr, size)) = blocks.next() {
                 if !(is_for_thread
@@ -333,12 +401,16 @@ impl Pool {
         }
     }
 
+    /// The out-of-line part of [`Self::give_all`]. Unlike [`Self::give_slow`], it does not try to
+    /// open the thread's cache.
+    ///
     /// # Safety
     ///
     /// As for [`Self::give_all`].
     #[inline(never)]
     unsafe fn give_to_central(&self, blocks: impl Iterator<Item = (usize, BlockSize)>) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller gives up each block, which this pool gave with that size (invariant
+        // 1).
         unsafe { self.central().give_blocks(global::shard(), blocks) }
     }
 
@@ -348,13 +420,14 @@ impl Pool {
         self.central().probe(BlockSize::tightest(bytes).ok_or(PoolShortage::System)?)
     }
 
-    /// Whether [`Self::resize`] applies. It grows a block in place, copies it into cached memory,
-    /// or moves it, and never needs new memory for both blocks.
+    /// Whether [`Self::resize`] can be used for these sizes. A resize grows the block in place,
+    /// copies it into cached memory, or moves it, so it never needs new memory for both sizes at
+    /// once.
     pub(crate) fn can_resize(&self, old: BlockSize, new: BlockSize) -> bool {
         self.central().can_resize(old, new)
     }
 
-    /// Exchanges a block for one of another size with the same contents, as far as they fit. Its
+    /// Exchanges a block for one of another size with the same contents, as far as they fit. The
     /// address stays the same modulo [`PAGE`]. On failure the old block is intact.
     ///
     /// # Safety
@@ -367,7 +440,8 @@ impl Pool {
         new: BlockSize,
         overdraft: bool,
     ) -> Result<TakenBlock, PoolShortage> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller owns the block, which this pool gave with the size `old` (invariant
+        // 1), and has checked `can_resize`.
         unsafe { self.central().resize(global::shard(), addr, old, new, overdraft) }
     }
 }

@@ -2,10 +2,11 @@
 //!
 //! # Invariants
 //!
-//! 1. A cache is on the ring `open` exactly while it is open. Whoever takes it off has recalled it,
-//!    and has the pool's reference to it until closing or reopening it.
-//! 2. `count` is the number of caches that are open or recalled. Each has drawn [`THREAD_CACHE_BYTES`] of
-//!    allowance.
+//! 1. A cache is on the ring `open` exactly while it is open. The thread that takes a cache off the
+//!    ring has recalled it, and has the pool's reference to it until it closes or reopens the
+//!    cache.
+//! 2. `count` is the number of caches that are open or recalled. Each has drawn
+//!    [`THREAD_CACHE_BYTES`] of allowance.
 
 use super::{lock::ForkLock, policy::THREAD_CACHE_BYTES, ring::Ring, thread_cache::ThreadCache};
 use crate::sync::{AtomicU64, AtomicUsize, Ordering::Relaxed};
@@ -27,10 +28,12 @@ impl OpenCaches {
         }
     }
 
+    /// The part of the cap that the thread caches have drawn.
     pub(super) fn allowance(&self) -> usize {
         self.count.load(Relaxed) * THREAD_CACHE_BYTES
     }
 
+    /// The bytes in the open caches, and the hits of all caches so far.
     pub(super) fn cached_and_hits(&self) -> (usize, u64) {
         let open = self.open.lock();
         // SAFETY: the pool has a reference to each open cache, by invariant 4 of `thread_cache`.

@@ -1,4 +1,7 @@
 //! The pool's thresholds, and the decisions that follow from them alone.
+//!
+//! Each comment says what its value trades off. Unless the comment derives the value, it is a round
+//! number from a range that would serve about as well.
 #![forbid(unsafe_code)]
 
 use super::size::{PAGE, UNIT};
@@ -10,17 +13,24 @@ pub(super) type Millis = u64;
 /// Later than any time.
 pub(super) const NEVER: Millis = Millis::MAX;
 
-/// The most freed memory that a new pool caches. Where the clock stands still, as in WebAssembly,
-/// cached blocks never age, so they would be kept from the rest of the program for good. A miss is
-/// also cheap there, since the global allocator keeps what it is handed and no page is faulted in
-/// again. 4 MiB still holds the blocks of a small query, and leaves room for the thread's cache.
+/// The cap of a new pool. A higher cap lets larger queries repeat without page faults, and keeps
+/// more memory from the rest of the program.
+///
+/// The cap is low where the clock stands still, as in WebAssembly. Cached blocks never age there,
+/// so the pool would keep them for good. A miss is also cheap there, since the global allocator
+/// keeps what it is handed and no page is faulted in again. 4 MiB still fits the blocks of a small
+/// query, and leaves room for the thread's cache.
 pub(super) const DEFAULT_CAP: usize = if clock::STANDS_STILL { 4 << 20 } else { 256 << 20 };
 
-/// Free memory goes back to the system once nobody has needed it for this long.
+/// Cached memory goes back to the system once nobody has needed it for this long. A longer time
+/// saves page faults between infrequent queries, and keeps the memory of a spike for longer.
 pub(super) const MAX_IDLE: Millis = 4500;
-/// The pool looks for such memory this often.
+/// The pause between sweeps for idle memory. A shorter one returns memory more promptly, but locks
+/// every shard and empties its front more often.
 pub(super) const SWEEP_PERIOD: Millis = 500;
-/// A thread that has not used its shard for this long is asleep, and not just waiting for a core.
+/// A thread that has not used its shard for this long counts as asleep, so other shards may take
+/// its partly used units. A much shorter time would also catch threads that are only waiting for a
+/// core.
 pub(super) const ASLEEP_AFTER: Millis = 200;
 
 /// The largest block that a shard carves from a unit. Eight fit, so the unusable end of a unit is
@@ -29,71 +39,95 @@ pub(super) const MAX_IN_UNIT: usize = UNIT / 8;
 /// A new block of this size gets a mapping of its own, so that it can grow without being copied.
 /// Wherever such a block lies, it covers one unit entirely.
 pub(super) const MIN_MAPPED_ALONE: usize = 2 * UNIT;
-/// The shortest free run that is worth unmapping, or worth moving its unit to another shard.
+/// The shortest free extent that is worth unmapping, or worth moving its unit to another shard. A
+/// shorter one would recover more memory, at the cost of more mappings and more moves.
 pub(super) const LONG_HOLE: usize = UNIT / 8;
-/// The most clean memory that a shard moves to its front, where it can keep a unit from being whole.
+/// The most clean memory that a shard moves to its front at a time. More would save searches of the
+/// bitmaps, but memory in the front keeps its unit from being wholly free.
 pub(super) const MAX_CLEAN_IN_FRONT: usize = 64 << 10;
-/// A thread that enforces the cap may purge this much more than it freed. Memory that is moving
-/// from a front to an area is briefly uncounted, so another thread may have purged too little.
+/// A thread that enforces the cap may purge this much more than it freed, which makes its free
+/// slower. The margin is needed because memory is briefly uncounted while it moves from a front to
+/// an area, so another thread may have purged too little.
 pub(super) const PURGE_FOR_OTHERS: usize = 2 * UNIT;
-/// The most units that one request moves from shards to the depot, which bounds its time.
+/// The most spare units that one request moves from the shards to the depot. Moving more makes a
+/// long cached extent likelier, and makes the request take longer.
 pub(super) const MAX_COLLECTED_UNITS: usize = 1024;
 
-/// The most that one thread's cache holds.
+/// The most bytes in one thread's cache. A larger cache avoids more locking, but each open cache
+/// reserves this much of the cap.
 pub(super) const THREAD_CACHE_BYTES: usize = 256 << 10;
-/// The largest block in a thread's cache.
+/// The largest block in a thread's cache: the class for 64 KiB and a few bytes more. Larger blocks
+/// would crowd out the small ones, for which a lock costs relatively more.
 pub(super) const MAX_IN_THREAD_CACHE: usize = (64 << 10) + PAGE;
 /// A context that holds more than this gives none of its blocks to the thread's cache when it ends.
+/// The cache could keep only a small part of them, and those would keep their units from becoming
+/// wholly free.
 pub(super) const MAX_CONTEXT_FOR_THREAD_CACHE: usize = 2 * THREAD_CACHE_BYTES;
-/// A thread's cache is emptied this often, so that what the thread no longer asks for can age.
+/// A thread's cache is emptied this often, so that blocks that the thread no longer asks for can
+/// age in the shards. Each time, the thread has to refill its cache under a lock.
 pub(super) const THREAD_CACHE_PERIOD: Millis = 1000;
-/// A thread's cache is not recalled for the sake of the cap until it has been open this long. A busy
-/// thread opens its cache again at once, so this bounds how often it is disturbed.
+/// A thread's cache is not recalled for the sake of the cap until it has been open this long. A
+/// busy thread opens its cache again at once, so this bounds how often it is disturbed.
 pub(super) const THREAD_CACHE_GRACE: Millis = 20;
 
+/// The thread caches together reserve at most the cap divided by this. A larger share would let
+/// more threads have a cache, and leave less for memory that serves any size on any thread.
 const THREAD_CACHES_CAP_DIVISOR: usize = 4;
+/// The thread caches together reserve at most the limit divided by this. The share is small because
+/// a request at the limit may have to recall every cache.
 const THREAD_CACHES_LIMIT_DIVISOR: usize = 16;
 
-/// How many thread caches may be open: a quarter of the cap, and a sixteenth of the limit.
+/// How many thread caches may be open at once.
 pub(super) fn max_thread_caches(cap: usize, limit: usize) -> usize {
     (cap / THREAD_CACHES_CAP_DIVISOR).min(limit / THREAD_CACHES_LIMIT_DIVISOR) / THREAD_CACHE_BYTES
 }
 
+/// The longest region that the pool maps ahead of need. Longer regions mean fewer mappings and more
+/// unused address space.
 const MAX_REGION_GROWTH: usize = 16 * UNIT;
 
-/// The length of the next region. Regions double the mapped bytes, up to 32 MiB at a time, so a
-/// small pool takes little address space and a large one few mappings.
+/// The length of the next region, which is at least `least`. Each region doubles the `mapped`
+/// bytes, up to [`MAX_REGION_GROWTH`] at a time, so a small pool takes little address space and a
+/// large one few mappings.
 pub(super) fn region_len(mapped: usize, least: usize) -> usize {
     mapped.next_multiple_of(UNIT).min(MAX_REGION_GROWTH).max(least)
 }
 
+/// Once a pool has mapped this much, most of its further units end up as huge pages. Below it, the
+/// advice would often have to be undone, so that a small pool stays small.
 const MIN_MAPPED_FOR_HUGE_REGIONS: usize = 2 * UNIT;
 
-/// Whether a new region is advised for huge pages throughout. Most units of a pool that has
-/// outgrown its first two end up as huge pages, and this saves a system call for each.
+/// Whether a new region is advised for huge pages throughout, which saves a system call for each
+/// unit that becomes one.
 pub(super) fn region_starts_huge(mapped: usize) -> bool {
     mapped >= MIN_MAPPED_FOR_HUGE_REGIONS
 }
 
+/// Holes are unmapped only if the free bytes are at least the request divided by this. Each hole
+/// costs the process a mapping, which is not worth it for a request that would probably still fail.
 const HOLES_DIVISOR: usize = 2;
+/// The address space that a request may need beyond its size. A new mapping needs up to a unit more
+/// while it is being aligned, and a region is rounded up by as much.
 const MAPPING_OVERHEAD: usize = 2 * UNIT;
 
-/// How many of the `free` bytes to unmap for a request that the system has refused. Each hole costs
-/// the process a mapping, so none goes for a request that they could do little for. A new mapping
-/// needs up to a unit more while it is aligned, and a region is rounded up by as much.
+/// How many of the `free` bytes to unmap for a request that the system has refused.
 pub(super) fn holes_to_unmap(free: usize, requested: usize) -> usize {
     if free >= requested / HOLES_DIVISOR { requested + MAPPING_OVERHEAD } else { 0 }
 }
 
+/// A shard moves at most its taken bytes divided by this to its front. A longer front saves
+/// searches of the bitmaps, but memory there counts as recently used and so does not age.
 const FRONT_DIVISOR: usize = 2;
 
-/// How much memory a shard moves to its front at a time. Memory there counts as recently used, so
-/// a shard that has little in use takes little.
+/// How much memory a shard moves to its front at a time. A shard with little in use moves little.
 pub(super) fn front_len(taken_bytes: usize) -> usize {
     (taken_bytes / FRONT_DIVISOR).min(UNIT)
 }
 
+/// A shard draws ahead at most the undrawn part of the cap divided by this. Drawing more touches
+/// the shared counter less often, but lets unused allowances fill the cap sooner.
 const ALLOWANCE_DIVISOR: usize = 16;
+/// The most that a shard draws ahead however large the cap is, for the same reason.
 const MAX_ALLOWANCE_AHEAD: usize = 2 * UNIT;
 
 /// How much allowance a shard draws beyond its need, so that it seldom touches the shared counter.
@@ -101,33 +135,43 @@ pub(super) fn allowance_ahead(cap: usize, drawn: usize) -> usize {
     (cap.saturating_sub(drawn) / ALLOWANCE_DIVISOR).min(MAX_ALLOWANCE_AHEAD)
 }
 
+/// A purge is rounded up to at most the cap or limit divided by this. Larger purges mean fewer
+/// system calls, but would empty most of a small cache.
 const PURGE_DIVISOR: usize = 4;
 
-/// How much to purge for an `excess` over a cap or limit of `bound`. It is a whole unit, unless that
-/// is a large part of the bound.
+/// How much to purge when the pool is `excess` bytes over a cap or limit of `bound`. The amount is
+/// rounded up to a whole unit, unless a unit is a large part of the bound.
 pub(super) fn purge_len(excess: usize, bound: usize) -> usize {
     excess.max(UNIT.min(bound / PURGE_DIVISOR))
 }
 
-/// The time by which cached memory is ordered for purging, earliest first. A wholly free unit goes
-/// back as one huge page, so it goes before a partly used one unless that one's thread is asleep.
+/// The sort key for purging cached memory, which goes earliest first. A wholly free unit goes back
+/// as one huge page, so it goes before a partly used unit unless that has been idle for
+/// [`ASLEEP_AFTER`] longer.
 pub(super) fn purge_time(freed_at: Millis, is_whole_unit: bool) -> Millis {
     if is_whole_unit { freed_at } else { freed_at.saturating_add(ASLEEP_AFTER) }
 }
 
+/// A huge page with no more free bytes than this is not split, so those bytes stay resident. Nearly
+/// every unit has a short unusable end, and splitting for those would leave no huge pages.
 const MAX_FREE_UNSPLIT: usize = UNIT / 8;
 
-/// Whether freeing so much of a huge page is worth splitting it, which slows all that stays in it.
-/// Nearly every unit has a short unusable end, and splitting for those would leave no huge pages.
+/// Whether returning `free_bytes` of a huge page is worth splitting the page, which slows access to
+/// the blocks that stay in it.
 pub(super) fn is_worth_splitting(free_bytes: usize) -> bool {
     free_bytes > MAX_FREE_UNSPLIT
 }
 
+/// A block of this size fills enough of a huge page to get one. A lower threshold would save page
+/// faults, and make more unused memory resident.
 const MOST_OF_UNIT: usize = UNIT / 4 * 3;
+/// Once the depot has given out this much, all its new blocks get huge pages. One partly used huge
+/// page is then at most a tenth of that memory.
 const LARGE_DEPOT: usize = 10 * UNIT;
 
-/// Whether a block of new memory starts a unit. In a small depot the units before it have small
-/// pages, so skipping their ends costs nothing, and the block then lies wholly in huge pages.
+/// Whether a block that is carved from clean memory should start at a unit boundary, so that it
+/// lies wholly in huge pages. In a small depot the units before the block have small pages, so the
+/// skipped end of such a unit costs no resident memory.
 pub(super) fn starts_a_unit(taken_bytes: usize, block_bytes: usize) -> bool {
     block_bytes >= MOST_OF_UNIT && taken_bytes < LARGE_DEPOT
 }
@@ -142,13 +186,14 @@ pub(super) enum HugePages {
 }
 
 impl HugePages {
-    /// A shard that has filled one unit will probably fill the next.
+    /// The choice for a shard that owns `owned_bytes` of units. A shard that has filled one unit
+    /// will probably fill the next, so its units after the first are huge pages.
     pub(super) fn in_shard(owned_bytes: usize) -> Self {
         if owned_bytes > UNIT { Self::Always } else { Self::WhereResident }
     }
 
-    /// The depot asks for huge pages for a block of at least 1.5 MiB, or once it has given out ten
-    /// units. One partly used huge page then wastes little.
+    /// The choice for a block that the depot carves: huge pages if the block or the depot is so
+    /// large that one partly used huge page wastes little.
     pub(super) fn in_depot(taken_bytes: usize, block_bytes: usize) -> Self {
         let is_worth_it = block_bytes >= MOST_OF_UNIT || taken_bytes >= LARGE_DEPOT;
         if is_worth_it { Self::Always } else { Self::WhereResident }

@@ -1,4 +1,7 @@
-//! A circular doubly linked list whose links lie in its members, so that it never allocates.
+//! An intrusive circular doubly linked list. The links lie in the members, so it never allocates.
+//!
+//! A member can be on several rings at once. It then has one set of links for each, and a ring's
+//! `LINKS` parameter is the index of the set that the ring uses.
 //!
 //! # Invariants
 //!
@@ -9,7 +12,7 @@ use std::{cell::Cell, iter, ptr::NonNull};
 
 pub(super) struct RingLinks<T>(Cell<Option<Neighbours<T>>>);
 
-/// The members before and after one, in that order.
+/// A member's previous and next member, in that order.
 type Neighbours<T> = (NonNull<T>, NonNull<T>);
 
 impl<T> RingLinks<T> {
@@ -39,6 +42,8 @@ impl<T: RingMember, const LINKS: usize> Ring<T, LINKS> {
         Self { front: None }
     }
 
+    /// The links of `member` that this type of ring uses.
+    ///
     /// # Safety
     ///
     /// `member` is live for `'a`.
@@ -46,7 +51,7 @@ impl<T: RingMember, const LINKS: usize> Ring<T, LINKS> {
     where
         T: 'a,
     {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller guarantees that `member` is live for `'a`.
         unsafe { &member.as_ref().links(LINKS).0 }
     }
 
@@ -55,12 +60,12 @@ impl<T: RingMember, const LINKS: usize> Ring<T, LINKS> {
     }
 
     pub(super) fn back(&self) -> Option<NonNull<T>> {
-        // SAFETY: invariant 1.
+        // SAFETY: the front is a member, so it is live (invariant 1).
         unsafe { Self::links(self.front?) }.get().map(|(back, _)| back)
     }
 
     pub(super) fn iter_from_back(&self) -> impl Iterator<Item = NonNull<T>> {
-        // SAFETY: invariant 1, and the ring cannot change while it is borrowed.
+        // SAFETY: members are live (invariant 1), and none can leave while the ring is borrowed.
         let before = |member| unsafe { Self::links(member) }.get().map(|(before, _)| before);
         iter::successors(self.back(), move |&member| {
             before(member).filter(|_| Some(member) != self.front)
@@ -77,7 +82,8 @@ impl<T: RingMember, const LINKS: usize> Ring<T, LINKS> {
         if self.front == Some(member) {
             return;
         }
-        // SAFETY: the caller's promise for `member`, and invariant 1 for the others.
+        // SAFETY: the caller guarantees that `member` is live and on no other ring that uses these
+        // links. The front and the back are members, so they are live (invariant 1).
         unsafe {
             self.remove(member);
             let front = self.front.replace(member);
@@ -97,7 +103,8 @@ impl<T: RingMember, const LINKS: usize> Ring<T, LINKS> {
     /// `member` is live, and its links are on this ring or on none.
     #[inline]
     pub(super) unsafe fn remove(&mut self, member: NonNull<T>) {
-        // SAFETY: the caller's promise for `member`, and invariant 1 for its neighbours.
+        // SAFETY: the caller guarantees that `member` is live and on this ring or none. Its
+        // neighbours are therefore members of this ring, and live (invariant 1).
         unsafe {
             let Some((before, after)) = Self::links(member).take() else { return };
             if after == member {
@@ -112,12 +119,14 @@ impl<T: RingMember, const LINKS: usize> Ring<T, LINKS> {
         }
     }
 
+    /// Makes `second` the member after `first`.
+    ///
     /// # Safety
     ///
     /// Both are members of one ring.
     #[inline]
     unsafe fn join(first: NonNull<T>, second: NonNull<T>) {
-        // SAFETY: invariant 1.
+        // SAFETY: the caller guarantees that both are members, so they are live (invariant 1).
         unsafe {
             Self::links(first).update(|links| links.map(|(before, _)| (before, second)));
             Self::links(second).update(|links| links.map(|(_, after)| (first, after)));

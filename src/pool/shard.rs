@@ -7,11 +7,11 @@
 //!
 //! # Invariants
 //!
-//! 1. No lock is held across a system call or a call to the global allocator. Nor does a thread wait
-//!    for one lock while it holds another, so the locks need no order. The handler for `fork` is the
-//!    one exception.
-//! 2. While a shard is unlocked, its [`ShardSummary`] is true, and its allowance covers what it has
-//!    cached.
+//! 1. No lock is held across a system call or a call to the global allocator. Nor does a thread
+//!    wait for one lock while it holds another, so the locks need no order. The handler for `fork`
+//!    is the one exception.
+//! 2. While a shard is unlocked, its [`ShardSummary`] is up to date, and its allowance covers what
+//!    it has cached.
 //! 3. `with_allowance` has a bit for each shard that has an allowance.
 
 use std::{
@@ -36,21 +36,25 @@ use crate::{
     sync::{AtomicU64, MutexGuard, Ordering::Relaxed},
 };
 
-/// How many shards threads are spread over. With the depot they fill a word of bits.
+/// How many shards the threads are spread over. More shards mean less contention, and with the
+/// depot this many fill the 64 bits of [`Shards::with_allowance`]. Loom's models use two, to stay
+/// small.
 pub(super) const THREAD_SHARDS: usize = if cfg!(memctx_loom) { 2 } else { 63 };
+/// The depot's shard number.
 pub(super) const DEPOT: usize = THREAD_SHARDS;
 
 /// What a shard's lock guards.
 pub(super) struct ShardState {
     pub(super) front: Front,
-    /// For each [`Granule`].
+    /// One stock for each [`Granule`].
     stocks: [Stock; 2],
     shelf: Shelf,
     /// Whether the stocks or the shelf may have changed since the summary was updated.
     may_be_reordered: bool,
     pub(super) hits: u64,
-    /// When one of its threads last carved or freed a block.
+    /// When one of the shard's threads last carved or freed a block.
     pub(super) used_at: Millis,
+    /// The part of the cap that the shard has drawn from the ledger.
     allowance: usize,
 }
 
@@ -83,7 +87,7 @@ impl ShardState {
         self.front.cached + self.stocks[0].cached + self.stocks[1].cached + self.shelf.cached
     }
 
-    /// Marks a run of one of the shard's areas as free.
+    /// Marks an extent as free in its area, which this shard owns.
     #[inline]
     pub(super) fn free_extent(&mut self, Extent { area, range, freed_at, .. }: Extent) {
         self.stock_of(area).change(area, |area| area.mark_free(range, freed_at));
@@ -94,6 +98,7 @@ impl ShardState {
         self.stocks.iter().min_by_key(|stock| stock.spare_since)?.oldest_spare()
     }
 
+    /// The area whose cached memory is first in the order of purging.
     pub(super) fn next_to_purge(&self) -> Option<AreaRef> {
         self.stocks.iter().min_by_key(|stock| stock.purge_time())?.next_to_purge()
     }
@@ -118,8 +123,8 @@ impl ShardSummary {
         self.used_at.load(Relaxed)
     }
 
-    /// The [time](policy::purge_time) of the memory that the shard would purge next. Its front goes
-    /// by when the shard was last used.
+    /// The [purge time](policy::purge_time) of the memory that the shard would purge next. If only
+    /// the front has cached memory, that counts as freed when the shard was last used.
     pub(super) fn purge_time(&self) -> Option<Millis> {
         match self.purge_time.load(Relaxed) {
             NEVER => (self.cached() > 0).then(|| policy::purge_time(self.used_at(), false)),
@@ -127,7 +132,7 @@ impl ShardSummary {
         }
     }
 
-    /// When its oldest spare unit was freed.
+    /// When the shard's oldest spare unit was freed.
     pub(super) fn spare_since(&self) -> Option<Millis> {
         Some(self.spare_since.load(Relaxed)).filter(|&time| time != NEVER)
     }
@@ -176,10 +181,11 @@ impl Shard {
     }
 }
 
+/// All the shards of one pool, and the ledger that they draw their allowances from.
 pub(super) struct Shards {
     pub(super) ledger: PoolLedger,
     with_allowance: AtomicU64,
-    /// Each is created when a thread first needs it.
+    /// Each of these shards is created when a thread first needs it.
     for_threads: [OnceLock<Box<Shard>>; THREAD_SHARDS],
     pub(super) depot: Shard,
 }
@@ -208,7 +214,8 @@ impl Shards {
     #[cold]
     fn create(&self, number: usize) -> Option<&Shard> {
         let shard = meter::pause(|| Box::try_new(Shard::new(number))).ok()?;
-        // A fork locks the depot before it looks for the other shards, so it misses none.
+        // The `fork` handler locks the depot before it lists the other shards. Adding the shard
+        // under the same lock means that the handler misses none.
         let depot = self.depot.state.lock();
         let _raced = self.for_threads[number].set(shard);
         drop(depot);
@@ -220,7 +227,7 @@ impl Shards {
         (0..=DEPOT).filter_map(|number| self.get(number))
     }
 
-    /// The shards that may have cached memory.
+    /// The shards that have an allowance. Only these can have cached memory (invariant 2).
     pub(super) fn with_allowance(&self) -> impl Iterator<Item = &Shard> {
         let mut left = self.with_allowance.load(Relaxed);
         iter::from_fn(move || {
@@ -230,7 +237,8 @@ impl Shards {
         })
     }
 
-    /// The stocked shards for which `time` gives one, earliest first.
+    /// The shards that have an allowance, ordered by `time`, earliest first. A shard for which
+    /// `time` returns `None` is left out.
     pub(super) fn earliest(
         &self,
         time: impl Fn(&Shard) -> Option<Millis>,
@@ -255,13 +263,14 @@ impl Shards {
         LockedShard { shards: self, shard, state: shard.state.lock() }
     }
 
-    /// Locks a shard unless another thread has. That thread may have lost its core, so work that can
-    /// be done elsewhere or later does not wait for it.
+    /// Locks a shard unless another thread has it locked. That thread may have been preempted, so
+    /// work that can be done elsewhere or later does not wait for it.
     pub(super) fn try_lock<'a>(&'a self, shard: &'a Shard) -> Option<LockedShard<'a>> {
         Some(LockedShard { shards: self, shard, state: shard.state.try_lock()? })
     }
 
-    /// Locks two different shards, and keeps invariant 1.
+    /// Locks two different shards. To keep invariant 1, it waits for one lock and only tries the
+    /// other. If the try fails, it unlocks and starts again in the opposite order.
     pub(super) fn lock_both<'a>(
         &'a self,
         a: &'a Shard,
@@ -280,8 +289,9 @@ impl Shards {
         }
     }
 
-    /// Locks the shard that owns an area, which may change hands until then. The caller has some of
-    /// the area's granules taken, which keeps the entry live.
+    /// Locks the shard that owns an area, and retries if the area changed owner in the meantime.
+    /// The caller has some of the area's granules taken, which keeps the entry live (invariant 1 of
+    /// `stock`).
     #[inline]
     pub(super) fn lock_owner(&self, entry: AreaRef) -> LockedShard<'_> {
         loop {

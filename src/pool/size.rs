@@ -1,37 +1,56 @@
 //! The sizes that blocks come in.
+//!
+//! A request is rounded up to a *size class*, so that a freed block is likely to fit a later
+//! request exactly. Thread caches and shelves keep one list of blocks for each class.
 #![forbid(unsafe_code)]
 
 use std::fmt;
 
-/// Blocks of this size and more are whole pages, and aligned to a page where they are mapped.
+/// The smallest page size of any supported system. Blocks of this size and more are multiples of
+/// it, and are aligned to it unless they come from the global allocator.
 pub(crate) const PAGE: usize = 4096;
 /// The size and alignment of a huge page on x86-64, and on Arm with pages of 4 KiB.
 pub(super) const UNIT: usize = 2 << 20;
-/// The smallest block.
+/// The smallest block. A smaller one would waste less in a tiny context, but would need longer
+/// bitmaps in each unit that is carved into such blocks.
 pub(crate) const MIN_BLOCK: usize = 512;
-/// Every block has at least this alignment.
+/// Every block has at least this alignment, which is that of a typical cache line.
 pub(crate) const BLOCK_ALIGN: usize = 64;
-/// The range of blocks that can be aligned to their size.
+/// The smallest block that can be aligned to its size.
 pub(crate) const MIN_ALIGNED: usize = 1 << 10;
+/// The largest block that can be aligned to its size.
 pub(crate) const MAX_ALIGNED: usize = 1 << 20;
 
-/// The gap above every block. It is larger than any chunk that is cut from one, so adding a chunk's
-/// size to an address cannot overflow.
+/// The least distance from the end of any block to the top of the address space. It is larger than
+/// any chunk that is cut from a block, so adding a chunk's size to an address cannot overflow.
 const HEADROOM: usize = 2 * MAX_ALIGNED;
 
-/// Whether memory that ends at `end` keeps invariant 2.
+/// Whether memory that ends at `end` keeps invariant 2 of `pool`.
 pub(super) fn has_headroom(end: usize) -> bool {
     end <= usize::MAX - HEADROOM
 }
 
-// The classes, in order: 512, 1,024 and 2,048 bytes; 1 to 16 pages; then to 128 MiB in eighths of
-// a doubling; and last the aligned sizes. Each doubling also has a class of one page past its
-// start, since a power of two and a few bytes more is the commonest request.
+// The classes are numbered in this order:
+//
+// - 512, 1,024 and 2,048 bytes;
+// - 1 to 16 pages;
+// - the stepped classes, which go on to 128 MiB in eight equal steps for each doubling. Each
+//   doubling also has a class of one page past its start, since the commonest request is a power of
+//   two plus a few bytes;
+// - the aligned sizes, which are powers of two.
+/// How many classes are smaller than a page.
 const SUB_PAGE: usize = 3;
+/// Up to this many pages, every whole number of pages is a class.
 const LINEAR_PAGES: usize = 16;
+/// The base-2 logarithm of [`STEPS`].
 const STEPS_LOG2: u32 = 3;
+/// The steps in each doubling. Rounding up wastes at most one step. More steps would waste less,
+/// but a freed block would fit fewer requests exactly.
 const STEPS: usize = 1 << STEPS_LOG2;
+/// The classes in each doubling: the steps, and the class of one page past its start.
 const PER_DOUBLING: usize = STEPS + 1;
+/// The pages in the largest class. A larger block is rounded only to whole pages. Each further
+/// doubling would add [`PER_DOUBLING`] lists to every thread cache, shelf and stock.
 const MAX_PAGES: usize = 1 << 15;
 const FIRST_STEPPED: usize = SUB_PAGE + LINEAR_PAGES;
 const FIRST_ALIGNED: usize =
@@ -41,17 +60,20 @@ pub(super) const CLASSES: usize = FIRST_ALIGNED + (MAX_ALIGNED / MIN_ALIGNED).il
 /// One more than the highest [`rank`].
 pub(super) const RANKS: usize = FIRST_ALIGNED + 1;
 
-/// How many of the unaligned classes fit in `bytes`.
+/// How many of the unaligned classes fit in `bytes`. A stock sorts its areas by this rank of their
+/// free space.
 #[inline]
 pub(super) fn rank(bytes: usize) -> usize {
     BlockSize::at_least(bytes + 1).and_then(BlockSize::class).unwrap_or(FIRST_ALIGNED)
 }
 
-/// The size of a block, with in its low byte its class, or [`CLASSES`] if none.
+/// The size of a block. Sizes are multiples of [`MIN_BLOCK`], so the low byte is free to store the
+/// number of the size class, or [`CLASSES`] for a size that has no class.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct BlockSize(usize);
 
 const CLASS_BITS: usize = 0xFF;
+// A class must fit in the low byte, and a stock has one bit of a `u128` for each rank.
 const _: () =
     assert!(CLASSES <= CLASS_BITS && CLASS_BITS < MIN_BLOCK && RANKS <= u128::BITS as usize);
 
@@ -81,8 +103,8 @@ impl BlockSize {
         Self(bytes | class)
     }
 
-    /// The smallest class that holds `bytes`, or whole pages beyond the classes. `None` if that
-    /// would pass `isize::MAX`.
+    /// The smallest class with room for `bytes`, or whole pages if `bytes` is beyond the classes.
+    /// `None` if that would pass `isize::MAX`.
     #[inline]
     pub(crate) fn at_least(bytes: usize) -> Option<Self> {
         let pages = bytes.div_ceil(PAGE);
@@ -105,7 +127,8 @@ impl BlockSize {
         Some(Self(size | class))
     }
 
-    /// Just enough pages for `bytes`, even if that is no class: for when a limit is near.
+    /// A size that wastes less than a page on `bytes`, even if that size has no class. It is for
+    /// requests that are close to a limit.
     pub(crate) fn tightest(bytes: usize) -> Option<Self> {
         let class = Self::at_least(bytes)?;
         if class.bytes() - bytes < PAGE {

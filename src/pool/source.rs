@@ -1,5 +1,8 @@
-//! Mappings from the operating system, in the pool's terms: any range of granules, whatever the
-//! size of the system's pages. Nothing here is called with a lock held.
+//! The pool's source of memory: mappings from the operating system.
+//!
+//! [`Os`] is the raw system calls, which the tests replace with a fake. [`PageSource`] adapts them
+//! to any range of granules, whatever the size of the system's pages. Nothing here is called with a
+//! lock held.
 
 use std::{
     ops::Range,
@@ -12,7 +15,7 @@ use super::{
 };
 use crate::raw;
 
-/// The calls that the pool makes. Every address and length is a multiple of the page size.
+/// The system calls that the pool makes. Every address and length is a multiple of the page size.
 ///
 /// # Safety
 ///
@@ -22,23 +25,26 @@ pub(super) unsafe trait Os: Send + Sync + UnwindSafe + RefUnwindSafe {
     /// A power of two from 4 to 64 KiB.
     fn page_size(&self) -> usize;
 
-    /// Maps zeroes at a multiple of [`UNIT`].
+    /// Maps `len` bytes of zeroes at a multiple of [`UNIT`].
     fn map(&self, len: usize) -> Option<usize>;
 
+    /// Returns the pages and their addresses to the system.
+    ///
     /// # Safety
     ///
     /// The pages are the caller's, and are not used again.
     unsafe fn unmap(&self, pages: Range<usize>);
 
-    /// Gives the pages' memory back. They stay mapped, and if this returns `true` they are zeroes.
+    /// Returns the pages' memory to the system. The pages stay mapped, and if this returns `true`
+    /// they read as zeroes.
     ///
     /// # Safety
     ///
     /// The pages are the caller's, and nobody needs their contents.
     unsafe fn drop_pages(&self, pages: Range<usize>) -> bool;
 
-    /// Extends a mapping with zeroes, perhaps moving it, and perhaps to no multiple of [`UNIT`]. On
-    /// failure it is intact.
+    /// Extends a mapping with zeroes, and returns its address. The mapping may move, even to an
+    /// address that is not a multiple of [`UNIT`]. On failure it is intact.
     ///
     /// # Safety
     ///
@@ -52,6 +58,7 @@ pub(super) unsafe trait Os: Send + Sync + UnwindSafe + RefUnwindSafe {
     fn split(&self, page: Range<usize>);
 }
 
+/// An [`Os`], with the rounding from the pool's granules to the system's pages.
 pub(super) struct PageSource {
     os: Box<dyn Os>,
     page_size: usize,
@@ -67,7 +74,8 @@ impl PageSource {
         self.page_size
     }
 
-    /// With larger pages, a huge page is 32 or 512 MiB. One touch must not bring in that much.
+    /// Whether huge pages are the size of a unit. With pages larger than 4 KiB, a huge page is 32
+    /// or 512 MiB, which is too much for one touch to make resident.
     pub(super) fn has_huge_pages(&self) -> bool {
         self.page_size == PAGE
     }
@@ -76,7 +84,7 @@ impl PageSource {
         bytes.next_multiple_of(self.page_size)
     }
 
-    /// Maps `len` zeroes at a multiple of [`UNIT`].
+    /// Maps `len` bytes of zeroes at a multiple of [`UNIT`], and advises for or against huge pages.
     pub(super) fn map(&self, len: usize, is_huge: bool) -> Option<usize> {
         let addr = self.os.map(self.round_up(len))?;
         debug_assert!(addr.is_multiple_of(UNIT) && has_headroom(addr + len));
@@ -93,7 +101,7 @@ impl PageSource {
     pub(super) unsafe fn unmap(&self, range: Range<usize>) {
         let pages = self.round_up(range.start)..self.round_up(range.end);
         if !pages.is_empty() {
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller owns the pages that start in `range`, and does not use them again.
             unsafe { self.os.unmap(pages) };
         }
     }
@@ -110,7 +118,8 @@ impl PageSource {
     ) -> Option<(usize, usize)> {
         let (old_pages, new_pages) = (self.round_up(range.len()), self.round_up(new_len));
         let addr = match old_pages < new_pages {
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller owns the whole mapping, which includes the rest of its last page,
+            // and gives up the old addresses on success.
             true => unsafe { self.os.remap(range.start..range.start + old_pages, new_pages) }?,
             false => range.start,
         };
@@ -122,11 +131,11 @@ impl PageSource {
         self.os.advise(range.start..self.round_up(range.end), is_huge);
     }
 
-    /// Makes the granules that `purge` holds clean.
+    /// Makes the granules that `purge` withholds clean.
     ///
     /// # Safety
     ///
-    /// They are still held.
+    /// The granules are still withheld: `purge` has not been passed to `Area::finish_purge`.
     pub(super) unsafe fn purge(&self, purge: &Purge) {
         if purge.method == PurgeMethod::Split {
             // Without the advice, the kernel would in time fill the holes to make the huge page
@@ -140,7 +149,8 @@ impl PageSource {
             }
         }
         for range in purge.ranges(self.page_size) {
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller guarantees that the granules are still withheld, so no other
+            // thread can take them. They were free, so nobody needs their contents.
             unsafe {
                 if purge.method == PurgeMethod::Zero { zero(range) } else { self.clean(range) }
             };
@@ -153,7 +163,8 @@ impl PageSource {
     ///
     /// The range is the caller's, and nobody needs its contents.
     pub(super) unsafe fn clean(&self, range: Range<usize>) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller owns `range` and does not need its contents. The dropped pages and
+        // both zeroed ends lie within it.
         unsafe {
             let dropped = self.pages_in(&range).filter(|pages| self.os.drop_pages(pages.clone()));
             let dropped = dropped.unwrap_or(range.end..range.end);
@@ -162,6 +173,7 @@ impl PageSource {
         }
     }
 
+    /// The system's pages that lie wholly in `range`, if there are any.
     fn pages_in(&self, range: &Range<usize>) -> Option<Range<usize>> {
         let pages = self.round_up(range.start)..range.end - range.end % self.page_size;
         Some(pages).filter(|pages| !pages.is_empty())
@@ -172,6 +184,6 @@ impl PageSource {
 ///
 /// As for [`PageSource::clean`].
 unsafe fn zero(range: Range<usize>) {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller owns `range` and does not need its contents.
     unsafe { raw::pointer::<u8>(range.start).write_bytes(0, range.len()) };
 }

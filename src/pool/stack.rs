@@ -17,6 +17,8 @@ impl BlockStack {
         Self { head: Cell::new(0) }
     }
 
+    /// Puts a block on top of the stack.
+    ///
     /// # Safety
     ///
     /// The caller owns the block at `addr` and gives it up.
@@ -24,15 +26,16 @@ impl BlockStack {
     pub(super) unsafe fn push(&self, addr: usize) {
         // The leak checker does not follow poisoned links.
         sanitizer::unpoison(addr, size_of::<usize>());
-        // SAFETY: the caller's promise; every block is aligned and longer than a word.
+        // SAFETY: the caller gives up the block, so its first word may be overwritten. Every block
+        // is aligned for a word and longer than one.
         unsafe { raw::pointer(addr).write(self.head.replace(addr)) };
     }
 
-    /// The newest block, which the caller then owns.
+    /// Removes the newest block, which the caller then owns.
     #[inline]
     pub(super) fn pop(&self) -> Option<usize> {
         let addr = Some(self.head.get()).filter(|&addr| addr != 0)?;
-        // SAFETY: invariant 1.
+        // SAFETY: the block is on the stack, so its first word is a link (invariant 1).
         self.head.set(unsafe { raw::pointer(addr).read() });
         Some(addr)
     }

@@ -1,15 +1,19 @@
-//! The areas that a shard owns for one size of granule. They are indexed by their free space, so
-//! finding room for a block does not scan them all.
+//! A stock: the areas that a shard owns for one size of granule.
+//!
+//! Each area lies in a heap-allocated [`AreaEntry`], which links it into the stock's indexes. Two
+//! indexes sort the areas into buckets by the [`rank`] of their free space, so finding room for a
+//! block does not scan them all. Two more order the areas by age, for purging and for moving spare
+//! units.
 //!
 //! # Invariants
 //!
-//! 1. An [`AreaRef`] is used only while its entry is live. That is so while the entry is in a stock
-//!    whose lock the user holds, while the user has some of its granules taken, and while it is in
-//!    no stock and belongs to the user.
-//! 2. An entry that is in no stock belongs to the thread that made or removed it. Otherwise, all of
-//!    it but `owner` and `region` is touched only under the lock of the shard that `owner` names.
-//!    While any of its granules is taken, `owner` changes only with the old and the new shard both
-//!    locked.
+//! 1. An [`AreaRef`] is used only while its entry is live. The user knows that the entry is live in
+//!    three cases: the entry is in a stock whose shard the user has locked, the user has some of
+//!    its granules taken, or the entry is in no stock and belongs to the user.
+//! 2. An entry that is in no stock belongs to the thread that made or removed it. Otherwise, every
+//!    field but `owner` and `region` is touched only under the lock of the shard that `owner`
+//!    names. While any of its granules is taken, `owner` changes only with the old and the new
+//!    shard both locked.
 //! 3. The totals are the sums over the stock's areas. An entry is only on the rings of its own
 //!    stock: on `by_age` while it has cached memory, on `spare` while it has a spare unit, and in
 //!    the bucket of its rank unless that is 0.
@@ -33,6 +37,8 @@ use crate::{
     sync::{AtomicUsize, Ordering::Relaxed},
 };
 
+// The index into `AreaEntry::links` for each of a stock's indexes. The first two are the kinds of
+// search, and index `AreaEntry::ranks` too.
 const CACHED: usize = 0;
 const ANY: usize = 1;
 const BY_AGE: usize = 2;
@@ -40,14 +46,14 @@ const SPARE: usize = 3;
 
 /// An area, with its place in a stock.
 pub(super) struct AreaEntry {
-    /// The number of the shard that owns it.
+    /// The number of the shard that owns the area.
     owner: AtomicUsize,
-    /// The region that lent it, if it is a unit.
+    /// The region that lent the area, if the area is a unit.
     region: Cell<Option<AreaRef>>,
     area: RefCell<Area>,
     links: [RingLinks<AreaEntry>; 4],
-    /// For each kind of search, the [`rank`] of the longest block that it may find here. A free
-    /// raises this by a cheap estimate, and a search that fails lowers it to the truth.
+    /// For each kind of search, an upper bound on the [`rank`] of the longest block that it can
+    /// find here. A free raises the bound to a cheap estimate, and a failed search lowers it again.
     ranks: [Cell<usize>; 2],
 }
 
@@ -76,7 +82,7 @@ impl NewAreaEntry {
         self.0.area.get_mut()
     }
 
-    /// Gives up ownership. The caller puts the entry in a stock.
+    /// Leaks the entry, which [`AreaRef::free`] later frees. The caller puts the entry in a stock.
     pub(super) fn into_ref(self, region: Option<AreaRef>) -> AreaRef {
         self.0.region.set(region);
         AreaRef(NonNull::from(Box::leak(self.0)))
@@ -96,17 +102,21 @@ impl Deref for AreaRef {
 
     #[inline]
     fn deref(&self) -> &AreaEntry {
-        // SAFETY: invariant 1.
+        // SAFETY: an `AreaRef` is used only while its entry is live (invariant 1).
         unsafe { self.0.as_ref() }
     }
 }
 
 impl AreaRef {
+    /// Frees the entry.
+    ///
     /// # Safety
     ///
     /// The entry is in no stock and no table, and is not used again.
     pub(super) unsafe fn free(self) {
-        // SAFETY: it came from a box in `NewAreaEntry::into_ref`, and the caller's promise.
+        debug_assert!(!self.links.iter().any(RingLinks::is_linked), "the entry is in a stock");
+        // SAFETY: the entry is the box that `NewAreaEntry::into_ref` leaked, and the caller
+        // guarantees that nothing refers to it any more.
         drop(unsafe { Box::from_raw(self.0.as_ptr()) });
     }
 }
@@ -121,14 +131,15 @@ impl AreaEntry {
         self.region.get()
     }
 
-    /// The caller has locked the owner, or has removed the entry from its stock (invariant 2).
+    /// Borrows the area. The caller has locked the owning shard, or has removed the entry from its
+    /// stock (invariant 2).
     #[inline]
     pub(super) fn area(&self) -> Ref<'_, Area> {
         self.area.borrow()
     }
 }
 
-/// Areas by their rank for one kind of search.
+/// A stock's areas, in one ring for each rank, for one kind of search.
 struct Buckets<const SEARCH: usize> {
     rings: [Ring<AreaEntry, SEARCH>; RANKS],
     /// A bit for each ring that has a member.
@@ -140,14 +151,15 @@ impl<const SEARCH: usize> Buckets<SEARCH> {
         Self { rings: [const { Ring::new() }; _], occupied: 0 }
     }
 
+    /// Moves `entry` to the bucket of `rank`, or out of the buckets if that is 0.
     #[inline]
     fn set_rank(&mut self, entry: AreaRef, rank: usize) {
         let old = entry.ranks[SEARCH].replace(rank);
         if old == rank {
             return;
         }
-        // SAFETY: by invariant 3 the entry is on ring `old` or on none, and `Stock::remove` takes it
-        // off before it is freed.
+        // SAFETY: by invariant 3 the entry is on ring `old` or on none, and `Stock::remove` takes
+        // it off before it is freed.
         unsafe {
             self.rings[old].remove(entry.0);
             if self.rings[old].front().is_none() {
@@ -160,7 +172,8 @@ impl<const SEARCH: usize> Buckets<SEARCH> {
         }
     }
 
-    /// Searches `first`, and then the fullest areas, so that the emptier ones drain.
+    /// Searches `first`, and then the fullest areas that may have room, so that the emptier ones
+    /// drain. Each failed search lowers that area's rank, so the loop ends.
     #[inline]
     fn find(
         &mut self,
@@ -186,26 +199,29 @@ impl<const SEARCH: usize> Buckets<SEARCH> {
     }
 }
 
+/// One shard's areas of one granule size, with their indexes and their totals in bytes.
 pub(super) struct Stock {
     shard: usize,
-    /// The area that served the last search. It is searched first unless it is wholly free. So
-    /// where a block goes does not depend on how much went to the front, and a repeated query gets
-    /// the same addresses.
+    /// The area that served the last search, which is searched first unless it is wholly free. This
+    /// makes a block's address independent of how much memory went to the front, so a repeated
+    /// query gets the same addresses.
     current: Option<AreaRef>,
     cached_extents: Buckets<CACHED>,
     free_extents: Buckets<ANY>,
-    /// In these two, the area that was freed into last is at the front.
+    /// The areas that have cached memory. The one that was freed into last is at the front.
     by_age: Ring<AreaEntry, BY_AGE>,
+    /// The areas that have a spare unit, in the same order.
     spare: Ring<AreaEntry, SPARE>,
-    /// When the areas at the backs of those two were last freed into, or else [`NEVER`].
+    /// When the area at the back of `by_age` was last freed into, or [`NEVER`] if there is none.
     cached_since: Millis,
+    /// When the area at the back of `spare` was last freed into, or [`NEVER`] if there is none.
     pub(super) spare_since: Millis,
     pub(super) mapped: usize,
     pub(super) free: usize,
     pub(super) cached: usize,
 }
 
-/// An area's part in a stock's totals.
+/// What one area adds to its stock's totals.
 #[derive(Default)]
 struct AreaTotals {
     mapped: usize,
@@ -250,13 +266,13 @@ impl Stock {
         self.reindex(entry, &AreaTotals::default(), &AreaTotals::of(&entry.area()));
     }
 
-    /// Takes out an entry that is in this stock.
+    /// Removes an entry that is in this stock.
     pub(super) fn remove(&mut self, entry: AreaRef) {
         self.current.take_if(|current| *current == entry);
         self.reindex(entry, &AreaTotals::of(&entry.area()), &AreaTotals::default());
     }
 
-    /// Changes the area of an entry that is in this stock.
+    /// Applies `change` to the area of an entry in this stock, and updates the totals and indexes.
     #[inline]
     pub(super) fn change<R>(&mut self, entry: AreaRef, change: impl FnOnce(&mut Area) -> R) -> R {
         let mut area = entry.area.borrow_mut();
@@ -268,6 +284,7 @@ impl Stock {
         result
     }
 
+    /// Restores invariant 3 after the totals of an entry's area went from `before` to `after`.
     #[inline]
     fn reindex(&mut self, entry: AreaRef, before: &AreaTotals, after: &AreaTotals) {
         debug_assert_eq!(entry.owner(), self.shard, "invariant 2");
@@ -289,6 +306,7 @@ impl Stock {
         }
     }
 
+    /// Updates an entry's places on `by_age` and `spare`, and the two times that follow from them.
     fn reorder(&mut self, entry: AreaRef, after: &AreaTotals, is_freed_into: bool) {
         // SAFETY: by invariant 3 the entry is on no other stock's rings, and `remove` takes it off
         // these before it is freed.

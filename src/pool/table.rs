@@ -1,11 +1,12 @@
-//! Finds the area that an address lies in, with no lock: a radix tree with a leaf entry for each
-//! unit.
+//! The area table, which finds the area that an address lies in without a lock. It is a radix tree
+//! with a leaf entry for each unit. A free uses it to find where the block came from.
 //!
 //! # Invariants
 //!
 //! 1. A slot above the last level is null, or points to a node that lives as long as the table.
-//! 2. The entry of a unit in which a block of some area starts is that area. An entry is cleared
-//!    before its area is freed. It can outlast the unit's mapping if that is unmapped in parts.
+//! 2. If a block that was carved from an area starts in some unit, that unit's entry is the area.
+//!    An entry is cleared before its area is freed. It can outlast the unit's mapping if the unit
+//!    is unmapped in parts.
 
 use std::{
     ops::Range,
@@ -21,10 +22,13 @@ use allocator_api2::boxed::Box;
 use super::{size::UNIT, stock::AreaRef};
 use crate::meter;
 
+/// The bits of a unit's number that each level consumes. More would mean fewer loads for each
+/// lookup, but larger nodes, of which even a small pool needs one for each level.
 const BITS_PER_LEVEL: u32 = 8;
 /// Four levels cover 53 bits of address. Linux maps nothing higher unless it is asked to.
 const LEVELS: u32 = if usize::BITS > 32 { 4 } else { 2 };
 
+/// On the last level, the slots point to area entries and not to nodes.
 struct RadixNode([AtomicPtr<RadixNode>; 1 << BITS_PER_LEVEL]);
 
 impl RadixNode {
@@ -41,7 +45,9 @@ impl RadixNode {
     fn free_children(&mut self, level: u32) {
         for child in self.0.iter_mut().map(|slot| *slot.get_mut()).filter(|child| !child.is_null())
         {
-            // SAFETY: invariant 1, and `AreaTable::reserve` made the node as a box.
+            // SAFETY: above the last level a slot points to a node (invariant 1), which
+            // `AreaTable::reserve` made as a box. The table is being dropped, so nothing else uses
+            // it.
             let mut child = unsafe { Box::from_raw(child) };
             if level > 1 {
                 child.free_children(level - 1);
@@ -69,18 +75,19 @@ impl AreaTable {
         let mut node = &self.0;
         for level in (1..LEVELS).rev() {
             let slot = node.slot(unit, level);
-            // SAFETY: invariant 1.
+            // SAFETY: this slot is above the last level, so its node lives as long as the table
+            // (invariant 1).
             node = unsafe { NonNull::new(slot.load(Acquire)).or_else(|| missing(slot))?.as_ref() };
         }
         Some(node.slot(unit, 0))
     }
 
-    /// Makes room for the entries of `range`. `false` if there is no memory for that.
+    /// Allocates the nodes for the entries of `range`. `false` if there is no memory for them.
     pub(super) fn reserve(&self, range: Range<usize>) -> bool {
         let add = |slot: &AtomicPtr<RadixNode>| {
             let new = Box::into_raw(meter::pause(|| Box::try_new(RadixNode::new())).ok()?);
             let raced = slot.compare_exchange(ptr::null_mut(), new, AcqRel, Acquire).err();
-            // SAFETY: another thread's node went in, so nothing else knows of this one.
+            // SAFETY: another thread filled the slot first, so nothing else knows of the box `new`.
             NonNull::new(raced.inspect(|_| drop(unsafe { Box::from_raw(new) })).unwrap_or(new))
         };
         whole_units(range).all(|addr| self.entry(addr, add).is_some())

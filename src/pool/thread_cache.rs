@@ -1,10 +1,22 @@
 //! A thread's own small cache of blocks. The thread uses it with no lock and no atomic
 //! read-modify-write, and yet another thread can take the blocks back.
 //!
-//! The owner sets [`BUSY`] and then reads `state`. A thread that recalls the cache sets `state` and
-//! then reads that bit. With a barrier between the two steps on both sides, at least one sees the
-//! other. Where the system can, the recalling thread forces the owner's barrier on it, so that the
-//! owner's fast path needs none.
+//! A cache is *open* while its owner, the thread that created it, may use it. Another thread
+//! *recalls* it to stop the owner, and then empties and *closes* it. The owner opens it again on a
+//! later free.
+//!
+//! The two threads exclude each other as in Dekker's algorithm. The owner sets [`BUSY`] and then
+//! reads `state`. A thread that recalls the cache sets `state` and then reads [`BUSY`]. With a
+//! memory barrier between the two steps on both sides, at least one thread sees the other's write.
+//! Where the system allows, the recalling thread forces the barrier on the owner (with `membarrier`
+//! on Linux), so that the owner's fast path needs none.
+//!
+//! The owner keeps three things in one word, the *tally*:
+//!
+//! ```text
+//! | hits since the cache opened | room left, in bytes | BUSY |
+//!   multiples of HIT              below HIT             bit 0
+//! ```
 //!
 //! # Invariants
 //!
@@ -41,32 +53,38 @@ use crate::{
     },
 };
 
+/// The owner may use the cache. This constant and the next three are the values of `state`.
 const OPEN: u32 = 0;
 /// Open, on a system where the owner must make its own barrier.
 const OPEN_WITH_FENCE: u32 = 1;
+/// Some thread is about to close the cache, or to reopen it if the owner turns out to be busy.
 const RECALLED: u32 = 2;
+/// The cache is empty, and has no allowance.
 const CLOSED: u32 = 3;
 
-/// The lowest bit of a tally. The room, a multiple of the smallest block, lies above it.
+/// The bit of a tally that is set while the owner uses the cache. The room is a multiple of the
+/// smallest block, so it never needs this bit.
 const BUSY: u64 = 1;
 /// One hit, in the bits of a tally above the room.
 const HIT: u64 = 2 * THREAD_CACHE_BYTES.next_power_of_two() as u64;
-/// The owner usually reads the clock once in 64 hits.
+/// The owner usually reads the clock once in this many hits, which must be a power of two. Reading
+/// it more often would slow the fast path, and less often would delay the return of idle memory.
 const HITS_PER_CLOCK_CHECK: u64 = 64;
 /// The bits of a tally that are all 0 once in [`HITS_PER_CLOCK_CHECK`] hits.
 const CLOCK_CHECK_MASK: u64 = (HITS_PER_CLOCK_CHECK - 1) * HIT;
 
-/// The alignment keeps what the owner writes off its neighbours' cache lines.
+/// One thread's cache, with a stack of blocks for each size class. The alignment prevents false
+/// sharing with its neighbours on the heap.
 #[repr(C, align(128))]
 pub(super) struct ThreadCache {
     /// Whether the owner is busy, the room left, and the hits since the cache was opened. They
     /// share a word so that one store ends an operation.
     tally: AtomicU64,
     state: AtomicU32,
-    /// The owner looks at the clock when these bits of the tally are 0.
+    /// The owner checks the clock when these bits of the tally are 0.
     clock_check_mask: Cell<u64>,
     stacks: [BlockStack; CLASSES],
-    /// [`OPEN`] or [`OPEN_WITH_FENCE`].
+    /// The value of `state` while the cache is open: [`OPEN`] or [`OPEN_WITH_FENCE`].
     open_state: u32,
     /// The number of the owner's shard, where the blocks go when the cache is closed.
     pub(super) shard: usize,
@@ -83,7 +101,7 @@ impl RingMember for ThreadCache {
 
 /// The owner's side. Only the thread that created the cache calls these.
 impl ThreadCache {
-    /// A closed cache, with one reference.
+    /// Allocates a closed cache, whose one reference is the owner's. `None` if there is no memory.
     pub(super) fn create(shard: usize) -> Option<NonNull<Self>> {
         let cache = Self {
             tally: AtomicU64::new(0),
@@ -99,7 +117,8 @@ impl ThreadCache {
         Some(Box::leak(meter::pause(|| Box::try_new(cache)).ok()?).into())
     }
 
-    /// If the cache is open, runs `action` with the tally, which it may change.
+    /// Marks the owner as busy and, if the cache is open, calls `action` with the tally, which it
+    /// may change. The final store of the tally clears [`BUSY`].
     #[inline(always)]
     fn if_open<R>(&self, action: impl FnOnce(&mut u64) -> Option<R>) -> Option<R> {
         let mut tally = self.tally.load(Relaxed);
@@ -118,7 +137,7 @@ impl ThreadCache {
         result
     }
 
-    /// Takes a block, and tells whether it is time to look at the clock.
+    /// Takes a block of `size`. Returns its address, and whether it is time to check the clock.
     #[inline(always)]
     pub(super) fn take_block(&self, size: BlockSize) -> Option<(usize, bool)> {
         let stack = self.stack_for(size)?;
@@ -140,7 +159,8 @@ impl ThreadCache {
         let keep = |tally: &mut u64| {
             (*tally % HIT >= size.bytes() as u64).then(|| {
                 *tally -= size.bytes() as u64;
-                // SAFETY: the caller's promise, which keeps invariant 1.
+                // SAFETY: the caller gives up the block. Its size is this stack's class and has
+                // just been subtracted from the room, which keeps invariant 1.
                 unsafe { stack.push(addr) };
             })
         };
@@ -154,7 +174,8 @@ impl ThreadCache {
             .map(|class| &self.stacks[class])
     }
 
-    /// Sets whether every hit looks at the clock, or only some.
+    /// Sets whether the owner checks the clock on every hit, as it does while a sweep has more to
+    /// do, or once in [`HITS_PER_CLOCK_CHECK`].
     pub(super) fn check_clock_on_every_hit(&self, is_every_hit: bool) {
         self.clock_check_mask.set(if is_every_hit { 0 } else { CLOCK_CHECK_MASK });
     }
@@ -169,7 +190,7 @@ impl ThreadCache {
         debug_assert!(self.is_closed(), "invariant 3");
         self.tally.store(THREAD_CACHE_BYTES as u64, Relaxed);
         self.references.fetch_add(1, Relaxed);
-        // SAFETY: this is the owner, and invariant 3.
+        // SAFETY: this is the owner opening its closed cache (invariant 3), which `reopen` allows.
         unsafe { self.reopen(now) };
     }
 }
@@ -193,8 +214,9 @@ impl ThreadCache {
         self.state.store(RECALLED, Relaxed);
     }
 
-    /// Makes sure that the owners of the caches that were just recalled either see that, or are seen
-    /// to be busy. `false` if the system would not help, so that all must be taken as busy.
+    /// The recalling side's memory barrier. After it, the owner of each recalled cache either sees
+    /// the recall or is seen to be busy. Returns `false` if the system refused the barrier, and the
+    /// caller must then treat every owner as busy.
     pub(super) fn barrier<'a>(mut recalled: impl Iterator<Item = &'a Self>) -> bool {
         fence(SeqCst);
         recalled.all(|cache| cache.open_state == OPEN_WITH_FENCE) || platform::fence_other_threads()
@@ -204,7 +226,7 @@ impl ThreadCache {
         self.tally.load(Acquire) & BUSY != 0
     }
 
-    /// Calls off a recall.
+    /// Marks the cache as open, which cancels a recall.
     ///
     /// # Safety
     ///
@@ -242,7 +264,8 @@ impl ThreadCache {
     ///
     /// The caller has one of the references of invariant 4, and does not use the cache again.
     pub(super) unsafe fn drop_reference(cache: NonNull<Self>) {
-        // SAFETY: the caller's promise, and `create` made it as a box.
+        // SAFETY: the caller's reference keeps the cache live until the decrement (invariant 4). If
+        // that was the last reference, nothing else can reach the box that `create` leaked.
         unsafe {
             if cache.as_ref().references.fetch_sub(1, AcqRel) == 1 {
                 drop(Box::from_raw(cache.as_ptr()));

@@ -9,6 +9,7 @@ pub(super) const WORD_BITS: usize = u64::BITS as usize;
 /// The state of 64 granules.
 #[derive(Clone, Copy, Default)]
 pub(super) struct BitmapWord {
+    /// One bit for each granule, set if the granule is free.
     pub(super) free: u64,
     /// The free granules that have been used since they were last purged.
     pub(super) cached: u64,
@@ -16,7 +17,8 @@ pub(super) struct BitmapWord {
     pub(super) freed_at: Millis,
 }
 
-/// The first granule in `range` whose bit is set in `bits` of its word, or else the range's end.
+/// The first granule in `range` whose bit is set, or else the range's end. `bits` picks the bitmap
+/// to search from each word.
 #[inline]
 pub(super) fn next_set(
     words: &[BitmapWord],
@@ -53,7 +55,8 @@ pub(super) fn for_each_mask(
     }
 }
 
-/// The longest runs within `range` of granules whose bits are set in `bits` of their words.
+/// The maximal extents within `range` whose bits are all set. `bits` picks the bitmap from each
+/// word.
 pub(super) fn extents(
     words: &[BitmapWord],
     mut range: Range<usize>,
@@ -66,12 +69,13 @@ pub(super) fn extents(
     })
 }
 
-/// The granules of `narrow` as granules an eighth of the size: each bit becomes eight.
+/// Converts the bits of eight pages to the bits of their pieces: each bit becomes eight.
 pub(super) fn widen(narrow: u8) -> u64 {
     u64::from_le_bytes(std::array::from_fn(|bit| if narrow >> bit & 1 == 1 { u8::MAX } else { 0 }))
 }
 
-/// The opposite of [`widen`]. A bit is set if any of its eight is.
+/// Converts the bits of 64 pieces to the bits of their pages. A page's bit is set if the bit of any
+/// of its eight pieces is.
 pub(super) fn narrow(wide: u64) -> u8 {
     (0..8).map(|bit| u8::from(wide.to_le_bytes()[bit] != 0) << bit).sum()
 }

@@ -1,4 +1,8 @@
-//! Lending a unit of a region to a shard, which tracks it in an area of its own, and taking it back.
+//! Lending a unit of a region to a shard, and taking it back.
+//!
+//! The shard tracks the unit in an area of its own, and meanwhile the region shows the whole unit
+//! as taken. The bitmaps are copied each way, and converted if the shard divides the unit into
+//! pieces.
 
 use super::{
     Area, Granule,
@@ -9,9 +13,9 @@ use crate::pool::size::{MIN_BLOCK, PAGE, UNIT};
 const PIECES_PER_PAGE: usize = PAGE / MIN_BLOCK;
 
 impl Area {
-    /// The address of the wholly free unit with the most cached memory. Among equals it is the last.
-    /// Large blocks are carved from a region's start, and a unit that was lent right after one would
-    /// leave the rest of that block's last huge page unused.
+    /// The address of the wholly free unit with the most cached memory, and the last such unit if
+    /// there is a tie. Large blocks are carved from a region's start, so lending the unit right
+    /// after a large block would leave the rest of that block's last huge page unused.
     pub(in crate::pool) fn unit_to_lend(&self) -> Option<usize> {
         let free = self
             .units
@@ -21,7 +25,7 @@ impl Area {
         Some(self.base + free.max_by_key(|(_, unit)| unit.cached)?.0 * UNIT)
     }
 
-    /// Takes the wholly free unit at `addr`, and makes the new area `to` describe it.
+    /// Marks the wholly free unit at `addr` as taken, and makes the new area `to` describe it.
     pub(in crate::pool) fn lend(&mut self, addr: usize, to: &mut Area) {
         let unit = (addr - self.base) / UNIT;
         let pages = &self.words[self.words_of_unit(unit)];

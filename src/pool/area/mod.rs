@@ -1,21 +1,24 @@
 //! An area: which parts of a unit, or of a region of several units, are free and which are cached.
 //!
-//! This is arithmetic only. It touches no block and makes no system call.
+//! This is arithmetic only. It touches no block and makes no system call. This file has the
+//! searches and the changes of state, `bits` the bitmap operations under them, `lend` the lending
+//! of units to shards, and `purge` the choice of memory to purge.
 //!
 //! An area is divided into granules, each of which is in one of four states.
 //!
 //! | State | Means |
 //! |---|---|
-//! | Taken | It is in a block, or lent to a shard, or being purged |
+//! | Taken | It is in a block or a front, or lent to a shard, or being purged |
 //! | Cached | It is free, and has been used since it was last purged |
 //! | Clean | It is free, and reads as zeroes |
-//! | Lost | It has been unmapped. The bitmaps show it as taken |
+//! | Unmapped | Its addresses have gone back to the system. The bitmaps show it as taken |
 //!
 //! # Invariants
 //!
-//! 1. `base` is aligned to a unit. Only a region's last unit can be shorter than a whole one, and no
-//!    block starts in such a unit.
-//! 2. Every cached granule is free, and the counts in the area and its units agree with the bitmaps.
+//! 1. `base` is aligned to a unit. Only a region's last unit can be shorter than a whole one, and
+//!    no block starts in such a unit.
+//! 2. Every cached granule is free, and the counts in the area and its units agree with the
+//!    bitmaps.
 //! 3. No granule below `first_free` is free, and no cached one was freed before `oldest`.
 #![forbid(unsafe_code)]
 
@@ -36,10 +39,12 @@ use bits::{BitmapWord, WORD_BITS};
 pub(super) use purge::{Purge, PurgeMethod, PurgeSelection};
 
 /// What an area is divided into. Blocks smaller than a page tend to outlive the others, so they
-/// have units of their own, where a long-lived one cannot split a large free run.
+/// have units of their own, where a long-lived one cannot split a large free extent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Granule {
+    /// [`MIN_BLOCK`] bytes.
     Piece,
+    /// [`PAGE`] bytes.
     Page,
 }
 
@@ -59,24 +64,28 @@ impl Granule {
 /// Which free memory a search accepts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Search {
+    /// An extent that is cached throughout.
     Cached,
-    /// A run that starts with cached memory, and may go on into clean. For large blocks, insisting
-    /// on cached memory throughout would let each stray clean page cut a long run in two.
+    /// An extent that starts with cached memory, and may go on into clean memory. For large blocks,
+    /// insisting on cached memory throughout would let each stray clean page cut a long extent in
+    /// two.
     FromCached,
+    /// Any free extent.
     Any,
 }
 
 /// What the kernel may have put behind a unit's clean granules.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Backing {
-    /// They are not resident.
+    /// The clean granules are not resident.
     Nothing,
-    /// They may be resident, as all of a new mapping is under `mlockall`.
+    /// The clean granules may be resident, as all of a new mapping is under `mlockall`.
     Unknown,
-    /// The unit is advised to be a huge page, so they are resident as soon as any of it is.
+    /// The unit is advised to be a huge page, so all of it is resident as soon as any of it is.
     Huge,
 }
 
+/// One unit's counts of free and cached granules, and what backs it.
 #[derive(Clone, Copy)]
 struct UnitState {
     free: u16,
@@ -90,21 +99,26 @@ pub(super) struct HugePageAdvice {
     pub(super) is_huge: bool,
 }
 
+/// The state of every granule in one unit or region.
 pub(super) struct Area {
     base: usize,
     granule: Granule,
+    /// The base-2 logarithm of a granule's size.
     shift: u32,
     words: Vec<BitmapWord>,
     units: SmallVec<[UnitState; 1]>,
-    /// These four count granules.
+    /// The length in granules. `free`, `cached` and `unmapped` count granules too.
     len: usize,
     free: usize,
     cached: usize,
     unmapped: usize,
     /// How many units are wholly free and have cached memory.
     spare_units: usize,
+    /// The granule where searches start (invariant 3).
     first_free: usize,
+    /// A lower bound on when the cached granules were freed (invariant 3).
     oldest: Millis,
+    /// When memory was last freed here.
     newest: Millis,
 }
 
@@ -171,7 +185,7 @@ impl Area {
         self.free == self.len
     }
 
-    /// Whether nothing in it is taken or cached, so that it can go.
+    /// Whether nothing in the area is taken or cached, so that the area can be retired.
     pub(super) fn is_finished(&self) -> bool {
         self.free + self.unmapped == self.len && self.cached == 0
     }
@@ -202,14 +216,16 @@ impl Area {
         (range.start - self.base) / UNIT..(range.end - self.base).div_ceil(UNIT)
     }
 
+    /// The granules of `unit` that a range of addresses covers.
     fn part_in_unit(&self, range: &Range<usize>, unit: usize) -> Range<usize> {
         let start = self.base + unit * UNIT;
         self.granules(range.start.max(start)..range.end.min(start + UNIT))
     }
 
-    /// The lowest address at which `bytes` are free at a multiple of `align`. The error is an upper
-    /// bound on the length that this search could find here, which the stock lowers the area's rank
-    /// to.
+    /// Finds the lowest address at which `bytes` are free at a multiple of `align` (first fit).
+    ///
+    /// On failure, returns an upper bound on the length that this kind of search could find here.
+    /// The stock lowers the area's rank to match, so that it does not repeat the search.
     #[inline]
     pub(super) fn find(
         &mut self,
@@ -218,6 +234,7 @@ impl Area {
         align: usize,
     ) -> Result<usize, usize> {
         let (count, step) = (bytes >> self.shift, (align >> self.shift).max(1));
+        // No block starts in a short last unit (invariant 1).
         let starts_end = self.len & !(self.granules_per_unit() - 1);
         let can_start =
             |word: &BitmapWord| if search == Search::Any { word.free } else { word.cached };
@@ -228,6 +245,7 @@ impl Area {
         loop {
             let start = bits::next_set(&self.words, from..starts_end, can_start);
             if start == starts_end {
+                // An aligned search skips some extents unmeasured, so `longest` is no bound then.
                 return Err(if step > 1 { count - 1 } else { longest } << self.shift);
             }
             from = (start + step - 1) & !(step - 1);
@@ -276,8 +294,9 @@ impl Area {
             .fold((0, range.start), |(bytes, _), extent| (bytes + extent.len(), extent.end))
     }
 
-    /// Settles which of the wholly free units that `range` touches are to be huge pages. This comes
-    /// before the range is taken.
+    /// Decides which of the wholly free units that `range` touches are to be huge pages, and
+    /// returns the advice to give the system if any unit changes. Call this before marking the
+    /// range as taken.
     #[inline]
     pub(super) fn advise(
         &mut self,
@@ -361,7 +380,8 @@ impl Area {
             && self.units[unit].cached > 0
     }
 
-    /// Changes the counts of free and cached granules, after the bitmaps of `unit` have changed.
+    /// Adds `free` and `cached` to the counts of granules, after the bitmaps of `unit` have
+    /// changed.
     #[inline]
     fn update_counts(&mut self, unit: usize, free: isize, cached: isize) {
         self.spare_units -= usize::from(self.is_spare(unit));

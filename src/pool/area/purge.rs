@@ -1,6 +1,8 @@
 //! Choosing cached memory to give back to the system, one unit at a time.
 //!
-//! The chosen granules are marked as taken, so that they can be purged with no lock held.
+//! A purge has three steps, so that no lock is held during its system calls. [`Area::start_purge`]
+//! *withholds* the chosen granules by marking them as taken. The caller then unlocks the shard and
+//! purges them. Last, [`Area::finish_purge`] frees them as clean.
 
 use std::ops::Range;
 
@@ -13,10 +15,10 @@ use crate::pool::{
     size::{MIN_BLOCK, UNIT},
 };
 
-/// Which cached memory is to go.
+/// Which cached memory to purge.
 #[derive(Clone, Copy)]
 pub(in crate::pool) struct PurgeSelection {
-    /// Only what was freed before this time.
+    /// Only memory that was freed before this time is chosen.
     pub(in crate::pool) freed_before: Millis,
     /// Choosing stops once it has this many bytes.
     pub(in crate::pool) enough: usize,
@@ -25,15 +27,17 @@ pub(in crate::pool) struct PurgeSelection {
 /// How the chosen memory becomes clean.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(in crate::pool) enum PurgeMethod {
-    /// Its pages are dropped.
+    /// The memory's pages are dropped, which returns them to the system.
     Drop,
-    /// The unit may be a huge page, so that is split first. Then all its free pages are dropped.
+    /// The unit may be a huge page, so the huge page is split first. Then all the unit's free pages
+    /// are dropped.
     Split,
-    /// It is zeroed where it lies, in a huge page that is too full to be worth splitting.
+    /// The memory is zeroed and stays resident, since it lies in a huge page that is too full to be
+    /// worth splitting.
     Zero,
 }
 
-/// Free granules of one unit that are held while they are purged.
+/// A purge in progress: the granules of one unit that are withheld from other threads meanwhile.
 pub(in crate::pool) struct Purge {
     pub(in crate::pool) method: PurgeMethod,
     /// The addresses of the whole unit.
@@ -41,12 +45,12 @@ pub(in crate::pool) struct Purge {
     /// The bytes that were cached.
     pub(in crate::pool) bytes: usize,
     shift: u32,
-    /// `free` has the granules that are held, and `cached` those of them that have to be purged.
+    /// `free` marks the withheld granules, and `cached` marks those of them that have to be purged.
     withheld: [BitmapWord; UNIT / MIN_BLOCK / WORD_BITS],
 }
 
 impl Purge {
-    /// The ranges to purge. A range takes in clean granules where that saves a system call, or
+    /// The ranges to purge. A range includes clean granules where that saves a system call, or
     /// completes one of the system's pages.
     pub(in crate::pool) fn ranges(&self, page_size: usize) -> impl Iterator<Item = Range<usize>> {
         let per_page = page_size >> self.shift;
@@ -64,12 +68,13 @@ impl Purge {
 }
 
 impl Area {
-    /// Whether it may have cached memory that was freed before `time`.
+    /// Whether the area may have cached memory that was freed before `time`.
     pub(in crate::pool) fn may_have_older(&self, time: Millis) -> bool {
         self.cached > 0 && self.oldest < time
     }
 
-    /// Holds the selected memory of the unit that is first in the order of purging.
+    /// Picks the unit that is first in the order of purging, and withholds its selected granules
+    /// along with its clean ones. `None` if no cached memory matches `selection`.
     pub(in crate::pool) fn start_purge(&mut self, selection: PurgeSelection) -> Option<Purge> {
         let is_selected =
             |word: &BitmapWord| word.cached != 0 && word.freed_at < selection.freed_before;
@@ -82,6 +87,7 @@ impl Area {
         // Blocks are carved from the start of an area, so among equals the last unit goes first.
         let with_cached = (0..self.units.len()).rev().filter(|&unit| self.units[unit].cached > 0);
         let Some((_, unit)) = with_cached.filter_map(time).min_by_key(|&(time, _)| time) else {
+            // Make `oldest` exact, so that `may_have_older` stops pointing at this area.
             let cached = self.words.iter().filter(|word| word.cached != 0);
             self.oldest = cached.map(|word| word.freed_at).min().unwrap_or(NEVER);
             return None;
@@ -93,6 +99,7 @@ impl Area {
             ([BitmapWord::default(); _], 0, 0);
         for (word, withheld) in self.words[words].iter_mut().zip(&mut withheld).rev() {
             let mut chosen = if is_selected(word) { word.cached } else { 0 };
+            // Leave out the lowest granules until no more than `enough` are chosen.
             while chosen.count_ones() as usize > enough - chosen_count {
                 chosen &= chosen - 1;
             }
@@ -124,14 +131,14 @@ impl Area {
         };
         self.units[unit].backing = backing_after;
         if backing != Backing::Nothing && method != PurgeMethod::Zero {
-            // The clean granules may be resident too.
+            // The clean granules may be resident too, so purge every withheld granule.
             withheld.iter_mut().for_each(|word| word.cached = word.free);
         }
         let (unit, bytes) = (self.addresses(granules), chosen_count << self.shift);
         Some(Purge { method, unit, bytes, shift: self.shift, withheld })
     }
 
-    /// Frees the granules that `purge` held, which are now clean.
+    /// Frees the granules that `purge` withheld, which are now clean.
     pub(in crate::pool) fn finish_purge(&mut self, purge: &Purge) {
         let unit = (purge.unit.start - self.base) / UNIT;
         let (words, mut count) = (self.words_of_unit(unit), 0);

@@ -15,7 +15,8 @@ use crate::pool::{
 };
 
 impl CentralCache {
-    /// Cuts a block from the front of a locked shard. A clean one has to fit the limit.
+    /// Cuts a block from the front of a locked shard. `None` if the front has no room, or if its
+    /// memory is clean and the block would pass the limit.
     #[inline]
     pub(super) fn take_from_front(
         &self,
@@ -33,8 +34,8 @@ impl CentralCache {
         Some(TakenBlock { addr, zero_from: if is_cached { size.bytes() } else { 0 } })
     }
 
-    /// Cuts up to `most` neighbouring blocks from the cached memory in front of shard number
-    /// `shard`.
+    /// Cuts up to `most` neighbouring blocks from the cached memory in the front of shard number
+    /// `shard`, and returns the range that they cover.
     #[inline]
     pub(in crate::pool) fn take_batch(
         &self,
@@ -51,7 +52,7 @@ impl CentralCache {
         Some(addr..addr + count * size.bytes())
     }
 
-    /// Carves a block from one of the shard's units, and gets the shard one more if need be.
+    /// Carves a block from one of the shard's units, and adds a unit to the shard if none has room.
     pub(super) fn carve_small(
         &self,
         source: &PageSource,
@@ -69,7 +70,8 @@ impl CentralCache {
         }
     }
 
-    /// Carves a block from the depot's regions, or maps it.
+    /// Carves a block from the depot's regions. If none has room, maps a new region, or maps the
+    /// block alone if it is large enough.
     pub(super) fn carve_large(
         &self,
         source: &PageSource,
@@ -92,8 +94,9 @@ impl CentralCache {
         }
     }
 
-    /// Carves a block from the depot's cached memory, to which the shards' spare units are added if
-    /// it has too little. They all come, so that neighbours join into long runs.
+    /// Carves a block that starts in the depot's cached memory. If there is no room, moves the
+    /// shards' spare units to the depot and tries again. They all move, so that neighbouring units
+    /// join into long extents. `None` if there is still no room.
     pub(super) fn carve_cached_large(
         &self,
         request: BlockRequest<'_>,
@@ -108,7 +111,8 @@ impl CentralCache {
         })
     }
 
-    /// `None` if the shard that is locked has no room for the block.
+    /// Tries each of `searches` in the locked shard's stock, and takes the first range found.
+    /// `None` if the shard has no room for the block.
     #[inline]
     fn carve(
         &self,
@@ -127,9 +131,11 @@ impl CentralCache {
         Some(self.take_range(locked, entry, addr..addr + bytes, request))
     }
 
-    /// Takes a free range of an area that `locked` owns, which is a miss if any of it is clean. In
-    /// a unit, some of the memory that follows the range goes to the front: cached after a hit, and
-    /// clean after a miss.
+    /// Takes a free range of an area that `locked` owns. This is a miss if any of the range is
+    /// clean.
+    ///
+    /// In a thread's shard, some of the memory after the range moves to the front, to serve the
+    /// next requests. That memory is cached after a hit, and clean after a miss.
     pub(super) fn take_range(
         &self,
         mut locked: LockedShard<'_>,

@@ -1,4 +1,4 @@
-//! Taking blocks back.
+//! Taking freed blocks back into the shards.
 
 use std::ops::Range;
 
@@ -25,14 +25,16 @@ impl CentralCache {
         blocks: impl Iterator<Item = (usize, BlockSize)>,
     ) {
         let now = (self.clock)();
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller gives up each block, which came from this cache with that size
+        // (invariant 1 of `pool`).
         let bytes = unsafe { self.keep_all(shard, blocks, now) };
         self.enforce_bounds(bytes, now);
         self.sweep_if_due(now);
     }
 
-    /// Caches the blocks with no regard to the cap, and returns their bytes. A context's blocks are
-    /// mostly neighbours, so each run of them is freed as one.
+    /// Caches the blocks with no regard to the cap, and returns their total size. A context's
+    /// blocks are mostly neighbours, so they are joined into extents, and each extent is freed
+    /// under one lock.
     ///
     /// # Safety
     ///
@@ -48,13 +50,14 @@ impl CentralCache {
         for (addr, size) in blocks {
             let (tier, range) = (SizeTier::of(size), addr..addr + size.bytes());
             bytes += size.bytes();
-            // Small blocks in one unit are of one area, so only the first is looked up.
+            // Small blocks in one unit belong to one area, so only the first is looked up.
             let in_same_unit = |extent: &&Extent| {
                 tier != SizeTier::Large && extent.range.start / UNIT == addr / UNIT
             };
             let area = pending.as_ref().filter(in_same_unit).map(|extent| extent.area);
             let Some(area) = area.or_else(|| self.table.get(table_key(addr, size))) else {
-                // SAFETY: the caller's promise.
+                // SAFETY: the caller gives up the block, which came from this cache with this size,
+                // and the table has just shown no entry for it.
                 unsafe { self.keep_uncarved(shard, addr, size, now) };
                 continue;
             };
@@ -71,6 +74,9 @@ impl CentralCache {
         bytes
     }
 
+    /// Puts a freed extent in the front of shard number `shard`, and frees the extent that it
+    /// displaces. The extent goes straight to its area if it is very large, or if the shard cannot
+    /// be created.
     #[inline(always)]
     fn keep_in_front(&self, shard: usize, extent: Extent, now: Millis) {
         let shard =
@@ -83,13 +89,13 @@ impl CentralCache {
         }
     }
 
-    /// Marks a run as free in its area.
+    /// Marks an extent as free in its area.
     pub(super) fn keep_in_area(&self, extent: Extent) {
         self.keep_in_area_locked(self.shards.lock_owner(extent.area), extent);
     }
 
-    /// The same, for a caller that has locked some shard. It returns the lock if it did not have to
-    /// give that up.
+    /// Like [`Self::keep_in_area`], for a caller that has locked some shard. Returns the lock,
+    /// unless it had to unlock because another shard owns the area or because the area was retired.
     fn keep_in_area_locked<'a>(
         &'a self,
         mut locked: LockedShard<'a>,
@@ -105,8 +111,8 @@ impl CentralCache {
         self.retire_if_finished(locked, area)
     }
 
-    /// Moves these tiers' runs from a shard's front to their areas. It may unlock the shard
-    /// meanwhile.
+    /// Moves the extents of `tiers` from a shard's front to their areas. The shard may be unlocked
+    /// and locked again meanwhile.
     #[inline]
     pub(super) fn empty_front<'a>(
         &'a self,
@@ -132,7 +138,8 @@ impl CentralCache {
     unsafe fn keep_uncarved(&self, shard: usize, addr: usize, size: BlockSize, now: Millis) {
         let class = size.class().filter(|_| size.bytes() <= self.ledger().cap());
         let range = addr..addr + size.bytes();
-        // SAFETY: the caller's promise, and invariant 1 of `central` tells where the block came from.
+        // SAFETY: the caller gives up the block, which has no entry in the table. By invariant 1 of
+        // `central` it is therefore a whole mapping in the first arm, and loose in the others.
         unsafe {
             match &self.source {
                 Some(source) if size.bytes() >= MIN_MAPPED_ALONE => match class {
@@ -170,12 +177,16 @@ impl CentralCache {
         }
     }
 
+    /// Unmaps `range`, and subtracts it from the pool's total.
+    ///
     /// # Safety
     ///
-    /// The range is the caller's, is a mapping of its own or the end of one, and is not used again.
+    /// The caller owns `range` and does not use it again. It is a block that is mapped alone, or
+    /// the end of one.
     pub(super) unsafe fn return_mapping(&self, source: &PageSource, range: Range<usize>) {
         self.ledger().count_returned(range.len());
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller gives up the range. It reaches the end of its mapping, so no other
+        // block shares a page that starts in it.
         unsafe { source.unmap(range) };
     }
 }

@@ -1,18 +1,22 @@
-//! What all the threads of one pool share, and the work that goes between its shards.
+//! The central cache: what all the threads of one pool share, and the operations on its shards.
+//!
+//! This file defines [`CentralCache`]. Each of the others adds the methods for one job, and they
+//! are listed in reading order.
 //!
 //! | File | Job |
 //! |---|---|
-//! | `take`, `give` | Serving a request, and taking a block back |
+//! | `take` | Serving a request, and retrying it when the limit or the system refuses |
 //! | `carve` | Cutting blocks from fronts and areas |
 //! | `units` | Moving units between shards and the depot, and mapping and unmapping regions |
-//! | `resize` | Changing the size of a very large block |
+//! | `give` | Taking blocks back |
 //! | `retention` | Purging for the cap, the limit and age |
-//! | `threads` | Opening and recalling the threads' caches |
+//! | `recall` | Opening the thread caches, and taking their blocks back |
+//! | `resize` | Changing the size of a block of at least [`MIN_MAPPED_ALONE`] |
 //!
 //! # Invariants
 //!
 //! 1. Without a source, every block is loose. With one, a block is carved from an area if the table
-//!    has an entry at its [`table_key`]. Otherwise it has a mapping of its own if it is at least
+//!    has an entry at its [`table_key`]. Otherwise it is mapped alone if it is at least
 //!    [`MIN_MAPPED_ALONE`], and is loose if it is smaller.
 //! 2. The ledger's total rises before memory is taken from the system or from clean granules, and
 //!    falls as memory is chosen to go back.
@@ -37,13 +41,16 @@ use super::{
 };
 use crate::sync::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 
+/// All of one pool's state, apart from the contents of its thread caches.
 pub(super) struct CentralCache {
     pub(super) shards: Shards,
     pub(super) open_caches: OpenCaches,
+    /// `None` if every block comes from the global allocator.
     source: Option<PageSource>,
     table: AreaTable,
+    /// The tests replace this with a clock that they set.
     clock: fn() -> Millis,
-    /// When it is next time to look for memory that has been idle too long.
+    /// When the next sweep for idle memory is due.
     next_sweep: AtomicU64,
     /// How many shards the sweep that is under way has finished.
     swept: AtomicUsize,
@@ -71,7 +78,7 @@ impl std::panic::UnwindSafe for ForkLinks {}
 #[cfg(memctx_mmap)]
 impl std::panic::RefUnwindSafe for ForkLinks {}
 
-/// One attempt to get a block.
+/// The parameters of one attempt to get a block.
 #[derive(Clone, Copy)]
 struct BlockRequest<'a> {
     /// The shard of the thread that asks.
@@ -82,8 +89,9 @@ struct BlockRequest<'a> {
     now: Millis,
 }
 
-/// An address in the unit whose entry in the table says where a block came from. A very large block
-/// uses a unit that it covers, since the one that it starts in may be shared with an area.
+/// The address to look up in the area table to learn where a block came from. A block that may be
+/// mapped alone is looked up by a unit that it covers entirely, since it may share its first unit
+/// with an area.
 #[inline]
 fn table_key(addr: usize, size: BlockSize) -> usize {
     if size.bytes() >= MIN_MAPPED_ALONE { addr.next_multiple_of(UNIT) } else { addr }

@@ -1,4 +1,7 @@
-//! The pool's side of the threads' caches: which are open, and taking their blocks back.
+//! The pool's side of the thread caches: opening them, and taking their blocks back.
+//!
+//! `thread_cache` explains how a recall excludes the cache's owner, and `open_caches` has the
+//! invariants of the list of open caches.
 
 use std::ptr::NonNull;
 
@@ -17,7 +20,9 @@ use crate::{
     sync::Ordering::Relaxed,
 };
 
-/// The most caches that are recalled with one barrier. This bounds what one free may have to do.
+/// The most caches that are recalled with one barrier. A larger batch needs fewer barriers, each of
+/// which may be a system call, but adds to what one free may have to do. The exact value is
+/// arbitrary.
 const RECALL_BATCH: usize = 16;
 
 impl CentralCache {
@@ -29,7 +34,8 @@ impl CentralCache {
         self.max_thread_caches() > 0 && self.ledger().excess(0) == 0
     }
 
-    /// Opens a thread's cache. If too many are open, it takes the place of those opened longest ago.
+    /// Opens a thread's cache, and returns whether it did. If too many caches are open, first
+    /// recalls those that were opened longest ago.
     ///
     /// # Safety
     ///
@@ -40,14 +46,16 @@ impl CentralCache {
     ) -> bool {
         let now = (self.clock)();
         let try_open = || {
-            // A new cap or limit is stored before this lock is taken to recall every cache.
+            // `set_cap` and `set_limit` store the new value, and then take this lock to recall
+            // every cache. So either the new value is seen here, or this cache is recalled.
             let mut open = self.open_caches.open.lock();
             let has_room = self.open_caches.count.load(Relaxed) < self.max_thread_caches();
             if has_room {
                 self.open_caches.count.fetch_add(1, Relaxed);
                 self.ledger().draw_allowance(THREAD_CACHE_BYTES);
-                // SAFETY: the caller's promise. The pool's reference keeps the cache live on the
-                // ring.
+                // SAFETY: the caller guarantees that the cache is its own and closed, so it is live
+                // and on no ring. `open` adds the pool's reference, which keeps the cache live on
+                // the ring (invariant 4 of `thread_cache`).
                 unsafe {
                     thread_cache.as_ref().open(now);
                     open.push_front(thread_cache);
@@ -64,15 +72,17 @@ impl CentralCache {
         is_open
     }
 
-    /// Ages the pool for a thread that is served by its cache alone, and empties that when it is
-    /// due.
+    /// Does the periodic work for a thread that its cache alone has been serving. Takes a step of
+    /// the sweep if one is due, and empties the cache once it has been open for
+    /// [`THREAD_CACHE_PERIOD`].
     ///
     /// # Safety
     ///
     /// The cache is this thread's own, and is used with no other pool.
     pub(in crate::pool) unsafe fn sweep_for_thread(&self, thread_cache: NonNull<ThreadCache>) {
         let now = (self.clock)();
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller guarantees that the cache is this thread's own, so it is live
+        // (invariant 4 of `thread_cache`), and that it is used with no other pool.
         unsafe {
             thread_cache.as_ref().check_clock_on_every_hit(self.sweep_if_due(now));
             if thread_cache.as_ref().opened_at() + THREAD_CACHE_PERIOD <= now {
@@ -81,15 +91,17 @@ impl CentralCache {
         }
     }
 
-    /// Empties a cache, unless it is closed or another thread is recalling it. This needs no
-    /// barrier.
+    /// Empties and closes this thread's cache, unless it is closed already or another thread is
+    /// recalling it. No barrier is needed, since the owner itself is the caller.
     ///
     /// # Safety
     ///
     /// As for [`Self::sweep_for_thread`].
     pub(in crate::pool) unsafe fn close_own_cache(&self, thread_cache: NonNull<ThreadCache>) {
         let mut open = self.open_caches.open.lock();
-        // SAFETY: the caller's promise, and invariant 1.
+        // SAFETY: the caller guarantees that the cache is this thread's own and is on no other
+        // pool's ring. Taking it off this ring recalls it (invariant 1 of `open_caches`), so the
+        // owner may close it.
         unsafe {
             if thread_cache.as_ref().links(0).is_linked() {
                 open.remove(thread_cache);
@@ -100,7 +112,8 @@ impl CentralCache {
         }
     }
 
-    /// Empties every cache whose thread is not in the middle of using it. `false` if there was none.
+    /// Empties every cache whose thread is not in the middle of using it. Returns `false` if it
+    /// emptied none.
     pub(super) fn recall_all(&self) -> bool {
         let batches = self.open_caches.count.load(Relaxed).div_ceil(RECALL_BATCH);
         // The lock is taken even if no cache seems open, to wait for one that is being opened.
@@ -112,9 +125,9 @@ impl CentralCache {
     pub(super) fn recall_some(&self, time: Millis) -> bool {
         let mut recalled = SmallVec::<[NonNull<ThreadCache>; RECALL_BATCH]>::new();
         let mut open = self.open_caches.open.lock();
-        // SAFETY: the pool's reference keeps each cache live. By invariant 1 this thread has
-        // recalled each, and it closes one only after the barrier has shown that the owner is not
-        // busy.
+        // SAFETY: the pool's reference keeps each cache live (invariant 4 of `thread_cache`). This
+        // thread recalls each cache by taking it off the ring (invariant 1 of `open_caches`), and
+        // closes one only after the barrier has shown that the owner is not busy.
         unsafe {
             while recalled.len() < RECALL_BATCH
                 && let Some(thread_cache) =
@@ -131,7 +144,8 @@ impl CentralCache {
             let mut closed_any = false;
             for thread_cache in recalled {
                 if is_fenced && !thread_cache.as_ref().is_busy() {
-                    // The owner may have been idle since it opened the cache.
+                    // The blocks count as freed when the cache was opened, since the owner may have
+                    // been idle ever since.
                     self.close_recalled(thread_cache, thread_cache.as_ref().opened_at());
                     closed_any = true;
                 } else {
@@ -150,8 +164,11 @@ impl CentralCache {
     ///
     /// As for [`ThreadCache::close`].
     unsafe fn close_recalled(&self, thread_cache: NonNull<ThreadCache>, freed_at: Millis) {
-        // SAFETY: the caller's promise, and invariant 1. The cache's allowance covers its blocks
-        // until the shards' allowances do, so the pool stays within its cap.
+        // The cache's allowance is returned only after the shards' allowances cover its blocks, so
+        // the pool stays within its cap.
+        //
+        // SAFETY: the caller has recalled the cache and excluded its owner, and so has the pool's
+        // reference (invariant 1 of `open_caches`). `keep_all` takes every block.
         unsafe {
             let hits = thread_cache.as_ref().close(|blocks| {
                 self.keep_all(thread_cache.as_ref().shard, blocks, freed_at);

@@ -1,4 +1,5 @@
-//! Changing the size of a very large block, with new memory only for what it gains.
+//! Changing the size of a block of at least [`MIN_MAPPED_ALONE`]. Growing such a block needs new
+//! memory only for the bytes that it gains.
 
 use std::ops::Range;
 
@@ -16,16 +17,18 @@ use crate::{
 };
 
 impl CentralCache {
-    /// Below [`MIN_MAPPED_ALONE`] a copy is cheap, and leaves the old block for the next query to
-    /// reuse.
+    /// Whether both sizes are large enough for [`Self::resize`]. Below [`MIN_MAPPED_ALONE`] a copy
+    /// is cheap, and leaves the old block for the next query to reuse.
     pub(in crate::pool) fn can_resize(&self, old: BlockSize, new: BlockSize) -> bool {
         self.source.is_some() && old.bytes().min(new.bytes()) >= MIN_MAPPED_ALONE
     }
 
+    /// Grows or shrinks a block, and keeps its contents as far as they fit.
+    ///
     /// # Safety
     ///
-    /// The caller owns the block, which came from this cache with the size `old`, and gives it up on
-    /// success. [`Self::can_resize`] holds.
+    /// The caller owns the block, which came from this cache with the size `old`, and gives it up
+    /// on success. [`Self::can_resize`] holds.
     pub(in crate::pool) unsafe fn resize(
         &self,
         shard: usize,
@@ -34,6 +37,7 @@ impl CentralCache {
         new: BlockSize,
         overdraft: bool,
     ) -> Result<TakenBlock, PoolShortage> {
+        debug_assert!(self.can_resize(old, new));
         let source = self.source.as_ref().ok_or(PoolShortage::System)?;
         let (block, now) = (addr..addr + old.bytes(), (self.clock)());
         let carved_from = self.table.get(table_key(addr, old));
@@ -41,11 +45,14 @@ impl CentralCache {
             let shard = self.shards.get_or_create(shard).ok_or(PoolShortage::System)?;
             self.retry_without_spares(new.bytes() - old.bytes(), overdraft, |limit| {
                 let request = BlockRequest { shard, size: new, limit, now };
-                // SAFETY: the caller's promise. An attempt that fails leaves the block as it was.
+                // SAFETY: the caller owns the block. It is too large to be loose, so it is carved
+                // from `carved_from` or mapped alone (invariant 1 of `central`). A failed attempt
+                // leaves the block as it was.
                 unsafe { self.enlarge(source, block.clone(), carved_from, request) }
             })?
         } else {
-            // SAFETY: the caller's promise, and the block no longer includes its end.
+            // SAFETY: the caller owns the block and gives up its end. `carved_from` tells where the
+            // block came from (invariant 1 of `central`).
             unsafe { self.give_part(source, addr + new.bytes()..block.end, carved_from) };
             TakenBlock { addr, zero_from: new.bytes() }
         };
@@ -53,9 +60,13 @@ impl CentralCache {
         Ok(taken)
     }
 
+    /// Grows a block in the first of these ways that works: into the free memory right after it, by
+    /// copying it into cached memory, by remapping it, or by copying it into a new mapping.
+    ///
     /// # Safety
     ///
-    /// `block` is the caller's, and is carved from that area or else mapped alone.
+    /// The caller owns `block`, and gives it up on success. The block is carved from the area
+    /// `carved_from`, or is mapped alone if that is `None`.
     unsafe fn enlarge(
         &self,
         source: &PageSource,
@@ -74,7 +85,9 @@ impl CentralCache {
                 });
             }
         }
-        // SAFETY: the caller's promise, and every new block is longer than `block`.
+        // SAFETY: the caller owns `block`, and `carved_from` tells whether it is a whole mapping.
+        // Each new block is longer than `block` and does not overlap it, and `block` is given up
+        // only once its contents have moved.
         unsafe {
             // Copying into resident pages costs less than faulting in the pages that a remap adds.
             if let Some(Ok(to)) = self.carve_cached_large(request) {
@@ -99,12 +112,13 @@ impl CentralCache {
         }
     }
 
-    /// Moves a block a unit at a time, dropping its pages as it goes, so that the total is
-    /// unchanged.
+    /// Copies a block to `to` and gives up the old block. Each unit's pages are dropped as soon as
+    /// they are copied, so the memory in use does not double.
     ///
     /// # Safety
     ///
-    /// As for [`Self::enlarge`], and the caller has at least as much at `to`.
+    /// As for [`Self::enlarge`], and the caller owns another range at `to` that is at least as
+    /// long.
     unsafe fn move_by_copying(
         &self,
         source: &PageSource,
@@ -112,7 +126,9 @@ impl CentralCache {
         carved_from: Option<AreaRef>,
         to: usize,
     ) {
-        // SAFETY: the caller's promise. Each part is dropped only once it has been copied.
+        // SAFETY: the caller owns both ranges, which are separate, and gives up `block`. Each part
+        // is dropped only once it has been copied, and only a block that was mapped alone is
+        // unmapped.
         unsafe {
             for unit in (block.start - block.start % UNIT..block.end).step_by(UNIT) {
                 let part = unit.max(block.start)..block.end.min(unit + UNIT);
@@ -143,7 +159,8 @@ impl CentralCache {
                 range: part,
                 freed_at: Some((self.clock)()),
             }),
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller gives up `part`, and with no area it is the end or the whole of a
+            // block that is mapped alone.
             None => unsafe { self.return_mapping(source, part) },
         }
     }
@@ -153,6 +170,6 @@ impl CentralCache {
 ///
 /// Both ranges are the caller's, and they do not overlap.
 unsafe fn copy(from: Range<usize>, to: usize) {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller owns both ranges, and guarantees that they do not overlap.
     unsafe { raw::pointer::<u8>(from.start).copy_to_nonoverlapping(raw::pointer(to), from.len()) };
 }

@@ -1,4 +1,5 @@
-//! Giving cached memory back to the system: for the cap, for the limit, for its age, and on request.
+//! Giving cached memory back to the system: for the cap, for the limit, for its age, and on
+//! request.
 //!
 //! Each step purges at most one unit, or frees a few loose blocks, with no lock held meanwhile.
 
@@ -22,7 +23,8 @@ use crate::{
     sync::Ordering::Relaxed,
 };
 
-/// The most loose blocks that one step frees.
+/// The most loose blocks that one step frees. A larger batch takes the shard's lock less often, but
+/// keeps it for longer and needs more stack. The exact value is arbitrary.
 const LOOSE_PER_STEP: usize = 32;
 
 impl CentralCache {
@@ -36,13 +38,14 @@ impl CentralCache {
         self.apply_new_bounds();
     }
 
+    /// Applies a new cap or limit. Every thread cache is recalled, since fewer may now be allowed.
     fn apply_new_bounds(&self) {
         self.recall_all();
         self.enforce_bounds(self.ledger().total(), (self.clock)());
     }
 
     /// Brings the pool within its cap and its limit, after `freed` bytes were cached. It purges
-    /// little more than that, so that no small free pays for another thread's large one.
+    /// little more than `freed`, so that a small free does not pay for another thread's large one.
     #[inline]
     pub(super) fn enforce_bounds(&self, freed: usize, now: Millis) {
         if self.ledger().drawn() > self.ledger().cap() || self.ledger().excess(0) > 0 {
@@ -50,6 +53,8 @@ impl CentralCache {
         }
     }
 
+    /// The slow path of [`Self::enforce_bounds`]. Unused allowances are given up first, which may
+    /// be enough.
     #[cold]
     fn purge_to_bounds(&self, freed: usize, now: Millis) {
         for shard in self.shards.with_allowance() {
@@ -59,23 +64,23 @@ impl CentralCache {
             let cached = self.shards.cached() + self.open_caches.allowance();
             cached.saturating_sub(self.ledger().cap()).max(self.ledger().excess(0))
         };
-        // Before each step, a batch of idle threads gives up its allowances, and its blocks to be
-        // purged.
+        // While there is an excess, each step first recalls a batch of thread caches that are past
+        // their grace period. That returns their allowances, and lets their blocks be purged.
         self.purge_while(freed + PURGE_FOR_OTHERS, || match excess() {
             1.. if self.recall_some(now.saturating_sub(THREAD_CACHE_GRACE)) => excess(),
             unchanged => unchanged,
         });
     }
 
-    /// Purges until `bytes` more would fit the limit. `false` if that neither fits nor made any
-    /// room.
+    /// Purges until `bytes` more would fit the limit. Returns `false` if nothing was purged and the
+    /// bytes still do not fit.
     pub(super) fn make_room(&self, bytes: usize) -> bool {
         let excess = || self.ledger().excess(bytes);
         self.purge_while(excess(), excess) > 0 || excess() == 0
     }
 
-    /// Gives back all that the shards have, and every free unit's addresses. `false` if that was
-    /// nothing.
+    /// Purges all that the shards have cached, and unmaps every wholly free unit. Returns `false`
+    /// if there was nothing to purge or unmap.
     pub(super) fn purge_all(&self) -> bool {
         self.empty_fronts();
         let purged = self.purge_while(self.shards.cached(), || usize::MAX);
@@ -93,8 +98,8 @@ impl CentralCache {
         self.purge_all();
     }
 
-    /// Purges the oldest memory while there is an `excess`, but stops once it has reached `quota`.
-    /// Returns the bytes purged.
+    /// Purges the oldest memory while `excess` returns more than 0, but stops once `quota` bytes
+    /// have gone. Returns the bytes purged.
     fn purge_while(&self, quota: usize, excess: impl Fn() -> usize) -> usize {
         let bound = self.ledger().cap().min(self.ledger().limit());
         let mut purged = 0;
@@ -113,7 +118,8 @@ impl CentralCache {
         purged
     }
 
-    /// Locks the shard with the oldest cached memory. It waits only if all that have any are locked.
+    /// Locks the shard with the oldest cached memory, and skips shards that other threads have
+    /// locked. It waits only if every shard with cached memory is locked.
     fn lock_next_to_purge(&self) -> Option<LockedShard<'_>> {
         let in_order = || self.shards.earliest(|shard| shard.summary.purge_time());
         in_order()
@@ -121,7 +127,8 @@ impl CentralCache {
             .or_else(|| Some(self.shards.lock(in_order().next()?)))
     }
 
-    /// Purges what is selected in one unit of an area that `locked` owns, and returns the bytes.
+    /// Purges the selected memory in one unit of an area that `locked` owns, and returns the bytes
+    /// purged. The shard is unlocked during the system calls.
     fn purge_unit(
         &self,
         source: &PageSource,
@@ -136,7 +143,8 @@ impl CentralCache {
         self.ledger().count_returned(purge.bytes);
         locked.shed_allowance();
         drop(locked);
-        // SAFETY: the granules are held until `finish_purge`, which also keeps the area alive.
+        // SAFETY: the granules are withheld until `finish_purge` below. They count as taken, which
+        // also keeps the entry live (invariant 1 of `stock`).
         unsafe { source.purge(&purge) };
         let mut locked = self.shards.lock_owner(entry);
         locked.stock_of(entry).change(entry, |area| area.finish_purge(&purge));
@@ -158,17 +166,21 @@ impl CentralCache {
         self.ledger().count_returned(bytes);
         locked.shed_allowance();
         drop(locked);
-        // SAFETY: each block has just left the shelf that owned it.
+        // SAFETY: each block has just left the shelf that owned it (invariant 1 of `loose`), with
+        // the size that it was allocated with.
         blocks.into_iter().for_each(|(addr, size)| unsafe { loose::free(addr, size) });
         bytes
     }
 
-    /// Takes one step of purging idle memory, if it is time to. `true` if there may be more to do.
+    /// Does one step of the sweep for idle memory, if a sweep is due. Returns `true` if there may
+    /// be more to do.
     #[inline]
     pub(super) fn sweep_if_due(&self, now: Millis) -> bool {
         now >= self.next_sweep.load(Relaxed) && self.sweep(now)
     }
 
+    /// Does one step of purging in the first shard that has idle memory, starting where the last
+    /// step stopped. Once no shard is left, schedules the next sweep.
     #[cold]
     fn sweep(&self, now: Millis) -> bool {
         let has_more = |(_, shard): &(usize, &Shard)| {
@@ -183,7 +195,7 @@ impl CentralCache {
         stopped_at.is_some()
     }
 
-    /// Takes one step of purging a shard's idle memory. `false` if it has none.
+    /// Does one step of purging a shard's idle memory. Returns `false` if the shard has none.
     fn purge_idle(&self, locked: LockedShard<'_>, now: Millis) -> bool {
         let mut locked = self.empty_front(locked, &SizeTier::ALL);
         let selection = PurgeSelection { freed_before: now.saturating_sub(MAX_IDLE), enough: UNIT };
@@ -197,7 +209,8 @@ impl CentralCache {
         found.is_some()
     }
 
-    /// Purges all idle memory, and empties the caches of threads that are idle.
+    /// Empties the thread caches that have been open for [`THREAD_CACHE_PERIOD`], and purges all
+    /// idle memory.
     pub(in crate::pool) fn tick(&self) {
         let now = (self.clock)();
         while self.recall_some(now.saturating_sub(THREAD_CACHE_PERIOD)) {}

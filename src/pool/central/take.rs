@@ -18,8 +18,8 @@ use crate::{
 };
 
 impl CentralCache {
-    /// Takes a block for a thread that uses shard number `shard`. `overdraft` lets it pass the
-    /// limit.
+    /// Takes a block for a thread that uses shard number `shard`. With `overdraft`, the pool may
+    /// pass its limit.
     #[inline]
     pub(in crate::pool) fn take_block(
         &self,
@@ -32,6 +32,7 @@ impl CentralCache {
         from_front.map_or_else(|| self.take_block_slow(shard, size, overdraft), Ok)
     }
 
+    /// Serves a request that the shard's front could not.
     #[inline(never)]
     fn take_block_slow(
         &self,
@@ -62,8 +63,9 @@ impl CentralCache {
         }
     }
 
-    /// Makes `attempt` for `bytes` within the limit that it is given, and gives up the pool's spare
-    /// memory for it by the rule in [`spare`].
+    /// Calls `attempt`, which needs `bytes`, with the limit that it must keep to. After each
+    /// failure, gives up some of the pool's spare memory in the order that [`spare`] sets, and
+    /// retries. An overdraft passes the limit only once giving up spare memory has not helped.
     #[inline]
     pub(super) fn retry_without_spares<T>(
         &self,
@@ -94,9 +96,12 @@ impl CentralCache {
         if may_pass_limit { usize::MAX } else { self.ledger().limit() }
     }
 
+    /// Gives up one kind of spare memory if that could help with `shortage`. Returns whether the
+    /// request should be retried.
+    ///
     /// Each kind is given up once, or a request that can never fit would retry for as long as other
-    /// threads free memory. Cached memory is tried again after the threads' caches are emptied into
-    /// it, and whenever purging could make the request fit the limit.
+    /// threads free memory. Cached memory is the exception. It is tried again after the thread
+    /// caches are emptied into it, and whenever purging could make the request fit the limit.
     #[cold]
     fn give_up_spare(
         &self,
@@ -124,7 +129,8 @@ impl CentralCache {
         }
     }
 
-    /// Takes a block of the right size from the shard's shelf or another's, or allocates one.
+    /// Takes a loose block of the right size from this shard's shelf or another's, or else
+    /// allocates one.
     fn take_loose(&self, request: BlockRequest<'_>) -> Result<TakenBlock, PoolShortage> {
         let from_shelf = |mut locked: LockedShard<'_>| {
             let addr = locked.shelf().take_newest(request.size)?;
@@ -144,8 +150,11 @@ impl CentralCache {
         let allocate = || {
             let addr = loose::allocate(size)?;
             if self.table.get(addr).is_some() {
-                // SAFETY: it was just allocated. It lies in a hole of an area, against invariant 1
-                // of `central`.
+                // The block lies in an unmapped hole of an area, so a free would mistake it for a
+                // carved block (invariant 1 of `central`).
+                //
+                // SAFETY: the block was just allocated with this size, and nothing else knows of
+                // it.
                 unsafe { loose::free(addr, size) };
                 return None;
             }
@@ -157,24 +166,25 @@ impl CentralCache {
         })
     }
 
-    /// Maps a very large block by itself.
+    /// Gives a block of at least [`MIN_MAPPED_ALONE`] a mapping of its own.
     pub(super) fn map_alone(&self, source: &PageSource, bytes: usize) -> Option<usize> {
         source.map(bytes, self.uses_huge_pages()).inspect(|&addr| self.mark_mapped_alone(addr))
     }
 
-    /// Keeps invariant 1 of `central` for a new mapping. An area that has lost the unit may have left
-    /// an entry.
+    /// Clears the table entry by which the block at `addr` is looked up, to keep invariant 1 of
+    /// `central`. An area that has unmapped these addresses may have left its entry there.
     pub(super) fn mark_mapped_alone(&self, addr: usize) {
         let unit = addr.next_multiple_of(UNIT);
         self.table.set(unit..unit + UNIT, None);
     }
 
-    /// Counts a miss that `bytes` of clean memory serve.
+    /// Counts a miss, and adds the `bytes` of clean memory that serve it to the pool's total.
     pub(super) fn count_miss(&self, bytes: usize, limit: usize) -> Result<(), PoolShortage> {
         self.count_miss_with(bytes, limit, || Some(()))
     }
 
-    /// Counts a miss, and `bytes` that `ask_system` gets for it.
+    /// Adds `bytes` to the pool's total and calls `ask_system` to get them. Counts a miss if both
+    /// succeed.
     pub(super) fn count_miss_with<T>(
         &self,
         bytes: usize,
@@ -189,7 +199,8 @@ impl CentralCache {
     /// Sees whether the system would grant a very large block, without touching or keeping it.
     #[cold]
     pub(in crate::pool) fn probe(&self, size: BlockSize) -> Result<(), PoolShortage> {
-        // SAFETY: each block goes straight back to where it came from.
+        // SAFETY: the memory is unmapped or freed with the size that it was just given with, and
+        // nothing else knows of it.
         let attempt = |_| unsafe {
             let granted = match &self.source {
                 Some(source) => source

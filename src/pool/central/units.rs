@@ -15,7 +15,12 @@ use crate::pool::{
 };
 
 impl CentralCache {
-    /// Gives a shard a unit with room for the request, or else maps a region for the next try.
+    /// Gives a shard a unit with room for the request, or else maps a region for the caller's next
+    /// try.
+    ///
+    /// Cached memory is preferred: a spare unit of the depot, then one of any shard, then a partly
+    /// used unit of a sleeping shard. Failing those, the shard gets any wholly free unit of the
+    /// depot.
     #[cold]
     pub(super) fn add_unit(
         &self,
@@ -27,7 +32,8 @@ impl CentralCache {
         let new = &mut Some(new.ok_or(PoolShortage::System)?);
         // A large block in the front may be all that keeps a unit from being spare.
         let mut locked = self.empty_front(self.shards.lock(shard), &[SizeTier::Large]);
-        // Most threads need only a few pieces, and must not each hold a cached unit for those.
+        // Most threads need only a few pieces, so a shard's first unit of pieces is not worth
+        // taking a cached unit for.
         let wants_cached = granule == Granule::Page || locked.stock(granule).mapped > 0;
         drop(locked);
         let spare = |regions: &mut Stock| regions.newest_spare();
@@ -42,8 +48,8 @@ impl CentralCache {
         self.add_region(source, UNIT)
     }
 
-    /// Moves a wholly free unit to `shard` from the region that `choose` picks, with `new` as its
-    /// entry.
+    /// Lends `shard` a wholly free unit from the region that `choose` picks, with `new` as the
+    /// unit's entry. Returns `false`, and leaves `new` for another try, if there is no such unit.
     fn lend(
         &self,
         shard: &Shard,
@@ -72,10 +78,12 @@ impl CentralCache {
             let mut depot = self.shards.lock(&self.shards.depot);
             let mut shard = self.shards.try_lock(shard)?;
             let unit = shard.oldest_spare()?;
+            // The depot tracks whole pages, so a partly cached page becomes wholly cached.
             let rounding = unit.area().cached_bytes_as_pages() - unit.area().cached_bytes();
             self.ledger().add_to_total(rounding, self.ledger().limit()).ok()?;
             shard.stock_of(unit).remove(unit);
-            // The allowance follows the memory, or a crowd of threads would soon have drawn the cap.
+            // The shard gives up the allowance for this unit. Otherwise many threads would soon
+            // have drawn the whole cap for memory that they no longer have.
             shard.shed_allowance();
             self.take_back(&mut depot, unit);
             Some((unit, rounding))
@@ -86,7 +94,8 @@ impl CentralCache {
         for (unit, rounding) in
             shards.flat_map(|s| std::iter::from_fn(move || collect(s))).take(most)
         {
-            // SAFETY: it has left its stock, and the table has its region in its place.
+            // SAFETY: `collect` removed the entry from its stock, and `take_back` replaced it in
+            // the table with its region.
             unsafe { unit.free() };
             (count, gained) = (count + 1, gained + rounding);
         }
@@ -104,8 +113,8 @@ impl CentralCache {
         self.table.set(unit.area().range(), Some(region));
     }
 
-    /// Takes over a partly used unit with a long cached hole, from a shard whose threads are asleep.
-    /// Threads that are awake keep theirs, since two that share a unit slow each other.
+    /// Takes over a partly used unit with a long cached hole, from a shard whose threads are
+    /// asleep. Threads that are awake keep theirs, since two that share a unit slow each other.
     fn adopt_from_sleeper(&self, request: BlockRequest<'_>) -> bool {
         let (shard, bytes, align) = (request.shard, request.size.bytes(), request.size.align());
         let adopt = |sleeper: &Shard| {
@@ -126,8 +135,8 @@ impl CentralCache {
         self.shards.with_allowance().filter(is_worth_asking).find_map(adopt).is_some()
     }
 
-    /// Maps a region with room for `bytes`. If the system refuses the usual length, the least will
-    /// do.
+    /// Maps a region with room for `bytes`. If the system refuses the usual length, tries the
+    /// shortest length that has room.
     #[cold]
     pub(super) fn add_region(&self, source: &PageSource, bytes: usize) -> Result<(), PoolShortage> {
         let mapped = self.shards.lock(&self.shards.depot).stock(Granule::Page).mapped;
@@ -138,7 +147,8 @@ impl CentralCache {
         let range = map(usual)
             .or_else(|| (least < usual).then(|| map(least))?)
             .ok_or(PoolShortage::System)?;
-        // SAFETY: nothing else knows of the mapping.
+        // SAFETY: `range` is the whole mapping just made, which nothing else knows of. It is
+        // unmapped only if the depot did not take it.
         unsafe {
             if !self.insert_region(range.clone(), is_huge, None) {
                 source.unmap(range);
@@ -148,8 +158,8 @@ impl CentralCache {
         Ok(())
     }
 
-    /// Makes a cached region of a freed block that had a mapping of its own. `false` if it cannot
-    /// be one.
+    /// Turns a freed block that was mapped alone into a cached region. Returns `false` if a remap
+    /// has left the block unaligned, or if there is no memory to track the region.
     ///
     /// # Safety
     ///
@@ -166,11 +176,12 @@ impl CentralCache {
         // The pool's setting may have changed since the block was mapped.
         let is_huge = self.uses_huge_pages();
         source.advise(HugePageAdvice { range: range.clone(), is_huge });
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller owns the whole mapping, and gives it up if this returns `true`.
         unsafe { self.insert_region(range, is_huge, Some(now)) }
     }
 
-    /// Gives the depot a mapping, which is cached since `freed_at` or else clean.
+    /// Gives the depot a mapping as a new region, which is cached since `freed_at`, or clean if
+    /// that is `None`. Returns `false` if there is no memory to track the region.
     ///
     /// # Safety
     ///
@@ -190,8 +201,8 @@ impl CentralCache {
         true
     }
 
-    /// If nothing in an area is taken or cached, a unit goes back to its region, and a region is
-    /// unmapped. Otherwise this returns `locked`, which is the area's owner.
+    /// Retires an area if nothing in it is taken or cached. `locked` is the area's owner, and is
+    /// returned if the area stays.
     #[inline]
     pub(super) fn retire_if_finished<'a>(
         &self,
@@ -206,6 +217,8 @@ impl CentralCache {
         None
     }
 
+    /// Frees a finished area's entry. An intact unit goes back to its region, which may then be
+    /// finished too. A region, or a unit with unmapped holes, has its remaining memory unmapped.
     #[cold]
     fn retire(&self, source: &PageSource, mut locked: LockedShard<'_>, entry: AreaRef) {
         locked.stock_of(entry).remove(entry);
@@ -213,7 +226,8 @@ impl CentralCache {
         let is_intact_unit = entry.region().is_some() && entry.area().mapped_bytes() == UNIT;
         if !is_intact_unit {
             self.table.clear(entry.area().range(), entry);
-            // SAFETY: the free runs are all that the area has left, and no stock has the area.
+            // SAFETY: the area has left its stock, so it belongs to this thread (invariant 2 of
+            // `stock`), and nobody can take its free extents again.
             entry.area().free_extents().for_each(|extent| unsafe { source.unmap(extent) });
         }
         if let Some(region) = entry.region() {
@@ -227,7 +241,8 @@ impl CentralCache {
             }
             self.retire_if_finished(depot, region);
         }
-        // SAFETY: it has left its stock and the table.
+        // SAFETY: the entry was removed from its stock above, and was cleared from the table or
+        // replaced there by its region.
         unsafe { entry.free() };
     }
 
@@ -247,8 +262,8 @@ impl CentralCache {
         self.unmap_extents(source, LONG_HOLE, source.page_size(), wanted) > 0
     }
 
-    /// Unmaps free runs whose lengths are multiples of `len`, until `enough` bytes have gone.
-    /// Returns how many went.
+    /// Unmaps free extents that start at a multiple of `align`, each cut down to a multiple of
+    /// `len`, until `enough` bytes have gone. Returns the bytes unmapped.
     fn unmap_extents(&self, source: &PageSource, len: usize, align: usize, enough: usize) -> usize {
         let unmap_one = |shard: &Shard| {
             let mut locked = self.shards.lock(shard);
@@ -259,7 +274,8 @@ impl CentralCache {
             locked.stock_of(entry).change(entry, |area| area.mark_taken(extent.clone()));
             drop(locked);
             self.table.clear(extent.clone(), entry);
-            // SAFETY: this thread has taken the run, and never frees it.
+            // SAFETY: this thread marked the extent as taken under the lock, so it owns the pages,
+            // and they are never marked as free again.
             unsafe { source.unmap(extent.clone()) };
             let mut locked = self.shards.lock_owner(entry);
             locked.stock_of(entry).change(entry, |area| area.mark_unmapped(extent.clone()));

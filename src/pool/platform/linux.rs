@@ -12,8 +12,8 @@ use libc::{c_int, c_long, c_void, pthread_key_t};
 
 use crate::pool::policy::Millis;
 
-/// A clock that never goes back, good to a few milliseconds. It takes a fifth of the precise one's
-/// time.
+/// A monotonic clock, good to a few milliseconds. Reading it takes a fifth of the time that reading
+/// the precise clock does.
 #[inline]
 pub(in crate::pool) fn now() -> Millis {
     // SAFETY: zeroes are a valid `timespec`, which the call only writes to.
@@ -25,7 +25,7 @@ pub(in crate::pool) fn now() -> Millis {
 }
 
 fn membarrier(command: c_int) -> c_long {
-    // SAFETY: no command of this call touches memory.
+    // SAFETY: no command of `membarrier` reads or writes the caller's memory.
     unsafe { libc::syscall(libc::SYS_membarrier, command, 0, 0) }
 }
 
@@ -37,38 +37,45 @@ pub(in crate::pool) fn can_fence_other_threads() -> bool {
 
 /// Makes every other thread of the process pass a full memory barrier. `false` if that failed.
 pub(in crate::pool) fn fence_other_threads() -> bool {
-    // A process must register first. That waits for some milliseconds, so it is left until needed.
+    // The command fails until the process has registered for it. Registering takes some
+    // milliseconds, so it is put off until the first barrier is needed.
     let fence = || membarrier(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED) == 0;
     fence() || (membarrier(libc::MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED) == 0 && fence())
 }
 
 const NO_KEY: usize = usize::MAX;
 const DELETED_KEY: usize = usize::MAX - 1;
+/// The pthread key whose destructor tells of a thread's end. It is [`NO_KEY`] until it is created,
+/// and [`DELETED_KEY`] once the process has begun to exit.
 static KEY: AtomicUsize = AtomicUsize::new(NO_KEY);
 
-/// Has [`local::end_thread`] called as this thread ends. `false` if that cannot be arranged.
+/// Arranges for `at_end` to be called as this thread ends. Its argument means nothing. Returns
+/// `false` if that cannot be arranged. The process has one key, so every call must pass the same
+/// function.
 ///
-/// This uses a pthread key. The destructor of a Rust thread-local would never run if the thread
-/// first came here from the destructor of another key, whereas those run again while any key has a
-/// value.
+/// This uses a pthread key and not a Rust thread-local. A thread may first get here from the
+/// destructor of another key, and then a thread-local's destructor would never be called. The
+/// destructors of keys are called again for as long as any key has a value.
 pub(in crate::pool) fn watch_for_thread_end(at_end: extern "C" fn(*mut c_void)) -> bool {
     if KEY.load(Acquire) == NO_KEY {
         create_key(at_end);
     }
     let key = KEY.load(Acquire);
-    // SAFETY: the key is ours, and its destructor ignores the value.
+    // SAFETY: the key came from `create_key`, and its destructor ignores the value.
     key < DELETED_KEY
         && unsafe { libc::pthread_setspecific(key as pthread_key_t, ptr::dangling()) } == 0
 }
 
 fn create_key(at_end: extern "C" fn(*mut c_void)) {
-    /// This also runs when a shared library is unloaded, after which the destructor would be gone.
+    /// Deletes the key. This is also called when a shared library is unloaded, after which the
+    /// key's destructor would point to unmapped code.
     extern "C" fn at_exit() {
         // SAFETY: this is registered only once `KEY` has a key.
         unsafe { libc::pthread_key_delete(KEY.swap(DELETED_KEY, AcqRel) as pthread_key_t) };
     }
     let mut key = 0;
-    // SAFETY: the first call only writes `key`, which is deleted if another thread's got in first.
+    // SAFETY: `pthread_key_create` only writes `key`. If another thread has stored its key first,
+    // nothing else knows of this one, so it can be deleted.
     unsafe {
         if libc::pthread_key_create(&mut key, Some(at_end)) == 0 {
             match KEY.compare_exchange(NO_KEY, key as usize, AcqRel, Acquire) {

@@ -1,5 +1,9 @@
-//! What differs between systems. Linux has all of it. Elsewhere, and under a sanitizer, there are no
-//! mappings and no handlers for `fork`, and the standard library stands in for the rest.
+//! What differs between systems: mappings, the clock, a memory barrier across threads, and a
+//! callback at the end of a thread.
+//!
+//! On Linux (`cfg(memctx_mmap)`), `mappings` and `linux` provide all four. On other systems, and
+//! under a sanitizer, Miri or loom, `portable` has no mappings and no barrier, and takes the rest
+//! from the standard library.
 
 #[cfg(memctx_mmap)]
 mod linux;

@@ -1,4 +1,5 @@
-//! The platform's part, from the standard library alone.
+//! The functions of `linux` and `mappings` for every other platform, from the standard library
+//! alone.
 
 use std::{cell::Cell, ffi::c_void, ptr, sync::LazyLock};
 
@@ -11,7 +12,7 @@ pub(in crate::pool) fn source() -> Option<PageSource> {
     None
 }
 
-/// A clock that never goes back. It stands still in a model, which must do the same on each run.
+/// A monotonic clock. It stands still under loom, whose models must be deterministic.
 pub(in crate::pool) fn now() -> Millis {
     static START: LazyLock<Instant> = LazyLock::new(Instant::now);
     if cfg!(memctx_loom) { 0 } else { START.elapsed().as_millis() as Millis }
@@ -25,7 +26,8 @@ pub(in crate::pool) fn fence_other_threads() -> bool {
     false
 }
 
-/// Has [`local::end_thread`] called as this thread ends. `false` if it is too late for that.
+/// Arranges for `at_end` to be called as this thread ends. Its argument means nothing. Returns
+/// `false` if the thread is already too far into its exit.
 pub(in crate::pool) fn watch_for_thread_end(at_end: extern "C" fn(*mut c_void)) -> bool {
     struct EndWatch(Cell<Option<extern "C" fn(*mut c_void)>>);
     impl Drop for EndWatch {

@@ -1,4 +1,4 @@
-//! That a miss does no more work for a heap with a long history, or for threads that are idle.
+//! Tests that a miss does no extra work in a fragmented pool, or for threads that are idle.
 
 use super::rig::{KIB, MIB, Rig, TestThread, size, wait};
 use crate::pool::{
@@ -30,7 +30,7 @@ fn a_search_looks_at_no_unit_whose_holes_are_known_to_be_too_small() {
         assert!(stock.find(Search::Any, PAGE, 1).is_some());
         for unit in units {
             stock.remove(unit);
-            // SAFETY: it has just left the stock.
+            // SAFETY: the entry has just left the stock, and was never in a table.
             unsafe { unit.free() };
         }
     }
@@ -43,7 +43,7 @@ fn a_miss_and_a_threads_end_wait_for_no_idle_threads_shard() {
     rig.cache.set_cap(4 * MIB);
     wait(ASLEEP_AFTER);
     let idle: Vec<_> = rig.cache.shards.all().filter(|s| !s.is_depot()).collect();
-    // This thread would wait for ever for any of these.
+    // If the pool waited for any of these locks, this thread would deadlock.
     let locked: Vec<_> = idle.iter().map(|shard| shard.state.lock()).collect();
     let thread = TestThread::new(&rig, 0);
     for bytes in [512, 28 * KIB, MIB, 5 * MIB] {

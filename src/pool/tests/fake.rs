@@ -1,6 +1,8 @@
-//! An operating system that maps pages of one allocation, can fail any call, and checks each.
+//! A fake operating system. It maps pages of one large allocation, can be told to fail calls, and
+//! checks the arguments of each call.
 //!
-//! To be quick it treats only the first word of every 512 bytes as contents. Those are its *marks*.
+//! To be quick, it treats only the first word of every 512 bytes as contents. Those words are
+//! called *marks*.
 
 use std::{
     alloc::{self, Layout},
@@ -17,6 +19,7 @@ use crate::{
     raw,
 };
 
+/// The size of a fake's address space. Once it is full, the fake refuses to map more.
 const ADDRESS_SPACE: usize = 48 * UNIT;
 /// What unmapped pages hold.
 const JUNK: usize = 0xDEAD;
@@ -28,9 +31,9 @@ static UNUSED: Mutex<Vec<usize>> = Mutex::new(Vec::new());
 ///
 /// # Safety
 ///
-/// The range is the caller's, for as long as it uses them.
+/// The caller owns the range for as long as it uses the marks.
 pub(super) unsafe fn marks<'a>(range: Range<usize>) -> impl Iterator<Item = &'a mut usize> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller owns the range, so nothing else refers to its marks.
     range.step_by(MIN_BLOCK).map(|addr| unsafe { raw::pointer(addr).as_mut() })
 }
 
@@ -47,9 +50,10 @@ pub(super) enum Call {
 pub(super) struct FakeState {
     base: usize,
     page_size: usize,
-    /// For each 4 KiB of the address space.
+    /// One flag for each 4 KiB of the address space.
     is_mapped: Vec<bool>,
-    /// A bit for each of the next calls that can fail, from the lowest. If it is set, that one does.
+    /// Which of the next fallible calls fail. Each call consumes the lowest bit, and fails if it is
+    /// set.
     pub(super) failures: u64,
     pub(super) calls: Vec<Call>,
 }
@@ -96,8 +100,8 @@ impl FakeState {
 }
 
 fn fill(pages: Range<usize>, value: usize) {
-    // SAFETY: the pages are in the address space, and the pool has given them up or not yet had
-    // them.
+    // SAFETY: the pages are in the fake's address space, and the pool has either given them up or
+    // not yet received them.
     unsafe { marks(pages) }.for_each(|mark| *mark = value);
 }
 
@@ -107,7 +111,7 @@ impl Drop for FakeState {
     }
 }
 
-/// Clones are the same system.
+/// A handle to a fake operating system. Clones share its state.
 #[derive(Clone)]
 pub(super) struct FakeOs {
     state: Arc<Mutex<FakeState>>,

@@ -13,7 +13,7 @@ struct Model<'a> {
     rig: Rig,
     threads: [TestThread; THREADS],
     live: Vec<TestBlock>,
-    /// Blocks given out, and times that one has grown.
+    /// The blocks given out plus the resizes that grew a block. Each counts as a hit or a miss.
     requests: u64,
 }
 

@@ -1,4 +1,4 @@
-//! A cache over the fake system, and blocks whose contents are checked.
+//! The test rig: a central cache over the fake system, and blocks whose contents are checked.
 
 use std::{cell::Cell, iter, ops::Range, ptr::NonNull, sync::Arc};
 
@@ -20,6 +20,7 @@ thread_local! {
     static LAST_STAMP: Cell<usize> = const { Cell::new(0) };
 }
 
+/// Moves the rig's clock forward.
 pub(super) fn wait(millis: Millis) {
     NOW.set(NOW.get() + millis);
 }
@@ -28,8 +29,8 @@ pub(super) fn size(bytes: usize) -> BlockSize {
     BlockSize::at_least(bytes).unwrap()
 }
 
-/// A block that a test holds. Its marks have a value that no other block's do, so a block that
-/// overlaps it, or a purge that reaches into it, is found out.
+/// A block that a test holds. Its marks are set to a stamp that no other block has, which reveals
+/// any block that overlaps it and any purge that reaches into it.
 pub(super) struct TestBlock {
     pub(super) addr: usize,
     pub(super) size: BlockSize,
@@ -37,13 +38,13 @@ pub(super) struct TestBlock {
 }
 
 impl TestBlock {
-    /// Checks what the pool says of a new block, and marks it.
+    /// Checks a new block's alignment and the part that should be zero, and stamps its marks.
     fn new(TakenBlock { addr, zero_from }: TakenBlock, size: BlockSize) -> Self {
         assert!(addr.is_multiple_of(size.align()) && zero_from <= size.bytes());
         LAST_STAMP.set(LAST_STAMP.get() + 1);
         let block = Self { addr, size, stamp: LAST_STAMP.get() };
         block.assert_marks(zero_from..size.bytes(), 0);
-        // SAFETY: the block is ours.
+        // SAFETY: the pool has just handed the block to this test (invariant 1 of `pool`).
         unsafe { marks(block.range()) }.for_each(|mark| *mark = block.stamp);
         block
     }
@@ -53,7 +54,8 @@ impl TestBlock {
     }
 
     fn assert_marks(&self, offsets: Range<usize>, value: usize) {
-        // SAFETY: the block is ours.
+        // SAFETY: the test still owns the block (invariant 1 of `pool`), and `offsets` lie within
+        // it.
         let mut marks = unsafe { marks(self.addr + offsets.start..self.addr + offsets.end) };
         let wrong = marks.position(|mark| *mark != value);
         assert_eq!(wrong, None, "a mark in {offsets:?} of {:?} bytes is not {value}", self.size);
@@ -77,7 +79,7 @@ impl Rig {
         Self::over(Some(PageSource::new(Box::new(os.clone()))), os)
     }
 
-    /// One that takes loose blocks, and leaves the fake system unused.
+    /// A rig that takes loose blocks, and leaves the fake system unused.
     pub(super) fn loose() -> Self {
         Self::over(None, FakeOs::new(4 * KIB))
     }
@@ -87,7 +89,7 @@ impl Rig {
         Self { cache: Arc::new(CentralCache::new(source, DEFAULT_CAP, || NOW.get())), os }
     }
 
-    /// Has every system call check that no lock is held. That is for tests with one thread.
+    /// Makes every system call check that no lock is held. This suits only tests with one thread.
     pub(super) fn forbid_locks_in_calls(self) -> Self {
         self.os.watched.get_or_init(|| Arc::downgrade(&self.cache));
         self
@@ -134,7 +136,7 @@ impl Rig {
         };
     }
 
-    /// The caller has seen that the cache can resize the block.
+    /// Resizes a block and checks its contents. The caller has checked `can_resize`.
     pub(super) fn resize(
         &self,
         shard: usize,
@@ -142,7 +144,8 @@ impl Rig {
         new: BlockSize,
         overdraft: bool,
     ) -> Result<(), PoolShortage> {
-        // SAFETY: as for `give_all`.
+        // SAFETY: the tests resize a block only in the rig that it came from, and only after
+        // checking `can_resize`.
         let taken = unsafe { self.cache.resize(shard, block.addr, block.size, new, overdraft) }?;
         block.addr = taken.addr;
         block.assert_marks(0..block.size.bytes().min(new.bytes()), block.stamp);
@@ -159,7 +162,7 @@ impl Rig {
     }
 }
 
-/// A thread's cache, used as `local` uses it.
+/// A simulated thread, which uses its thread cache as `global` does.
 pub(super) struct TestThread {
     rig: Rig,
     cache: NonNull<ThreadCache>,
@@ -171,7 +174,7 @@ impl TestThread {
     }
 
     fn cache(&self) -> &ThreadCache {
-        // SAFETY: this has the owner's reference.
+        // SAFETY: `self` has the owner's reference (invariant 4 of `thread_cache`).
         unsafe { self.cache.as_ref() }
     }
 
@@ -184,7 +187,7 @@ impl TestThread {
             return self.rig.try_take_block(self.cache().shard, size, overdraft);
         };
         if should_check_clock {
-            // SAFETY: the cache is this one's own.
+            // SAFETY: `self` owns the cache, and uses it only with this rig.
             unsafe { self.rig.cache.sweep_for_thread(self.cache) };
         }
         Ok(TestBlock::new(TakenBlock { addr, zero_from: size.bytes() }, size))
@@ -192,7 +195,8 @@ impl TestThread {
 
     pub(super) fn give(&self, block: TestBlock) {
         let (addr, size) = block.into_parts();
-        // SAFETY: the cache is this one's own, and the block is the rig's.
+        // SAFETY: `self` owns the cache, and opens it only when it is closed. The block came from
+        // this rig, and is handed over once.
         unsafe {
             if self.cache().is_closed() {
                 self.rig.cache.open_thread_cache(self.cache);
@@ -206,7 +210,8 @@ impl TestThread {
 
 impl Drop for TestThread {
     fn drop(&mut self) {
-        // SAFETY: the cache is this one's own, and is not used again.
+        // SAFETY: `self` has the owner's reference (invariant 4 of `thread_cache`), and does not
+        // use the cache again.
         unsafe {
             self.rig.cache.close_own_cache(self.cache);
             ThreadCache::drop_reference(self.cache);
