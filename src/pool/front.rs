@@ -110,7 +110,11 @@ impl Front {
     #[inline]
     pub(super) fn put(&mut self, extent: Extent) -> Option<Extent> {
         debug_assert!(!extent.range.is_empty(), "invariant 1");
-        debug_assert!(extent.tier == SizeTier::Large || extent.range.start / UNIT == (extent.range.end - 1) / UNIT, "invariant 2");
+        debug_assert!(
+            extent.tier == SizeTier::Large
+                || extent.range.start / UNIT == (extent.range.end - 1) / UNIT,
+            "invariant 2"
+        );
         self.cached += extent.cached();
         let slot = &mut self.extents[extent.tier as usize];
         let extent = if let Some(old) = slot { old.join(extent)? } else { extent };

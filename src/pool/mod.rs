@@ -45,7 +45,7 @@
 //! | `size` | Size classes, and the constants of the memory layout |
 //! | `policy` | Thresholds, and the decisions that follow from them |
 //! | `outcome`, `stats` | What a request returns, and the public statistics |
-//! | `ring`, `stack`, `lock` | Two intrusive lists, and a mutex that can stay locked across `fork` |
+//! | `ring`, `stack`, `lock` | Two intrusive lists, and a mutex that stays locked across `fork` |
 //! | `ledger` | The totals that are checked against the cap and the limit |
 //! | `area` | The bitmaps of one unit or region |
 //! | `source`, `platform` | Mapping and purging memory, the clock, and other system calls |
@@ -79,7 +79,7 @@
 //!
 //! 1. A block has one owner at a time: a context, a thread cache, or a shard. It goes back to the
 //!    pool that it came from, with the size that it was taken with.
-//! 2. Every block ends at least [`HEADROOM`](size::HEADROOM) below the top of the address space.
+//! 2. Every block ends at least `size::HEADROOM` below the top of the address space.
 
 mod area;
 mod central;

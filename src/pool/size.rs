@@ -38,6 +38,7 @@ pub(super) fn has_headroom(end: usize) -> bool {
 //   doubling also has a class of one page past its start, since the commonest request is a power of
 //   two plus a few bytes;
 // - the aligned sizes, which are powers of two.
+
 /// How many classes are smaller than a page.
 const SUB_PAGE: usize = 3;
 /// Up to this many pages, every whole number of pages is a class.
