@@ -5,12 +5,11 @@ use std::{fmt, sync::Arc, time::Duration};
 use super::{
     Batch, Column, GroupBy,
     data::{
-        check_rows, check_shape,
+        BatchSlice, check_rows, check_shape,
         encoding::{Encoded, EncodedRow},
     },
-    plan::{Plan, Tag},
-    table::{ColumnTable, Input},
-    words::Slice,
+    plan::Plan,
+    table::{ColumnInput, ColumnTable, PieceTag},
 };
 use crate::{
     Account,
@@ -75,12 +74,12 @@ impl Aggregator {
         self.batches += 1;
         self.operator.take_rows(|engines, flag, stats| {
             for start in (0..rows).step_by(BATCH) {
-                let batch = Slice { columns, rows: start..rows.min(start + BATCH) };
+                let slice = BatchSlice { columns, rows: start..rows.min(start + BATCH) };
                 engines.erased().poll(flag)?;
                 if let Some(distinct) = &mut engines.distinct {
-                    add_pairs(&self.plan, &batch, distinct)?;
+                    add_distinct_pairs(&self.plan, &slice, distinct)?;
                 }
-                let mut input = Input::new(batch, self.batches);
+                let mut input = ColumnInput::new(slice, self.batches);
                 let outcome = engines.main.feed(&mut input);
                 stats.rows += (input.left.rows.start - start) as u64;
                 outcome?;
@@ -188,7 +187,7 @@ impl Aggregator {
     #[must_use]
     pub fn finish(self) -> Groups {
         Groups {
-            lacks_group: self.plan.keys.is_empty() && self.operator.stats.rows == 0,
+            lacks_only_group: self.plan.keys.is_empty() && self.operator.stats.rows == 0,
             operator: self.operator.end_input(),
         }
     }
@@ -207,17 +206,21 @@ impl Aggregator {
 }
 
 /// Gives the second engine each key with each value that is to be counted once.
-fn add_pairs(plan: &Plan, batch: &Slice<'_, '_>, distinct: &mut Distinct) -> Result<(), Error> {
-    let (keys, mut pairs) = (batch.select(&plan.keys), distinct.pairs::<GATHERED>());
+fn add_distinct_pairs(
+    plan: &Plan,
+    slice: &BatchSlice<'_, '_>,
+    distinct: &mut Distinct,
+) -> Result<(), Error> {
+    let (keys, mut pairs) = (slice.select(&plan.keys), distinct.pairs::<GATHERED>());
     for (at, count) in plan.distincts.iter().enumerate() {
-        let (column, mask) = (batch.column(count.column), count.selection.mask(batch));
+        let (column, mask) = (slice.column(count.column), count.selection.mask(slice));
         for row in (0..column.len()).filter(|&row| mask.keeps(row)) {
             let key = EncodedRow { columns: &keys, types: &plan.key_types, row, canonical: true };
             let key = (Varint(key.size()), key);
             column.for_each_value(row, |column, row| {
                 let value = Encoded { column, data_type: &count.value_type, row, canonical: true };
                 if !column.is_null(row) {
-                    pairs.add(key, (Varint(Tag::Distinct(at).number()), value));
+                    pairs.add(key, (Varint(PieceTag::Distinct(at).number()), value));
                 }
             });
         }
@@ -238,7 +241,7 @@ impl fmt::Debug for Aggregator {
 pub struct Groups {
     operator: Operator<ColumnTable>,
     /// Whether the query has no key and had no rows, and its one group is still to be made.
-    lacks_group: bool,
+    lacks_only_group: bool,
 }
 
 impl Groups {
@@ -284,15 +287,15 @@ impl Groups {
 
     /// False while neighbours hold the memory for it.
     fn make_only_group(&mut self) -> Result<bool, Error> {
-        if !self.lacks_group {
+        if !self.lacks_only_group {
             return Ok(true);
         }
         let (record, mut bytes) = (key_only(<Bytes>::framed(&[])), Vec::new());
         record.encode(&mut |part| bytes.extend_from_slice(part));
-        self.lacks_group = !self.operator.run_when_there_is_room(|engines| {
+        self.lacks_only_group = !self.operator.run_when_there_is_room(|engines| {
             engines.main.erased().feed_records(&mut Records::new(&bytes))
         })?;
-        Ok(!self.lacks_group)
+        Ok(!self.lacks_only_group)
     }
 
     /// Divides the groups among up to `parts` results, for as many threads to finish.
@@ -311,12 +314,12 @@ impl Groups {
     ///
     /// If `parts` is zero.
     pub fn split(self, parts: usize) -> Result<Vec<Self>, Error> {
-        if self.lacks_group {
+        if self.lacks_only_group {
             assert!(parts > 0, "the groups need at least one part");
             return Ok(vec![self]);
         }
         let parts = self.operator.split(parts)?.into_iter();
-        Ok(parts.map(|operator| Self { operator, lacks_group: false }).collect())
+        Ok(parts.map(|operator| Self { operator, lacks_only_group: false }).collect())
     }
 
     /// Writes the partitions that are still in memory to the file, and releases their memory.

@@ -2,7 +2,7 @@
 
 use std::{fmt, ops::Range};
 
-use super::{Array, Column, Type, data::Mask};
+use super::{Array, Column, Type, data::RowMask};
 use crate::aggregate::Error;
 
 /// An aggregate function of your own, for [`Function::custom`](super::Function::custom).
@@ -133,7 +133,7 @@ pub trait Accumulator: Send {
 pub struct Rows<'a> {
     pub(super) columns: &'a [Column<'a>],
     pub(super) groups: &'a [u32],
-    pub(super) filter: &'a Mask,
+    pub(super) filter: &'a RowMask,
 }
 
 impl<'a> Rows<'a> {

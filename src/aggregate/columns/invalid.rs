@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::Type;
+use super::data_type::Type;
 
 /// What is wrong with a query or a batch of columns. Columns are numbered from zero.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -42,6 +42,7 @@
 mod aggregator;
 mod custom;
 mod data;
+mod data_type;
 mod invalid;
 mod partial;
 mod plan;
@@ -51,7 +52,8 @@ mod words;
 
 pub use aggregator::{Aggregator, Groups};
 pub use custom::{Accumulator, Custom, Rows};
-pub use data::{Array, Batch, Bitmap, Column, Native, Scalar, Type, Values};
+pub use data::{Array, Batch, Bitmap, Column, Native, Scalar, Values};
+pub use data_type::Type;
 pub use invalid::Invalid;
 pub use partial::PartialAggregator;
 pub use query::{Function, GroupBy};

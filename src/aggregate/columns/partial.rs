@@ -4,10 +4,9 @@ use std::{fmt, ops::Range, sync::Arc};
 
 use super::{
     Batch, Column, GroupBy,
-    data::{check_rows, check_shape},
+    data::{BatchSlice, check_rows, check_shape},
     plan::Plan,
-    table::{ColumnTable, Input},
-    words::Slice,
+    table::{ColumnInput, ColumnTable},
 };
 use crate::{
     Account, Limit, OutOfMemory, Reason,
@@ -32,12 +31,12 @@ impl Builder<(), GroupBy> {
     pub fn build_partial(self) -> Result<PartialAggregator, Error> {
         let (query, setup) = self.open()?;
         let (plan, account) = (Arc::new(Plan::new(&query, true)?), setup.memory.account.clone());
-        let stage = Stage {
+        let stage = FirstStage {
             table: None,
             memory: setup.memory.with_account(account.child("table", Limit::NONE)),
             hasher: KeyHasher::new(setup.seed, 0),
             growth: Growth { allowance: 0, expected: 0 },
-            passing: 0,
+            rows_to_pass: 0,
             was_full: false,
             ready: 0..0,
         };
@@ -76,7 +75,7 @@ impl Builder<(), GroupBy> {
 /// ```
 pub struct PartialAggregator {
     /// `None` after an error or a panic.
-    stage: Option<Stage>,
+    stage: Option<FirstStage>,
     plan: Arc<Plan>,
     holder: Holder,
     /// How many batches were pushed. The table tells them apart by this number.
@@ -110,13 +109,13 @@ impl PartialAggregator {
         let mut next = from;
         self.batches += 1;
         while next < rows.end && stage.ready.is_empty() {
-            let batch = Slice { columns, rows: next..rows.end.min(next + BATCH) };
-            let mut input = Input::new(batch, self.batches);
+            let slice = BatchSlice { columns, rows: next..rows.end.min(next + BATCH) };
+            let mut input = ColumnInput::new(slice, self.batches);
             let outcome = stage.add(&self.plan, &mut input);
             next = input.left.rows.start;
             if let Err(Error::Shortage(shortage)) = outcome {
                 // Only a table with no rows is ever short, so this call has taken none.
-                self.stage = Some(Stage { table: None, ..stage });
+                self.stage = Some(FirstStage { table: None, ..stage });
                 self.holder.ask(shortage, self.holder.account.used());
                 return Err(self.holder.report(shortage));
             }
@@ -126,7 +125,7 @@ impl PartialAggregator {
             }
         }
         self.holder.end_wait_for_rows();
-        if stage.passing > 0 {
+        if stage.rows_to_pass > 0 {
             stage.make_ready();
         }
         self.stats.rows += (next - from) as u64;
@@ -215,32 +214,32 @@ impl fmt::Debug for PartialAggregator {
     }
 }
 
-struct Stage {
+struct FirstStage {
     table: Option<ColumnTable>,
     /// The table's account refuses first, so that only the operator decides when to ask its neighbours.
     memory: Memory,
     hasher: KeyHasher,
     growth: Growth,
     /// How many more rows each become a group of their own.
-    passing: usize,
+    rows_to_pass: usize,
     /// Whether the groups are given out for want of room, and so show whether grouping pays.
     was_full: bool,
     /// The groups that are still to be given out. The table takes no rows until they have been.
     ready: Range<usize>,
 }
 
-impl Stage {
-    fn operator(&self) -> &Account {
+impl FirstStage {
+    fn operator_account(&self) -> &Account {
         self.memory.account.parent().expect("the table's account has a parent")
     }
 
     /// All that the table could hold now.
-    fn total(&self) -> usize {
-        self.memory.account.used().saturating_add(self.operator().available())
+    fn total_room(&self) -> usize {
+        self.memory.account.used().saturating_add(self.operator_account().available())
     }
 
     fn first_allowance(&self) -> usize {
-        policy::first_allowance(self.total()).max(policy::MIN_ALLOWANCE)
+        policy::first_allowance(self.total_room()).max(policy::MIN_ALLOWANCE)
     }
 
     fn allow(&mut self, growth: Growth) {
@@ -256,12 +255,12 @@ impl Stage {
     }
 
     /// Takes rows until there are no more, or the table is full and so made ready.
-    fn add(&mut self, plan: &Arc<Plan>, input: &mut Input<'_, '_>) -> Result<(), Error> {
+    fn add(&mut self, plan: &Arc<Plan>, input: &mut ColumnInput<'_, '_>) -> Result<(), Error> {
         // Set once a row has been refused by a table with no others.
         let mut stuck = false;
         while !input.left.rows.is_empty() && self.ready.is_empty() {
             let Some(table) = &mut self.table else {
-                let allowance = if stuck { self.total() } else { self.first_allowance() };
+                let allowance = if stuck { self.total_room() } else { self.first_allowance() };
                 self.allow(Growth { allowance, expected: 0 });
                 let table = ColumnTable::new(plan, &self.memory, self.hasher.clone());
                 match table {
@@ -271,20 +270,21 @@ impl Stage {
                 }
                 continue;
             };
-            let (refusal, state_grew) = match input.add_some(plan, table, BATCH, self.passing > 0) {
-                Ok(()) => continue,
-                Err(Full::Failed(error)) => return Err(*error),
-                Err(Full::Groups) => {
-                    let room: &mut dyn Room = table;
-                    match room.enlarge(room.group_size(), self.growth, true) {
-                        Ok(true) => continue,
-                        refused => (refused.err(), false),
+            let (refusal, state_grew) =
+                match input.add_some(plan, table, BATCH, self.rows_to_pass > 0) {
+                    Ok(()) => continue,
+                    Err(Full::Failed(error)) => return Err(*error),
+                    Err(Full::Groups) => {
+                        let room: &mut dyn Room = table;
+                        match room.enlarge(room.group_size(), self.growth, true) {
+                            Ok(true) => continue,
+                            refused => (refused.err(), false),
+                        }
                     }
-                }
-                Err(Full::Crowded) => (None, false),
-                Err(Full::Refused(refusal)) => (Some(refusal), false),
-                Err(Full::Outgrown(refusal)) => (Some(refusal), true),
-            };
+                    Err(Full::Crowded) => (None, false),
+                    Err(Full::Refused(refusal)) => (Some(refusal), false),
+                    Err(Full::Outgrown(refusal)) => (Some(refusal), true),
+                };
             if table.tally().rows > 0 {
                 self.grow_or_make_ready(state_grew);
             } else if !stuck {
@@ -297,8 +297,9 @@ impl Stage {
     }
 
     fn row_too_large(&self, refusal: Option<OutOfMemory>) -> Error {
-        let was_cramped = self.growth.allowance < neighbours::lowest_limit(self.operator());
-        let shortage = |refusal| neighbours::shortage(self.operator(), refusal, was_cramped);
+        let was_cramped = self.growth.allowance < neighbours::lowest_limit(self.operator_account());
+        let shortage =
+            |refusal| neighbours::shortage(self.operator_account(), refusal, was_cramped);
         if let Some(shortage) = refusal.as_ref().and_then(shortage) {
             return Error::Shortage(shortage);
         }
@@ -307,13 +308,13 @@ impl Stage {
             _ => {
                 let more = refusal.map_or(0, |refusal| refusal.requested());
                 let size = self.memory.account.used().saturating_add(more);
-                Error::RowTooLarge { size, limit: self.total() }
+                Error::RowTooLarge { size, limit: self.total_room() }
             }
         }
     }
 
     fn grow_or_make_ready(&mut self, state_grew: bool) {
-        let (total, allowance) = (self.total(), self.growth.allowance);
+        let (total_room, allowance) = (self.total_room(), self.growth.allowance);
         let table: &mut dyn Room = self.table.as_mut().expect("a table is full");
         let (groups, group_size) = (table.len(), table.group_size());
         let full = FullTable {
@@ -324,10 +325,10 @@ impl Stage {
             state_grew,
             can_pass: false,
         };
-        match policy::grow(full, total).filter(|_| self.passing == 0) {
+        match policy::grow(full, total_room).filter(|_| self.rows_to_pass == 0) {
             Some(growth) => self.allow(growth),
             None => {
-                neighbours::ask_the_larger(self.operator(), allowance);
+                neighbours::ask_the_larger(self.operator_account(), allowance);
                 self.make_ready();
             }
         }
@@ -342,9 +343,9 @@ impl Stage {
         let batch = table.output(plan, self.ready.start..end, bytes)?;
         self.ready.start += batch.len();
         if self.ready.is_empty() {
-            self.passing = match std::mem::take(&mut self.was_full) && self.passing == 0 {
+            self.rows_to_pass = match std::mem::take(&mut self.was_full) && self.rows_to_pass == 0 {
                 true => policy::pass_on(table.tally().rows, self.ready.end),
-                false => self.passing.saturating_sub(self.ready.end),
+                false => self.rows_to_pass.saturating_sub(self.ready.end),
             };
             table.clear();
             if table.held() > self.first_allowance() {

@@ -4,10 +4,9 @@ use std::sync::{Arc, atomic::AtomicBool};
 
 use super::{
     Batch, Custom, Function, GroupBy, Invalid, Type,
-    data::encoding,
-    query::Kind,
-    table::Keeps,
-    words::{Counter, Integer, Layout, Op, Reader, Selection, readers},
+    data::{RowSelection, encoding},
+    query::{FunctionKind, Pick},
+    words::{Counter, IntegerSum, Reader, StateOp, WordLayout, readers},
 };
 use crate::aggregate::Error;
 
@@ -21,7 +20,7 @@ pub(super) struct Plan {
     pub(super) gives_states: bool,
     /// The bytes of a group's keys and results, as far as they are fixed.
     pub(super) least_group_size: usize,
-    pub(super) layout: Layout,
+    pub(super) layout: WordLayout,
     /// Set once a table has needed rows of the full width, so that later ones start with those.
     pub(super) was_widened: AtomicBool,
     pub(super) stores: Vec<StorePlan>,
@@ -33,15 +32,38 @@ pub(super) struct Plan {
 
 /// A built-in aggregate whose states have no fixed size.
 pub(super) struct StorePlan {
-    pub(super) keeps: Keeps,
+    pub(super) kind: StoreKind,
     pub(super) column: usize,
-    pub(super) selection: Selection,
+    pub(super) selection: RowSelection,
+}
+
+/// What a store keeps of each group's values.
+#[derive(Clone)]
+pub(super) enum StoreKind {
+    /// One string.
+    One(Pick),
+    /// All the strings, each after this separator.
+    Joined(Arc<[u8]>),
+    /// All the values, which have this type.
+    All(Type),
+    /// The same, with repeats left out as far as memory allows.
+    Different(Type),
+}
+
+impl StoreKind {
+    /// The type of what a store gives out.
+    pub(super) fn data_type(&self) -> Type {
+        match self {
+            Self::One(_) | Self::Joined(_) => Type::Bytes,
+            Self::All(item) | Self::Different(item) => Type::List(Box::new(item.clone())),
+        }
+    }
 }
 
 pub(super) struct CustomPlan {
     pub(super) function: Arc<dyn Custom>,
     pub(super) columns: Vec<usize>,
-    pub(super) selection: Selection,
+    pub(super) selection: RowSelection,
     pub(super) state_types: Vec<Type>,
     pub(super) saved_types: Vec<Type>,
 }
@@ -49,7 +71,7 @@ pub(super) struct CustomPlan {
 /// A distinct count, whose values go through the second engine and then add one each to a word.
 pub(super) struct DistinctPlan {
     pub(super) column: usize,
-    pub(super) selection: Selection,
+    pub(super) selection: RowSelection,
     pub(super) value_type: Type,
     pub(super) at: usize,
 }
@@ -58,45 +80,6 @@ pub(super) enum Output {
     Words(Reader),
     Store(usize),
     Custom(usize),
-}
-
-/// What a piece of a record belongs to, which its first number says.
-pub(super) enum Tag {
-    NarrowWords,
-    FullWords,
-    Store(usize),
-    Custom(usize),
-    Distinct(usize),
-}
-
-impl Tag {
-    /// The tag of a row of words, which may have more than a narrow one.
-    #[inline(always)]
-    pub(super) fn of_words(has_more: bool) -> Self {
-        if has_more { Self::FullWords } else { Self::NarrowWords }
-    }
-
-    #[inline(always)]
-    pub(super) fn number(self) -> usize {
-        match self {
-            Self::NarrowWords => 0,
-            Self::FullWords => 4,
-            Self::Store(at) => 4 * at + 1,
-            Self::Custom(at) => 4 * at + 2,
-            Self::Distinct(at) => 4 * at + 3,
-        }
-    }
-
-    #[inline(always)]
-    pub(super) fn of(number: usize) -> Self {
-        match number % 4 {
-            0 if number == 0 => Self::NarrowWords,
-            0 => Self::FullWords,
-            1 => Self::Store(number / 4),
-            2 => Self::Custom(number / 4),
-            _ => Self::Distinct(number / 4),
-        }
-    }
 }
 
 /// The type of the sum of a type of number.
@@ -120,17 +103,19 @@ fn exact_sum_types(number: &Type) -> Vec<Type> {
 }
 
 /// The types of the partial states of a function whose first input has the type `input`.
-fn state_types(kind: &Kind, input: &Type) -> Vec<Type> {
+fn state_types(kind: &FunctionKind, input: &Type) -> Vec<Type> {
     match kind {
-        Kind::Count => vec![Type::U64],
-        Kind::Sum { wraps: true } => vec![sum_type(input)],
-        Kind::Sum { wraps: false } => exact_sum_types(input),
-        Kind::CompensatedSum => vec![Type::F64, Type::F64],
-        Kind::Mean => [vec![Type::U64], exact_sum_types(input)].concat(),
-        Kind::Variance { .. } => vec![Type::U64, Type::F64, Type::F64],
-        Kind::Pick(_) | Kind::Concat(_) => vec![input.clone()],
-        Kind::List | Kind::CountDistinct => vec![Type::List(Box::new(input.clone()))],
-        Kind::Custom(function) => function.0.state_types(),
+        FunctionKind::Count => vec![Type::U64],
+        FunctionKind::Sum { wraps: true } => vec![sum_type(input)],
+        FunctionKind::Sum { wraps: false } => exact_sum_types(input),
+        FunctionKind::CompensatedSum => vec![Type::F64, Type::F64],
+        FunctionKind::Mean => [vec![Type::U64], exact_sum_types(input)].concat(),
+        FunctionKind::Variance { .. } => vec![Type::U64, Type::F64, Type::F64],
+        FunctionKind::Pick(_) | FunctionKind::Concat(_) => vec![input.clone()],
+        FunctionKind::List | FunctionKind::CountDistinct => {
+            vec![Type::List(Box::new(input.clone()))]
+        }
+        FunctionKind::Custom(function) => function.0.state_types(),
     }
 }
 
@@ -145,14 +130,14 @@ fn check(query: &GroupBy) -> Result<(), Invalid> {
     query.keys.iter().try_for_each(|&key| require(key, "a key", Type::is_flat))?;
     for Function { kind, inputs, filter } in &query.functions {
         let (purpose, fits): (_, fn(&Type) -> bool) = match kind {
-            Kind::Count | Kind::Custom(_) => ("", |_| true),
-            Kind::Sum { .. } | Kind::CompensatedSum => ("a sum", is_number),
-            Kind::Mean => ("a mean", is_number),
-            Kind::Variance { .. } => ("a variance", is_number),
-            Kind::Pick(_) => ("a min, max, first or last", Type::is_flat),
-            Kind::List => ("a list", Type::is_flat),
-            Kind::CountDistinct => ("a distinct count", Type::is_flat),
-            Kind::Concat(_) => ("a concatenation", |found| *found == Type::Bytes),
+            FunctionKind::Count | FunctionKind::Custom(_) => ("", |_| true),
+            FunctionKind::Sum { .. } | FunctionKind::CompensatedSum => ("a sum", is_number),
+            FunctionKind::Mean => ("a mean", is_number),
+            FunctionKind::Variance { .. } => ("a variance", is_number),
+            FunctionKind::Pick(_) => ("a min, max, first or last", Type::is_flat),
+            FunctionKind::List => ("a list", Type::is_flat),
+            FunctionKind::CountDistinct => ("a distinct count", Type::is_flat),
+            FunctionKind::Concat(_) => ("a concatenation", |found| *found == Type::Bytes),
         };
         inputs.iter().try_for_each(|&input| require(input, purpose, fits))?;
         filter
@@ -184,7 +169,7 @@ impl Plan {
             key_types,
             takes_states: query.takes_states,
             gives_states,
-            layout: Layout::default(),
+            layout: WordLayout::default(),
             was_widened: AtomicBool::new(false),
             stores: Vec::new(),
             customs: Vec::new(),
@@ -194,8 +179,8 @@ impl Plan {
         for Function { kind, inputs, filter } in &query.functions {
             let input = inputs.first().map_or(&Type::Opaque, |&input| &query.types[input]);
             plan.least_group_size += match kind {
-                Kind::Pick(_) => input.width().unwrap_or(0),
-                Kind::List | Kind::Concat(_) | Kind::Custom(_) => 0,
+                FunctionKind::Pick(_) => input.width().unwrap_or(0),
+                FunctionKind::List | FunctionKind::Concat(_) | FunctionKind::Custom(_) => 0,
                 _ => size_of::<u64>(),
             };
             if query.takes_states {
@@ -212,36 +197,36 @@ impl Plan {
     /// Adds a function of values of the type `input`, which reads those or its states in `columns`.
     fn add(
         &mut self,
-        kind: &Kind,
+        kind: &FunctionKind,
         input: &Type,
         columns: &[usize],
         filter: Option<usize>,
     ) -> Result<(), Invalid> {
-        let rows_of = |at: usize| Selection { column: columns.get(at).copied(), filter };
-        let (selection, all_rows) = (rows_of(0), Selection { column: None, filter });
+        let rows_of = |at: usize| RowSelection { column: columns.get(at).copied(), filter };
+        let (selection, all_rows) = (rows_of(0), RowSelection { column: None, filter });
         match kind {
-            Kind::Count => {
+            FunctionKind::Count => {
                 let count = self.counter(selection);
                 self.output(readers::count(count));
             }
-            Kind::Sum { wraps } => self.add_sum(input, selection, *wraps, None),
-            Kind::Mean => {
+            FunctionKind::Sum { wraps } => self.add_sum(input, selection, *wraps, None),
+            FunctionKind::Mean => {
                 let count = self.counter(selection);
                 self.add_sum(input, rows_of(usize::from(self.takes_states)), false, Some(count));
             }
-            Kind::CompensatedSum => {
-                let at = self.state(selection, Op::CompensatedAdd);
+            FunctionKind::CompensatedSum => {
+                let at = self.state(selection, StateOp::CompensatedAdd);
                 let rows = self.layout.counter(selection);
                 if self.takes_states {
-                    self.layout.fold_into(at, rows_of(1), Op::CompensatedAdd, &Type::F64);
+                    self.layout.fold_into(at, rows_of(1), StateOp::CompensatedAdd, &Type::F64);
                 }
                 if self.gives_states {
                     self.output(readers::float(at, Some(rows)));
                 }
                 self.output(readers::compensated(at, rows, !self.gives_states));
             }
-            Kind::Variance { lost } => {
-                let op = if self.takes_states { Op::MergeMoments } else { Op::Moments };
+            FunctionKind::Variance { lost } => {
+                let op = if self.takes_states { StateOp::MergeMoments } else { StateOp::Moments };
                 let at = self.state(selection, op);
                 if self.gives_states {
                     self.output(readers::count(Counter::at(at)));
@@ -251,29 +236,31 @@ impl Plan {
                     self.output(readers::variance(at, *lost));
                 }
             }
-            Kind::Pick(pick) if *input != Type::Bytes => {
-                let at = self.state(selection, Op::Pick(*pick));
+            FunctionKind::Pick(pick) if *input != Type::Bytes => {
+                let at = self.state(selection, StateOp::Pick(*pick));
                 let rows =
                     readers::needs_counter(*pick, input).then(|| self.layout.counter(selection));
                 self.output(readers::picked(at, *pick, input, rows));
             }
-            Kind::Pick(pick) => self.add_store(Keeps::One(*pick), columns[0], selection),
-            Kind::Concat(separator) => {
-                self.add_store(Keeps::Joined(separator.clone()), columns[0], selection);
+            FunctionKind::Pick(pick) => {
+                self.add_store(StoreKind::One(*pick), columns[0], selection)
             }
-            Kind::List => {
+            FunctionKind::Concat(separator) => {
+                self.add_store(StoreKind::Joined(separator.clone()), columns[0], selection);
+            }
+            FunctionKind::List => {
                 let selection = if self.takes_states { selection } else { all_rows };
-                self.add_store(Keeps::All(input.clone()), columns[0], selection);
+                self.add_store(StoreKind::All(input.clone()), columns[0], selection);
             }
-            Kind::CountDistinct if self.gives_states => {
-                self.add_store(Keeps::Different(input.clone()), columns[0], selection);
+            FunctionKind::CountDistinct if self.gives_states => {
+                self.add_store(StoreKind::Different(input.clone()), columns[0], selection);
             }
-            Kind::CountDistinct => {
+            FunctionKind::CountDistinct => {
                 let (at, value_type) = (self.layout.add_count(), input.clone());
                 self.distincts.push(DistinctPlan { column: columns[0], selection, value_type, at });
                 self.output(readers::count(Counter::at(at)));
             }
-            Kind::Custom(function) => {
+            FunctionKind::Custom(function) => {
                 let (state_types, saved_types) =
                     (function.0.state_types(), function.0.saved_types());
                 let unfit = saved_types.iter().position(|found| !can_be_spilled(found));
@@ -301,7 +288,7 @@ impl Plan {
         for output in &self.outputs {
             columns.push(match *output {
                 Output::Words(ref read) => read(&[], self.layout.full_width())?,
-                Output::Store(at) => empty(&self.stores[at].keeps.data_type()),
+                Output::Store(at) => empty(&self.stores[at].kind.data_type()),
                 Output::Custom(at) => self.customs[at].function.start()?.output(0..0)?,
             });
         }
@@ -322,33 +309,39 @@ impl Plan {
         self.outputs.push(Output::Words(reader));
     }
 
-    fn add_store(&mut self, keeps: Keeps, column: usize, selection: Selection) {
+    fn add_store(&mut self, kind: StoreKind, column: usize, selection: RowSelection) {
         self.outputs.push(Output::Store(self.stores.len()));
-        self.stores.push(StorePlan { keeps, column, selection });
+        self.stores.push(StorePlan { kind, column, selection });
     }
 
-    fn state(&mut self, selection: Selection, op: Op) -> usize {
+    fn state(&mut self, selection: RowSelection, op: StateOp) -> usize {
         let column = selection.column.expect("a state reads a column");
         self.layout.state(selection, op, &self.types[column])
     }
 
     /// How many values there were: the rows of `selection`, or the sum of its partial counts.
-    fn counter(&mut self, selection: Selection) -> Counter {
+    fn counter(&mut self, selection: RowSelection) -> Counter {
         match self.takes_states {
-            true => Counter::at(self.state(selection, Op::CheckedAdd)),
+            true => Counter::at(self.state(selection, StateOp::CheckedAdd)),
             false => self.layout.counter(selection),
         }
     }
 
     /// Adds a sum of `input`, or with a `count` their mean.
-    fn add_sum(&mut self, input: &Type, selection: Selection, wraps: bool, count: Option<Counter>) {
+    fn add_sum(
+        &mut self,
+        input: &Type,
+        selection: RowSelection,
+        wraps: bool,
+        count: Option<Counter>,
+    ) {
         let rows = count.unwrap_or_else(|| self.layout.counter(selection));
         if let (Some(count), true) = (count, self.gives_states) {
             self.output(readers::count(count));
         }
         let divisor = count.filter(|_| !self.gives_states);
         if input.is_float() {
-            let at = self.state(selection, Op::FloatAdd);
+            let at = self.state(selection, StateOp::FloatAdd);
             let mean = divisor.map(|count| readers::float_mean(at, count));
             return self.output(mean.unwrap_or_else(|| readers::float(at, Some(rows))));
         }
@@ -357,16 +350,16 @@ impl Plan {
         // an error. Narrow values do without it, as they take billions of rows to fill a word.
         let column = selection.column.expect("a sum reads a column");
         let (op, words) = match self.types[column].width().expect("it has integers") {
-            width if wraps => (Op::Add(width.div_ceil(8)), width.div_ceil(8)),
-            ..8 => (Op::CheckedAdd, 1),
-            width => (Op::Add(width / 8 + 1), width / 8 + 1),
+            width if wraps => (StateOp::Add(width.div_ceil(8)), width.div_ceil(8)),
+            ..8 => (StateOp::CheckedAdd, 1),
+            width => (StateOp::Add(width / 8 + 1), width / 8 + 1),
         };
         let at = self.state(selection, op);
-        let sum = Integer { at, words, is_signed: input.is_signed(), rows };
+        let sum = IntegerSum { at, words, is_signed: input.is_signed(), rows };
         let exact = if wraps { vec![sum_type(input)] } else { exact_sum_types(input) };
         if self.takes_states && exact.len() == 2 {
-            let high = Selection { column: Some(column + 1), filter: None };
-            self.layout.fold_into(at + 2, high, Op::Add(1), &Type::I64);
+            let high = RowSelection { column: Some(column + 1), filter: None };
+            self.layout.fold_into(at + 2, high, StateOp::Add(1), &Type::I64);
         }
         match (divisor, &exact[..]) {
             (Some(count), _) => self.output(sum.mean(count)),

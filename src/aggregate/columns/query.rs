@@ -56,7 +56,7 @@ impl GroupBy {
 
     /// Whether operators for the two save their groups in the same form.
     pub(super) fn equals(&self, other: &Self) -> bool {
-        fn parts(function: &Function) -> (&Kind, &[usize], Option<usize>) {
+        fn parts(function: &Function) -> (&FunctionKind, &[usize], Option<usize>) {
             (&function.kind, &function.inputs, function.filter)
         }
         (&self.types, &self.keys, self.takes_states)
@@ -88,13 +88,13 @@ impl GroupBy {
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Function {
-    pub(super) kind: Kind,
+    pub(super) kind: FunctionKind,
     pub(super) inputs: Vec<usize>,
     pub(super) filter: Option<usize>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub(super) enum Kind {
+pub(super) enum FunctionKind {
     Count,
     Sum {
         wraps: bool,
@@ -138,18 +138,18 @@ impl fmt::Debug for CustomFunction {
 }
 
 impl Function {
-    fn of(kind: Kind, inputs: impl IntoIterator<Item = usize>) -> Self {
+    fn of(kind: FunctionKind, inputs: impl IntoIterator<Item = usize>) -> Self {
         Self { kind, inputs: inputs.into_iter().collect(), filter: None }
     }
 
     /// The number of rows: SQL's `count(*)`.
     pub fn count_rows() -> Self {
-        Self::of(Kind::Count, [])
+        Self::of(FunctionKind::Count, [])
     }
 
     /// The number of values that are not NULL.
     pub fn count(column: usize) -> Self {
-        Self::of(Kind::Count, [column])
+        Self::of(FunctionKind::Count, [column])
     }
 
     /// The exact number of different values.
@@ -157,75 +157,75 @@ impl Function {
     /// The values of a group need not fit in memory: the operator first groups by key and value
     /// together, for which it uses half of its limit.
     pub fn count_distinct(column: usize) -> Self {
-        Self::of(Kind::CountDistinct, [column])
+        Self::of(FunctionKind::CountDistinct, [column])
     }
 
     /// The sum. One of integers is exact, or else [`Error::Overflow`](crate::aggregate::Error::Overflow).
     ///
     /// Floats are added in no fixed order, so the last digits of their sum can differ between runs.
     pub fn sum(column: usize) -> Self {
-        Self::of(Kind::Sum { wraps: false }, [column])
+        Self::of(FunctionKind::Sum { wraps: false }, [column])
     }
 
     /// As [`sum`](Self::sum), but one of integers wraps round in the type of the result.
     pub fn wrapping_sum(column: usize) -> Self {
-        Self::of(Kind::Sum { wraps: true }, [column])
+        Self::of(FunctionKind::Sum { wraps: true }, [column])
     }
 
     /// A sum of floats that keeps what rounding loses, so its error does not grow with the rows.
     pub fn compensated_sum(column: usize) -> Self {
-        Self::of(Kind::CompensatedSum, [column])
+        Self::of(FunctionKind::CompensatedSum, [column])
     }
 
     /// The arithmetic mean: SQL's `avg`.
     pub fn mean(column: usize) -> Self {
-        Self::of(Kind::Mean, [column])
+        Self::of(FunctionKind::Mean, [column])
     }
 
     /// The variance of a sample, which is NULL for a single value: SQL's `var_samp`.
     pub fn variance(column: usize) -> Self {
-        Self::of(Kind::Variance { lost: 1 }, [column])
+        Self::of(FunctionKind::Variance { lost: 1 }, [column])
     }
 
     /// The variance of a whole population: SQL's `var_pop`.
     pub fn population_variance(column: usize) -> Self {
-        Self::of(Kind::Variance { lost: 0 }, [column])
+        Self::of(FunctionKind::Variance { lost: 0 }, [column])
     }
 
     /// The least value.
     pub fn min(column: usize) -> Self {
-        Self::of(Kind::Pick(Pick::Min), [column])
+        Self::of(FunctionKind::Pick(Pick::Min), [column])
     }
 
     /// The greatest value.
     pub fn max(column: usize) -> Self {
-        Self::of(Kind::Pick(Pick::Max), [column])
+        Self::of(FunctionKind::Pick(Pick::Max), [column])
     }
 
     /// The first value, in order, that is not NULL.
     pub fn first(column: usize) -> Self {
-        Self::of(Kind::Pick(Pick::First), [column])
+        Self::of(FunctionKind::Pick(Pick::First), [column])
     }
 
     /// The last value, in order, that is not NULL.
     pub fn last(column: usize) -> Self {
-        Self::of(Kind::Pick(Pick::Last), [column])
+        Self::of(FunctionKind::Pick(Pick::Last), [column])
     }
 
     /// All the values in order, NULLs too: SQL's `array_agg`. Each list must fit in memory.
     pub fn list(column: usize) -> Self {
-        Self::of(Kind::List, [column])
+        Self::of(FunctionKind::List, [column])
     }
 
     /// The strings in order, with `separator` between them: SQL's `string_agg`. Each result must
     /// fit in memory.
     pub fn concat(column: usize, separator: impl AsRef<[u8]>) -> Self {
-        Self::of(Kind::Concat(separator.as_ref().into()), [column])
+        Self::of(FunctionKind::Concat(separator.as_ref().into()), [column])
     }
 
     /// A function of your own, which reads any number of columns.
     pub fn custom(function: impl Custom, columns: impl IntoIterator<Item = usize>) -> Self {
-        Self::of(Kind::Custom(CustomFunction(Arc::new(function))), columns)
+        Self::of(FunctionKind::Custom(CustomFunction(Arc::new(function))), columns)
     }
 
     /// Gives the function only the rows in which a column of booleans is true: SQL's `FILTER`.

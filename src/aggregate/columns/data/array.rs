@@ -2,11 +2,7 @@
 
 use std::any::Any;
 
-use super::{
-    Bitmap, Bits, Column, Data, Native, Number, Scalar,
-    column::{Items, Offsets},
-    types::Numbers,
-};
+use super::BitmapBuilder;
 
 /// Rows of output: an array for each key, and then those of the aggregates, in the query's order.
 ///
@@ -69,7 +65,7 @@ pub struct Array {
 pub enum Values {
     /// Booleans.
     Bool {
-        /// A bit for each row, as in a [`Bitmap`].
+        /// A bit for each row, as in a [`Bitmap`](super::Bitmap).
         bits: Vec<u8>,
         /// How many rows there are.
         len: usize,
@@ -98,14 +94,14 @@ pub enum Values {
     F32(Vec<f32>),
     /// `f64`s.
     F64(Vec<f64>),
-    /// Strings, as in [`Column::large_bytes`].
+    /// Strings, as in [`Column::large_bytes`](super::Column::large_bytes).
     Bytes {
         /// Where each starts, and then where the last ends.
         offsets: Vec<i64>,
         /// Their bytes.
         data: Vec<u8>,
     },
-    /// Lists, as in [`Column::large_lists`].
+    /// Lists, as in [`Column::large_lists`](super::Column::large_lists).
     List {
         /// Where each starts, and then where the last ends.
         offsets: Vec<i64>,
@@ -146,68 +142,13 @@ impl Array {
         (self.values, self.validity)
     }
 
-    /// The value in a row.
-    ///
-    /// # Panics
-    ///
-    /// As [`Column::get`] does.
-    #[must_use]
-    pub fn get(&self, row: usize) -> Scalar<'_> {
-        self.as_column().get(row)
-    }
-
-    /// Borrows it as a column, which another operator can take.
-    #[must_use]
-    pub fn as_column(&self) -> Column<'_> {
-        let column = match &self.values {
-            Values::Bool { bits, len } => Column::bools(Bitmap::new(bits, 0), *len),
-            Values::Bytes { offsets, data } => Column::large_bytes(offsets, data),
-            Values::List { offsets, items } => {
-                Column::of_lists(Offsets::Wide(offsets), Items::Array(items))
-            }
-            Values::Opaque { value, len } => Column::opaque(&**value, *len),
-            numbers => {
-                let numbers = Numbers::of(numbers).expect("all other values are numbers");
-                Column::of(Data::Numbers(numbers), numbers.len())
-            }
-        };
-        column.with_validity(self.validity().map(|bits| Bitmap::new(bits, 0)))
-    }
-
-    /// Collects numbers, of which `None` is NULL.
-    #[inline]
-    pub(in super::super) fn of_numbers<T: Number>(
-        numbers: impl ExactSizeIterator<Item = Option<T>>,
-    ) -> Self {
-        let mut validity = Bits::all_set(numbers.len());
-        let values = numbers.enumerate().map(|(row, number)| {
-            number.unwrap_or_else(|| {
-                validity.clear(row);
-                T::default()
-            })
-        });
-        Self::new(T::into_values(values.collect()), validity.into_validity())
-    }
-
     /// Booleans are handled as bytes. If `is_bool`, this packs those into bits.
-    pub(in super::super) fn bools_if(mut self, is_bool: bool) -> Self {
+    pub(in super::super) fn pack_bools_if(mut self, is_bool: bool) -> Self {
         if let (true, Values::U8(bytes)) = (is_bool, &self.values) {
-            let bits = Bits::pack(bytes.iter().map(|&byte| byte != 0));
+            let bits = BitmapBuilder::pack(bytes.iter().map(|&byte| byte != 0));
             self.values = Values::Bool { bits, len: bytes.len() };
         }
         self
-    }
-}
-
-impl<T: Native> From<Vec<T>> for Array {
-    fn from(values: Vec<T>) -> Self {
-        Self::new(T::into_values(values), None)
-    }
-}
-
-impl<T: Native> FromIterator<Option<T>> for Array {
-    fn from_iter<I: IntoIterator<Item = Option<T>>>(numbers: I) -> Self {
-        Self::of_numbers(Vec::from_iter(numbers).into_iter())
     }
 }
 
@@ -219,7 +160,7 @@ impl<'a> FromIterator<Option<&'a [u8]>> for Array {
             offsets.push(data.len() as i64);
             present.push(string.is_some());
         }
-        let validity = present.contains(&false).then(|| Bits::pack(present.into_iter()));
+        let validity = present.contains(&false).then(|| BitmapBuilder::pack(present.into_iter()));
         Self::new(Values::Bytes { offsets, data }, validity)
     }
 }

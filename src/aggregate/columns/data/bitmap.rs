@@ -52,13 +52,13 @@ impl<'a> Bitmap<'a> {
 
 /// Which rows of up to a [`BATCH`] are left out.
 #[derive(Clone, Copy)]
-pub struct Mask {
+pub struct RowMask {
     left_out: [u64; BATCH / 64],
     /// How many of those words may not be zero. That is none unless a row is left out.
     words: usize,
 }
 
-impl Mask {
+impl RowMask {
     pub const NONE: Self = Self { left_out: [0; BATCH / 64], words: 0 };
 
     #[inline]
@@ -99,12 +99,12 @@ impl Mask {
 }
 
 /// A bitmap of known length whose bits start set. It allocates when the first is cleared.
-pub struct Bits {
+pub struct BitmapBuilder {
     bytes: Option<Vec<u8>>,
     len: usize,
 }
 
-impl Bits {
+impl BitmapBuilder {
     pub fn all_set(len: usize) -> Self {
         Self { bytes: None, len }
     }

@@ -1,10 +1,13 @@
 //! Checking columns, so that nothing that reads them afterwards can go out of bounds.
 
 use super::{
-    Column, Data, Type,
+    Column, Data,
     column::{Offsets, view},
 };
-use crate::{aggregate::columns::Invalid, hint::with_wide_instructions};
+use crate::{
+    aggregate::columns::{Invalid, Type},
+    hint::with_wide_instructions,
+};
 
 /// Checks the number, types and lengths of `columns`, and returns how many rows they have.
 pub fn check_shape(columns: &[Column<'_>], types: &[Type]) -> Result<usize, Invalid> {
@@ -34,22 +37,22 @@ pub fn check_rows(values: &Column<'_>, column: usize) -> Result<(), Invalid> {
         return Err(Invalid::Bitmap { column });
     }
     let mut present = (0..rows).filter(|&row| values.validity.is_none_or(|bits| bits.get(row)));
-    let pointers_hold = |hold: bool| if hold { Ok(()) } else { Err(Invalid::Offsets { column }) };
+    let offsets_result = |hold: bool| if hold { Ok(()) } else { Err(Invalid::Offsets { column }) };
     match values.data {
         _ if rows == 0 => Ok(()),
-        Data::Bytes(offsets, data) => pointers_hold(are_ordered(offsets, data.len())),
+        Data::Bytes(offsets, data) => offsets_result(are_ordered(offsets, data.len())),
         Data::Views(views, buffers) => {
-            pointers_hold(present.all(|row| view(views, buffers, row).is_some()))
+            offsets_result(present.all(|row| view(views, buffers, row).is_some()))
         }
         Data::Lists(offsets, items) => {
             let items = items.column();
-            pointers_hold(are_ordered(offsets, items.len()))?;
+            offsets_result(are_ordered(offsets, items.len()))?;
             check_rows(&items.slice(offsets.range(0).start..offsets.range(rows - 1).end), column)
         }
         Data::Dictionary(codes, dictionary) => {
-            let all_hold = dictionary.len() <= rows && check_rows(dictionary, column).is_ok();
+            let all_are_valid = dictionary.len() <= rows && check_rows(dictionary, column).is_ok();
             present.map(|row| codes.code(row)).try_for_each(|code| match code < dictionary.len() {
-                true if all_hold => Ok(()),
+                true if all_are_valid => Ok(()),
                 true => check_rows(&dictionary.slice(code..code + 1), column),
                 false => Err(Invalid::Codes { column }),
             })

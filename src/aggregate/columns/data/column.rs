@@ -5,8 +5,8 @@ use std::{
     ops::{Range, Sub},
 };
 
-use super::{Array, Bitmap, Mask, Native, Number, Type, types::Numbers};
-use crate::aggregate::policy::BATCH;
+use super::{Array, Bitmap, Native, Primitive, RowMask, Values, numbers::Numbers};
+use crate::aggregate::{columns::Type, policy::BATCH};
 
 /// The values of one column for some rows, borrowed in one of Arrow's layouts.
 ///
@@ -36,7 +36,7 @@ pub enum Data<'a> {
     Views(&'a [[u8; 16]], &'a [&'a [u8]]),
     Strs(&'a [&'a str]),
     Dictionary(Numbers<'a>, &'a Column<'a>),
-    Lists(Offsets<'a>, Items<'a>),
+    Lists(Offsets<'a>, ListItems<'a>),
     /// The value, and the row of it at which the column starts.
     Opaque(&'a (dyn Any + Send + Sync), usize),
 }
@@ -76,12 +76,12 @@ impl Offsets<'_> {
 
 /// What the offsets of lists point into.
 #[derive(Clone, Copy, Debug)]
-pub enum Items<'a> {
+pub enum ListItems<'a> {
     Column(&'a Column<'a>),
     Array(&'a Array),
 }
 
-impl<'a> Items<'a> {
+impl<'a> ListItems<'a> {
     pub(super) fn column(self) -> Column<'a> {
         match self {
             Self::Column(column) => *column,
@@ -110,6 +110,25 @@ pub enum Scalar<'a> {
     List(Column<'a>),
     /// A row of an opaque column.
     Opaque,
+}
+
+impl<'a> Numbers<'a> {
+    pub fn scalar(self, row: usize) -> Scalar<'a> {
+        match self {
+            Self::I8(values) => Scalar::Int(values[row].into()),
+            Self::I16(values) => Scalar::Int(values[row].into()),
+            Self::I32(values) => Scalar::Int(values[row].into()),
+            Self::I64(values) => Scalar::Int(values[row].into()),
+            Self::I128(values) => Scalar::Int(values[row]),
+            Self::U8(values) => Scalar::UInt(values[row].into()),
+            Self::U16(values) => Scalar::UInt(values[row].into()),
+            Self::U32(values) => Scalar::UInt(values[row].into()),
+            Self::U64(values) => Scalar::UInt(values[row].into()),
+            Self::U128(values) => Scalar::UInt(values[row]),
+            Self::F32(values) => Scalar::Float(values[row].into()),
+            Self::F64(values) => Scalar::Float(values[row]),
+        }
+    }
 }
 
 /// The longest string that lies within its view.
@@ -170,16 +189,16 @@ impl<'a> Column<'a> {
     /// Lists, of which row `i` has the rows `offsets[i]..offsets[i + 1]` of `items`.
     #[must_use]
     pub fn lists(offsets: &'a [i32], items: &'a Column<'a>) -> Self {
-        Self::of_lists(Offsets::Narrow(offsets), Items::Column(items))
+        Self::of_lists(Offsets::Narrow(offsets), ListItems::Column(items))
     }
 
     /// As [`lists`](Self::lists), for Arrow's `LargeList`.
     #[must_use]
     pub fn large_lists(offsets: &'a [i64], items: &'a Column<'a>) -> Self {
-        Self::of_lists(Offsets::Wide(offsets), Items::Column(items))
+        Self::of_lists(Offsets::Wide(offsets), ListItems::Column(items))
     }
 
-    pub(super) fn of_lists(offsets: Offsets<'a>, items: Items<'a>) -> Self {
+    pub(super) fn of_lists(offsets: Offsets<'a>, items: ListItems<'a>) -> Self {
         Self::of(Data::Lists(offsets, items), offsets.rows())
     }
 
@@ -294,7 +313,7 @@ impl<'a> Column<'a> {
 /// Reading a column that has been checked. The value of a NULL is anything of the right type.
 impl<'a> Column<'a> {
     #[inline]
-    pub(super) fn plain<T: Number>(&self) -> Option<&'a [T]> {
+    pub(super) fn plain<T: Primitive>(&self) -> Option<&'a [T]> {
         if let Data::Numbers(numbers) = self.data { T::unwrap(numbers) } else { None }
     }
 
@@ -311,12 +330,15 @@ impl<'a> Column<'a> {
 
     /// Up to a [`BATCH`] of numbers as a slice. Other layouts are first unpacked into `unpacked`.
     #[inline(always)]
-    pub(in super::super) fn numbers<'s, T: Number>(
+    pub(in super::super) fn numbers<'s, T: Primitive>(
         &'s self,
         unpacked: &'s mut Option<[T; BATCH]>,
     ) -> &'s [T] {
         #[inline(never)]
-        fn unpack<'s, T: Number>(column: &Column<'_>, to: &'s mut Option<[T; BATCH]>) -> &'s [T] {
+        fn unpack<'s, T: Primitive>(
+            column: &Column<'_>,
+            to: &'s mut Option<[T; BATCH]>,
+        ) -> &'s [T] {
             let values = &mut to.insert([T::default(); BATCH])[..column.len];
             values.iter_mut().zip(0..).for_each(|(to, row)| *to = T::with_bits(column.bits(row)));
             values
@@ -368,7 +390,7 @@ impl<'a> Column<'a> {
 
     /// If its strings are not empty, are of one length and lie end to end: all the bytes that they
     /// are among, where the first starts, and that length.
-    pub(in super::super) fn even_strings(&self) -> Option<(&'a [u8], usize, usize)> {
+    pub(in super::super) fn equal_length_strings(&self) -> Option<(&'a [u8], usize, usize)> {
         fn spacing<T: Copy + Eq + Sub<Output = T> + Into<i64>>(at: &[T]) -> Option<(i64, i64)> {
             let len = *at.get(1)? - at[0];
             // Most columns of uneven strings show it at once. The loop has no early exit, and so is
@@ -426,13 +448,13 @@ impl<'a> Column<'a> {
 
     /// Leaves the NULLs of up to a [`BATCH`] of rows out of `mask`.
     #[inline]
-    pub(in super::super) fn mask_nulls(&self, mask: &mut Mask) {
+    pub(in super::super) fn mask_nulls(&self, mask: &mut RowMask) {
         self.mask_nulls_of(0..self.len, mask);
     }
 
     /// As [`mask_nulls`](Self::mask_nulls) of a slice, but quicker than making one.
     #[inline]
-    pub(in super::super) fn mask_nulls_of(&self, rows: Range<usize>, mask: &mut Mask) {
+    pub(in super::super) fn mask_nulls_of(&self, rows: Range<usize>, mask: &mut RowMask) {
         if let Some(bits) = self.validity {
             mask.require(bits.skip(rows.start), rows.len());
         }
@@ -445,7 +467,7 @@ impl<'a> Column<'a> {
     }
 
     /// Leaves out of `mask` each row in which this column of booleans is not true.
-    pub(in super::super) fn mask_untrue(&self, mask: &mut Mask) {
+    pub(in super::super) fn mask_unless_true(&self, mask: &mut RowMask) {
         self.mask_nulls(mask);
         match self.data {
             Data::Bools(bits) => mask.require(bits, self.len),
@@ -476,5 +498,35 @@ pub(super) fn view<'a>(
 impl PartialEq for Column<'_> {
     fn eq(&self, other: &Self) -> bool {
         self.len == other.len && (0..self.len).all(|row| self.get(row) == other.get(row))
+    }
+}
+
+impl Array {
+    /// The value in a row.
+    ///
+    /// # Panics
+    ///
+    /// As [`Column::get`] does.
+    #[must_use]
+    pub fn get(&self, row: usize) -> Scalar<'_> {
+        self.as_column().get(row)
+    }
+
+    /// Borrows it as a column, which another operator can take.
+    #[must_use]
+    pub fn as_column(&self) -> Column<'_> {
+        let column = match self.values() {
+            Values::Bool { bits, len } => Column::bools(Bitmap::new(bits, 0), *len),
+            Values::Bytes { offsets, data } => Column::large_bytes(offsets, data),
+            Values::List { offsets, items } => {
+                Column::of_lists(Offsets::Wide(offsets), ListItems::Array(items))
+            }
+            Values::Opaque { value, len } => Column::opaque(&**value, *len),
+            numbers => {
+                let numbers = Numbers::of(numbers).expect("all other values are numbers");
+                Column::of(Data::Numbers(numbers), numbers.len())
+            }
+        };
+        column.with_validity(self.validity().map(|bits| Bitmap::new(bits, 0)))
     }
 }

@@ -4,10 +4,11 @@
 //! many zeroes. A string is its length plus one and then its bytes, and a list is its length plus
 //! one and then its items; a NULL one is a zero. So values can follow each other with nothing between.
 
-use super::{Array, Bits, Column, Number, Scalar, Type, Values, with_number};
+use super::{Array, BitmapBuilder, Column, Primitive, Scalar, Values, with_number};
 use crate::aggregate::{
     Fixed,
     codec::{Encode, Varint},
+    columns::Type,
 };
 
 /// A row of a column of some type, which is not opaque.
@@ -131,7 +132,7 @@ pub fn decode_all(data_type: &Type, len: usize, bytes: &[u8]) -> Array {
 
 /// Takes each row from the front of `sources[row & mask]`.
 fn decode(data_type: &Type, len: usize, sources: &mut [&[u8]], mask: usize) -> Array {
-    fn numbers<T: Number>(len: usize, sources: &mut [&[u8]], mask: usize) -> Array {
+    fn numbers<T: Primitive>(len: usize, sources: &mut [&[u8]], mask: usize) -> Array {
         Array::of_numbers((0..len).map(|row| {
             let value;
             (value, sources[row & mask]) = sources[row & mask].split_at(1 + T::SIZE);
@@ -140,7 +141,7 @@ fn decode(data_type: &Type, len: usize, sources: &mut [&[u8]], mask: usize) -> A
     }
     with_number!(
         data_type,
-        T => numbers::<T>(len, sources, mask).bools_if(*data_type == Type::Bool),
+        T => numbers::<T>(len, sources, mask).pack_bools_if(*data_type == Type::Bool),
         _ => match data_type {
             Type::List(item_type) => decode_lists(item_type, len, sources, mask),
             _ => decode_strings(len, sources, mask),
@@ -151,7 +152,7 @@ fn decode(data_type: &Type, len: usize, sources: &mut [&[u8]], mask: usize) -> A
 fn decode_strings(len: usize, sources: &mut [&[u8]], mask: usize) -> Array {
     /// A string of up to this length is copied with what follows it, in one load and one store.
     const PADDED: usize = 16;
-    let (mut validity, mut offsets) = (Bits::all_set(len), vec![0; len + 1]);
+    let (mut validity, mut offsets) = (BitmapBuilder::all_set(len), vec![0; len + 1]);
     let (mut data, mut end) = (vec![0; (len + 1) * PADDED], 0);
     for (row, offset) in offsets[1..].iter_mut().enumerate() {
         let mut source = sources[row & mask];
@@ -175,7 +176,7 @@ fn decode_strings(len: usize, sources: &mut [&[u8]], mask: usize) -> Array {
 }
 
 fn decode_lists(item_type: &Type, len: usize, sources: &mut [&[u8]], mask: usize) -> Array {
-    let (mut validity, mut offsets, mut items) = (Bits::all_set(len), vec![0], 0);
+    let (mut validity, mut offsets, mut items) = (BitmapBuilder::all_set(len), vec![0], 0);
     let mut encoded = Vec::new();
     for row in 0..len {
         let source = &mut sources[row & mask];

@@ -5,17 +5,19 @@ mod bitmap;
 mod check;
 mod column;
 pub(super) mod encoding;
-mod types;
+mod numbers;
+mod slice;
 mod widen;
 
 pub use array::{Array, Batch, Values};
 pub use bitmap::Bitmap;
 pub use column::{Column, Scalar};
-pub use types::{Native, Type};
+pub use numbers::Native;
 
 pub(super) use self::{
-    bitmap::{Bits, Mask},
+    bitmap::{BitmapBuilder, RowMask},
     check::{check_rows, check_shape},
     column::Data,
-    types::{Number, with_number},
+    numbers::{Primitive, with_number},
+    slice::{BatchSlice, INLINE_COLUMNS, RowSelection},
 };

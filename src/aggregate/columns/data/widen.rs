@@ -3,8 +3,11 @@
 //! These loops are short and are compiled to vector instructions. The longer ones that hash keys and
 //! change states then need one version, and not one for each type.
 
-use super::{Column, Number, Type, with_number};
-use crate::{aggregate::Fixed, hint::with_wide_instructions};
+use super::{Column, Primitive, with_number};
+use crate::{
+    aggregate::{Fixed, columns::Type},
+    hint::with_wide_instructions,
+};
 
 /// Each method fills `out`, which has a word for each row. That of a NULL may be anything.
 impl Column<'_> {
@@ -37,7 +40,7 @@ impl Column<'_> {
     }
 
     #[inline(always)]
-    pub(in super::super) fn map<T: Number>(&self, out: &mut [u64], word: impl Fn(T) -> u64) {
+    pub(in super::super) fn map<T: Primitive>(&self, out: &mut [u64], word: impl Fn(T) -> u64) {
         debug_assert_eq!(out.len(), self.len());
         let Some(values) = self.plain::<T>() else {
             for (row, out) in out.iter_mut().enumerate() {

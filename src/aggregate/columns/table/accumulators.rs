@@ -11,9 +11,8 @@ use crate::{
         Error,
         columns::{
             Accumulator, Array, Column, Invalid, Rows, Type,
-            data::{Mask, check_rows, check_shape, encoding},
+            data::{BatchSlice, INLINE_COLUMNS, RowMask, check_rows, check_shape, encoding},
             plan::Plan,
-            words::Slice,
         },
         policy::BATCH,
     },
@@ -22,6 +21,10 @@ use crate::{
 
 /// One call may add this many bytes, or an eighth of what is held, at the rate seen so far.
 const BYTES_PER_CALL: usize = 8 << 10;
+/// Large accumulators may instead grow in one call by their size divided by this. The trade-off is that of [`BYTES_PER_CALL`].
+const GROWTH_DIVISOR: usize = 8;
+/// The charge before a call is this many times the expected size, because a vector or a hash table may double in any call. A larger factor would spill sooner.
+const HEADROOM_FACTOR: usize = 2;
 
 pub(super) struct Accumulators {
     /// Empty until they are first needed.
@@ -30,7 +33,7 @@ pub(super) struct Accumulators {
     charge: Reservation,
     size: usize,
     /// The bytes that a row has lately added.
-    rate: usize,
+    bytes_per_row: usize,
     /// The most rows in the next call. It starts at one, since nothing is known of the rate.
     rows: usize,
 }
@@ -42,7 +45,7 @@ impl Accumulators {
             groups: 0,
             charge: account.reservation(),
             size: 0,
-            rate: 0,
+            bytes_per_row: 0,
             rows: 1,
         }
     }
@@ -57,21 +60,25 @@ impl Accumulators {
     }
 
     /// How many rows the next call may take.
-    pub(super) fn most_rows(&self) -> usize {
-        self.rows.min(BYTES_PER_CALL.max(self.size / 8) / self.rate.max(1)).max(1)
+    pub(super) fn max_rows(&self) -> usize {
+        self.rows
+            .min(BYTES_PER_CALL.max(self.size / GROWTH_DIVISOR) / self.bytes_per_row.max(1))
+            .max(1)
     }
 
     /// Charges for a call with `rows`, whose values take `bytes`.
     pub(super) fn reserve(&mut self, rows: usize, bytes: usize) -> Result<(), OutOfMemory> {
-        let needed =
-            (self.size + bytes).saturating_add(rows.saturating_mul(self.rate)).saturating_mul(2);
+        let needed = (self.size + bytes)
+            .saturating_add(rows.saturating_mul(self.bytes_per_row))
+            .saturating_mul(HEADROOM_FACTOR);
         self.charge.try_grow(needed.saturating_sub(self.charge.size()))
     }
 
     /// Charges for what a call with `rows` took. That memory is in use, and so cannot be refused.
-    fn settle(&mut self, rows: usize) {
+    fn charge_growth(&mut self, rows: usize) {
         let size = self.all.iter().map(|accumulator| accumulator.size()).sum::<usize>();
-        self.rate = (size.saturating_sub(self.size) / rows.max(1)).max(self.rate / 2);
+        self.bytes_per_row =
+            (size.saturating_sub(self.size) / rows.max(1)).max(self.bytes_per_row / 2);
         (self.size, self.rows) = (size, (2 * self.rows).min(BATCH));
         self.charge.force_grow(size.saturating_sub(self.charge.size()));
     }
@@ -97,17 +104,17 @@ impl Accumulators {
     pub(super) fn update(
         &mut self,
         plan: &Plan,
-        batch: &Slice<'_, '_>,
+        slice: &BatchSlice<'_, '_>,
         groups: &[u32],
     ) -> Result<(), Error> {
         for (accumulator, custom) in self.all.iter_mut().zip(&plan.customs) {
-            let (columns, filter) = (batch.select(&custom.columns), custom.selection.mask(batch));
+            let (columns, filter) = (slice.select(&custom.columns), custom.selection.mask(slice));
             let rows = Rows { columns: &columns, groups, filter: &filter };
             pause(|| {
                 if plan.takes_states { accumulator.merge(&rows) } else { accumulator.update(&rows) }
             })?;
         }
-        self.settle(groups.len());
+        self.charge_growth(groups.len());
         Ok(())
     }
 
@@ -124,13 +131,14 @@ impl Accumulators {
             if !groups.is_empty() {
                 let decode = |data_type| encoding::decode_each(data_type, &mut rows);
                 let arrays: Vec<_> = custom.saved_types.iter().map(decode).collect();
-                let columns: SmallVec<[_; 4]> = arrays.iter().map(Array::as_column).collect();
-                let rows = Rows { columns: &columns, groups: &groups, filter: &Mask::NONE };
+                let columns: SmallVec<[_; INLINE_COLUMNS]> =
+                    arrays.iter().map(Array::as_column).collect();
+                let rows = Rows { columns: &columns, groups: &groups, filter: &RowMask::NONE };
                 pause(|| accumulator.restore(&rows))?;
                 most = most.max(groups.len());
             }
         }
-        self.settle(most);
+        self.charge_growth(most);
         Ok(())
     }
 

@@ -11,7 +11,7 @@ use crate::{
         Fixed,
         columns::{
             Column, Type,
-            data::{Data, Mask, Number, with_number},
+            data::{Data, Primitive, RowMask, with_number},
         },
         policy::{self, BATCH},
         table::filled,
@@ -22,15 +22,28 @@ use crate::{
 /// In place of a group that is not remembered.
 pub(super) const UNKNOWN: u32 = u32::MAX;
 
-pub(super) struct Direct {
+/// The array may take the account's available memory divided by this. The rest is left for groups, which matter more than the speed of a lookup.
+const MEMORY_DIVISOR: usize = 2;
+/// A dictionary gets an array if its batch has at least this many rows for each of its values. Each code is looked up in the index once anyway, so only its repeats repay the array.
+const MIN_ROWS_PER_CODE: usize = 2;
+/// The keys are scanned for their range again once their number has grown by itself divided by this. Geometric steps keep the scans' total cost linear, and smaller steps follow the range sooner.
+const RESCAN_DIVISOR: usize = 2;
+/// The array extends past each end of the keys' range by the range divided by this, plus [`MIN_MARGIN`]. A wider margin catches more of the keys to come, and takes more memory and cache.
+const MARGIN_DIVISOR: i128 = 16;
+/// The margin of even the narrowest range. The exact value is arbitrary.
+const MIN_MARGIN: i128 = 16;
+/// How many lookups share one iteration of the loop. More save loop overhead, and make more code.
+const UNROLL: usize = 8;
+
+pub(super) struct DirectMap {
     /// The group of each number from `first` on, and then one that is always [`UNKNOWN`].
     groups: Vec<u32, Shared>,
     first: u64,
-    null: u32,
+    null_group: u32,
     /// The batch whose codes the numbers are, if they are not keys.
     dictionary: Option<u64>,
     /// How many groups there were when a range of keys was last looked for.
-    planned: usize,
+    groups_at_last_scan: usize,
 }
 
 /// The integers that stand for the values of `column`, with its own validity, if it has any.
@@ -43,10 +56,10 @@ fn numbers_of<'a>(column: &Column<'a>) -> Option<Column<'a>> {
     .filter(|numbers| !numbers.data_type().is_float() && numbers.data_type().width() <= Some(8))
 }
 
-impl Direct {
+impl DirectMap {
     pub(super) fn new(context: &Shared) -> Self {
         let groups = Vec::new_in(context.clone());
-        Self { groups, first: 0, null: UNKNOWN, dictionary: None, planned: 0 }
+        Self { groups, first: 0, null_group: UNKNOWN, dictionary: None, groups_at_last_scan: 0 }
     }
 
     pub(super) fn bytes(&self) -> usize {
@@ -59,22 +72,22 @@ impl Direct {
     }
 
     pub(super) fn clear(&mut self) {
-        if self.planned > 0 || !self.groups.is_empty() || self.null != UNKNOWN {
+        if self.groups_at_last_scan > 0 || !self.groups.is_empty() || self.null_group != UNKNOWN {
             *self = Self::new(self.groups.allocator());
         }
     }
 
     /// Drops the array. Another is not planned until the groups have grown by half.
     pub(super) fn abandon(&mut self) {
-        self.start(0, 0);
+        self.reset(0, 0);
     }
 
     /// Forgets all, and covers `len` numbers if the groups can well spare the memory.
-    fn start(&mut self, first: u64, len: usize) {
+    fn reset(&mut self, first: u64, len: usize) {
         let context = self.groups.allocator().clone();
         self.groups = Vec::new_in(context.clone());
         let room = context.account().map_or(usize::MAX, |account| account.available());
-        if (1..=room / (2 * size_of::<u32>())).contains(&len)
+        if (1..=room / (MEMORY_DIVISOR * size_of::<u32>())).contains(&len)
             && let Ok(groups) = filled(UNKNOWN, len + 1, context)
         {
             (self.groups, self.first) = (groups, first);
@@ -92,29 +105,32 @@ impl Direct {
         match column.data {
             Data::Dictionary(_, values) if self.dictionary != Some(batch) => {
                 // Codes that seldom repeat would not repay the array.
-                self.start(0, if values.len() <= rows / 2 { values.len() } else { 0 });
-                (self.dictionary, self.planned) = (Some(batch), 0);
+                self.reset(
+                    0,
+                    if values.len() <= rows / MIN_ROWS_PER_CODE { values.len() } else { 0 },
+                );
+                (self.dictionary, self.groups_at_last_scan) = (Some(batch), 0);
             }
-            Data::Numbers(_) if self.dictionary.take().is_some() => self.start(0, 0),
+            Data::Numbers(_) if self.dictionary.take().is_some() => self.reset(0, 0),
             _ => {}
         }
         if self.groups.is_empty() {
             return None;
         }
-        let places = &mut [0; BATCH][..groups.len()];
-        numbers.widen_shifted(0, self.first.wrapping_neg(), places);
+        let offsets = &mut [0; BATCH][..groups.len()];
+        numbers.widen_shifted(0, self.first.wrapping_neg(), offsets);
         // The last entry stands for every number outside the range.
         let (known, last) = (&self.groups[..], self.groups.len() as u64 - 1);
-        let look_up = |place: u64| known[place.min(last) as usize];
-        let ((blocks, rest), (places, last_places)) =
-            (groups.as_chunks_mut::<8>(), places.as_chunks::<8>());
-        for (block, places) in blocks.iter_mut().zip(places) {
-            (0..8).for_each(|nth| block[nth] = look_up(places[nth]));
+        let look_up = |offset: u64| known[offset.min(last) as usize];
+        let ((steps, rest), (offsets, last_offsets)) =
+            (groups.as_chunks_mut::<UNROLL>(), offsets.as_chunks::<UNROLL>());
+        for (step, offsets) in steps.iter_mut().zip(offsets) {
+            (0..UNROLL).for_each(|nth| step[nth] = look_up(offsets[nth]));
         }
-        rest.iter_mut().zip(last_places).for_each(|(group, &place)| *group = look_up(place));
-        let mut nulls = Mask::NONE;
+        rest.iter_mut().zip(last_offsets).for_each(|(group, &offset)| *group = look_up(offset));
+        let mut nulls = RowMask::NONE;
         numbers.mask_nulls(&mut nulls);
-        nulls.for_each_left_out(|row| groups[row] = self.null);
+        nulls.for_each_left_out(|row| groups[row] = self.null_group);
         Some(with_wide_instructions(
             #[inline(always)]
             || groups.iter().map(|&group| u32::from(group == UNKNOWN)).sum::<u32>() as usize,
@@ -124,13 +140,13 @@ impl Direct {
     /// Remembers the groups of rows that [`translate`](Self::translate) applied to.
     pub(super) fn learn(&mut self, column: &Column<'_>, groups: &[u32]) {
         let numbers = numbers_of(column).expect("the column was translated");
-        let (places, mut nulls) = (&mut [0; BATCH][..groups.len()], Mask::NONE);
-        numbers.widen_shifted(0, self.first.wrapping_neg(), places);
+        let (offsets, mut nulls) = (&mut [0; BATCH][..groups.len()], RowMask::NONE);
+        numbers.widen_shifted(0, self.first.wrapping_neg(), offsets);
         numbers.mask_nulls(&mut nulls);
-        nulls.for_each_left_out(|row| (places[row], self.null) = (u64::MAX, groups[row]));
+        nulls.for_each_left_out(|row| (offsets[row], self.null_group) = (u64::MAX, groups[row]));
         let range = self.range();
-        for (&group, &place) in groups.iter().zip(&*places) {
-            self.groups[place.min(range as u64) as usize] = group;
+        for (&group, &offset) in groups.iter().zip(&*offsets) {
+            self.groups[offset.min(range as u64) as usize] = group;
         }
         self.groups[range] = UNKNOWN;
     }
@@ -144,7 +160,7 @@ impl Direct {
 
     #[inline]
     fn remember(&mut self, number: Option<i128>, group: u32) {
-        let Some(number) = number else { return self.null = group };
+        let Some(number) = number else { return self.null_group = group };
         let at = usize::try_from((number as u64).wrapping_sub(self.first));
         if let Some(at) = at.ok().filter(|&at| at < self.range()) {
             self.groups[at] = group;
@@ -152,19 +168,19 @@ impl Direct {
     }
 
     /// Covers the range of the keys so far, if they are integers, lie close, and have grown in number.
-    pub(super) fn plan<'k>(
+    pub(super) fn cover_key_range<'k>(
         &mut self,
         column: &Column<'_>,
         groups: usize,
         key: impl Fn(usize) -> &'k [u8],
     ) {
-        if groups <= self.planned + self.planned / 2
+        if groups <= self.groups_at_last_scan + self.groups_at_last_scan / RESCAN_DIVISOR
             || !matches!(column.data, Data::Numbers(_))
             || numbers_of(column).is_none()
         {
             return;
         }
-        self.planned = groups;
+        self.groups_at_last_scan = groups;
         let decode: fn(&[u8]) -> Option<i128> = with_number!(
             column.data_type(),
             T => |key| Option::<T>::decode(key).map(T::integer),
@@ -184,8 +200,8 @@ impl Direct {
             return;
         }
         // The keys so far are a sample, and the ends of their range may not be in it.
-        let margin = (most - least) / 16 + 16;
-        self.start((least - margin) as u64, (most - least + 2 * margin) as usize);
+        let margin = (most - least) / MARGIN_DIVISOR + MIN_MARGIN;
+        self.reset((least - margin) as u64, (most - least + 2 * margin) as usize);
         (0..groups).for_each(|group| self.remember(decode(key(group)), group as u32));
     }
 }

@@ -7,39 +7,38 @@ use std::ops::Range;
 
 use allocator_api2::vec::Vec;
 
-use super::short_keys::{ShortKey, pack_column};
+use super::short_keys::{PaddedKey, ShortKey, pack_column};
 use crate::{
     OutOfMemory, Shared,
     aggregate::{
         codec::{Encode, Varint},
-        columns::{Column, Type, data::Mask},
+        columns::{Column, Type, data::RowMask},
         policy::BATCH,
     },
 };
 
 /// How many keys are written out at a time, and the bytes that they may take unless one is longer.
-pub(super) const WRITTEN_KEYS: usize = 128;
-const WRITTEN_BYTES: usize = 12 << 10;
+pub(super) const BUFFERED_KEYS: usize = 128;
+const BUFFER_BYTES: usize = 12 << 10;
+/// A small buffer is allocated this many times as large as needed, and an oversized one is kept while it is at most this many times too large. More slack reallocates less often, and takes memory from groups.
+const BUFFER_SLACK: usize = 2;
 /// The room after each written key, so that short values are copied in one load and one store.
 const PADDING: usize = 16;
 /// For how many batches keys are not packed after one had a long key.
 const BATCHES_AFTER_LONG_KEY: u8 = 32;
 
-/// The bytes from the start of a key on, and how many of them are the key.
-pub(super) type PaddedKey<'k> = (&'k [u8], usize);
-
-pub(super) struct Encoder {
-    written: Vec<u8, Shared>,
+pub(super) struct KeyEncoder {
+    buffer: Vec<u8, Shared>,
     batches_until_packing: u8,
 }
 
-impl Encoder {
+impl KeyEncoder {
     pub(super) fn new(context: &Shared) -> Self {
-        Self { written: Vec::new_in(context.clone()), batches_until_packing: 0 }
+        Self { buffer: Vec::new_in(context.clone()), batches_until_packing: 0 }
     }
 
     pub(super) fn bytes(&self) -> usize {
-        self.written.len()
+        self.buffer.len()
     }
 
     /// Packs the key of each row, unless one is too long or lately was.
@@ -54,9 +53,9 @@ impl Encoder {
             self.batches_until_packing -= 1;
             return None;
         }
-        let (keys, mut even_len) = (&mut room.insert([[0; _]; _])[..rows], Some(0));
+        let (keys, mut common_len) = (&mut room.insert([[0; _]; _])[..rows], Some(0));
         for (column, data_type) in columns.iter().zip(types) {
-            if !pack_column(column, data_type, keys, &mut even_len) {
+            if !pack_column(column, data_type, keys, &mut common_len) {
                 self.batches_until_packing = BATCHES_AFTER_LONG_KEY;
                 return None;
             }
@@ -68,18 +67,19 @@ impl Encoder {
     pub(super) fn write_one(&mut self, key: impl Encode) -> Result<&[u8], OutOfMemory> {
         let size = key.size();
         self.make_room(size)?;
-        key.copy_to(&mut self.written[..size]);
-        Ok(&self.written[..size])
+        key.copy_to(&mut self.buffer[..size]);
+        Ok(&self.buffer[..size])
     }
 
     /// The buffer does not stay larger than usual, or it would crowd out groups.
     fn make_room(&mut self, size: usize) -> Result<(), OutOfMemory> {
-        let len = self.written.len();
-        if len < size || (len > WRITTEN_BYTES && len > 2 * size) {
-            self.written = Vec::new_in(self.written.allocator().clone());
-            let size = if size < WRITTEN_BYTES { (2 * size).min(WRITTEN_BYTES) } else { size };
-            self.written.try_reserve_exact(size)?;
-            self.written.resize(size, 0);
+        let len = self.buffer.len();
+        if len < size || (len > BUFFER_BYTES && len > BUFFER_SLACK * size) {
+            self.buffer = Vec::new_in(self.buffer.allocator().clone());
+            let size =
+                if size < BUFFER_BYTES { (BUFFER_SLACK * size).min(BUFFER_BYTES) } else { size };
+            self.buffer.try_reserve_exact(size)?;
+            self.buffer.resize(size, 0);
         }
         Ok(())
     }
@@ -90,13 +90,13 @@ impl Encoder {
         columns: &[Column<'_>],
         types: &[Type],
         rows: Range<usize>,
-        keys: &'o mut [PaddedKey<'k>; WRITTEN_KEYS],
+        keys: &'o mut [PaddedKey<'k>; BUFFERED_KEYS],
     ) -> Result<&'o [PaddedKey<'k>], OutOfMemory> {
-        let (first, most) = (rows.start, rows.len().min(WRITTEN_KEYS));
-        let (mut fixed, mut sizes) = (PADDING, [0; WRITTEN_KEYS]);
+        let (first, most) = (rows.start, rows.len().min(BUFFERED_KEYS));
+        let (mut fixed, mut sizes) = (PADDING, [0; BUFFERED_KEYS]);
         for (column, data_type) in columns.iter().zip(types) {
             let column = column.slice(first..first + most);
-            match (data_type.width(), column.even_strings()) {
+            match (data_type.width(), column.equal_length_strings()) {
                 (Some(width), _) => fixed += 1 + width,
                 (_, Some((.., len))) => fixed += Varint(len + 1).size() + len,
                 _ => column.for_each_string(sizes.iter_mut(), |size, _, len| {
@@ -104,8 +104,8 @@ impl Encoder {
                 }),
             }
         }
-        let (mut starts, mut count, mut total) = ([0; WRITTEN_KEYS], 0, 0);
-        while count < most && (count == 0 || total + fixed + sizes[count] <= WRITTEN_BYTES) {
+        let (mut starts, mut count, mut total) = ([0; BUFFERED_KEYS], 0, 0);
+        while count < most && (count == 0 || total + fixed + sizes[count] <= BUFFER_BYTES) {
             (starts[count], total, count) = (total, total + fixed + sizes[count], count + 1);
         }
         self.make_room(total)?;
@@ -113,10 +113,10 @@ impl Encoder {
         let mut ends = starts;
         for (column, data_type) in columns.iter().zip(types) {
             let column = column.slice(first..first + count);
-            write_column(&column, data_type, &mut self.written, &mut ends[..count]);
+            write_column(&column, data_type, &mut self.buffer, &mut ends[..count]);
         }
         for (key, (&start, &end)) in keys[..count].iter_mut().zip(starts.iter().zip(&ends)) {
-            *key = (&self.written[start..], end - start);
+            *key = (&self.buffer[start..], end - start);
         }
         Ok(&keys[..count])
     }
@@ -124,11 +124,11 @@ impl Encoder {
 
 /// Writes each row's value in `out` at its place in `ends`, and moves that past it.
 fn write_column(column: &Column<'_>, data_type: &Type, out: &mut [u8], ends: &mut [usize]) {
-    let mut nulls = Mask::NONE;
+    let mut nulls = RowMask::NONE;
     column.mask_nulls(&mut nulls);
     match data_type.width() {
         Some(width @ ..=8) => {
-            let words = &mut [0; WRITTEN_KEYS][..ends.len()];
+            let words = &mut [0; BUFFERED_KEYS][..ends.len()];
             column.widen_keys(words);
             for (end, word) in ends.iter_mut().zip(words) {
                 let target = &mut out[*end..*end + 9];

@@ -4,31 +4,40 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::{AnyKeys, ColumnTable, States, keys::Hints, with_keys};
+use super::{
+    column_table::ColumnTable,
+    keys::{AnyKeys, with_keys},
+    resolve::{LookupHints, LookupResult},
+    states::GroupStates,
+};
 use crate::aggregate::{
     columns::{
+        data::{BatchSlice, INLINE_COLUMNS},
         plan::Plan,
-        words::{LONG_RUN, Slice},
+        words::LONG_STREAK,
     },
     partitions::Writer,
     policy::{BATCH, MANY_GROUPS},
     table::{Full, Source, Table, count_changes},
 };
 
+/// If streaks average more than this many rows, the next lookup hashes only the first key of each streak. For shorter streaks, finding their ends and giving up prefetching costs more than it saves.
+const LOOKUP_STREAK: usize = 4;
+
 /// Up to a [`BATCH`] of rows that have been checked.
-pub struct Input<'c, 'a> {
+pub struct ColumnInput<'c, 'a> {
     /// Those that are still to be taken.
-    pub left: Slice<'c, 'a>,
+    pub left: BatchSlice<'c, 'a>,
     /// Names the caller's batch.
-    batch: u64,
+    batch_number: u64,
     /// Set while no row could be taken. The keys of later rows must not use up the memory then.
     one_at_a_time: bool,
 }
 
-impl<'c, 'a> Input<'c, 'a> {
-    pub fn new(left: Slice<'c, 'a>, batch: u64) -> Self {
+impl<'c, 'a> ColumnInput<'c, 'a> {
+    pub fn new(left: BatchSlice<'c, 'a>, batch_number: u64) -> Self {
         debug_assert!(left.rows.len() <= BATCH);
-        Self { left, batch, one_at_a_time: false }
+        Self { left, batch_number, one_at_a_time: false }
     }
 
     /// Adds up to `most` rows to `table`, each as a group of its own if it should `append` them.
@@ -41,56 +50,59 @@ impl<'c, 'a> Input<'c, 'a> {
     ) -> Result<(), Full> {
         let ColumnTable { keys, states, tally } = table;
         let mut rows = self.left.rows.len().min(if self.one_at_a_time { 1 } else { most });
-        let mut batch = self.left.clone();
+        let mut slice = self.left.clone();
         let before = with_keys!(&*keys, keys => keys.index.len());
         if append {
             rows = rows.min(states.capacity.saturating_sub(before).max(1));
         }
-        states.widen_for(plan, &batch)?;
+        states.widen_for(plan, &slice)?;
         if !plan.customs.is_empty() {
-            rows = rows.min(states.accumulators.most_rows());
-            batch.rows.end = batch.rows.start + rows;
+            rows = rows.min(states.accumulators.max_rows());
+            slice.rows.end = slice.rows.start + rows;
             let columns = plan.customs.iter().flat_map(|custom| &custom.columns);
-            let bytes = columns.map(|&column| batch.column(column).string_bytes()).sum();
+            let bytes = columns.map(|&column| slice.column(column).string_bytes()).sum();
             let refused = if before > 0 { Full::Outgrown } else { Full::Refused };
             self.one_at_a_time = true;
             states.accumulators.reserve(rows, bytes).map_err(refused)?;
         }
-        batch.rows.end = batch.rows.start + rows;
+        slice.rows.end = slice.rows.start + rows;
 
         let mut groups = [0; BATCH];
-        let all_rows = batch.columns.first().map_or(0, |column| column.len());
-        let hints = Hints { append, has_runs: tally.has_runs, batch: (self.batch, all_rows) };
-        let (columns, types) = (batch.select(&plan.keys), &plan.key_types);
+        let all_rows = slice.columns.first().map_or(0, |column| column.len());
+        let hints = LookupHints {
+            append,
+            has_streaks: tally.has_runs,
+            batch: (self.batch_number, all_rows),
+        };
+        let (columns, types) = (slice.select(&plan.keys), &plan.key_types);
         let mut result =
             with_keys!(keys, keys => keys.look_up(&columns, types, hints, &mut groups[..rows]));
         let after = with_keys!(&*keys, keys => keys.index.len());
         if after > before {
             states.grow(after);
         }
-        let taken =
-            |result: &Result<(), (usize, Full)>| result.as_ref().err().map_or(rows, |full| full.0);
-        batch.rows.end = batch.rows.start + taken(&result);
+        let taken = |result: &LookupResult| result.as_ref().err().map_or(rows, |full| full.0);
+        slice.rows.end = slice.rows.start + taken(&result);
         if !plan.stores.is_empty() {
             result =
-                states.update_stores(plan, &batch, &groups[..batch.rows.len()], before).and(result);
-            batch.rows.end = batch.rows.start + taken(&result);
-            let reached = groups[..batch.rows.len()].iter().max().map_or(0, |&last| last + 1);
+                states.update_stores(plan, &slice, &groups[..slice.rows.len()], before).and(result);
+            slice.rows.end = slice.rows.start + taken(&result);
+            let reached = groups[..slice.rows.len()].iter().max().map_or(0, |&last| last + 1);
             tally.empty_groups = after - (before - tally.empty_groups).max(reached as usize);
         }
 
-        let groups = &groups[..batch.rows.len()];
+        let groups = &groups[..slice.rows.len()];
         self.one_at_a_time = groups.is_empty() && !matches!(result, Err((_, Full::Groups)));
         if !groups.is_empty() {
             let changes = count_changes(groups, |_| true);
-            let has_runs = changes < groups.len() / LONG_RUN;
-            plan.layout.update(&mut states.words, states.width, &batch, groups, has_runs)?;
+            let has_streaks = changes < groups.len() / LONG_STREAK;
+            plan.layout.update(&mut states.words, states.width, &slice, groups, has_streaks)?;
             if !plan.customs.is_empty() {
                 states.accumulators.grow(plan, after)?;
-                states.accumulators.update(plan, &batch, groups)?;
+                states.accumulators.update(plan, &slice, groups)?;
             }
             tally.rows += groups.len() as u64;
-            tally.has_runs = changes < groups.len() / 4;
+            tally.has_runs = changes < groups.len() / LOOKUP_STREAK;
             if after > before && before >= MANY_GROUPS {
                 let old = before as u32 / 2;
                 tally.returns.add(
@@ -100,23 +112,23 @@ impl<'c, 'a> Input<'c, 'a> {
                 );
             }
         }
-        self.left.rows.start = batch.rows.end;
+        self.left.rows.start = slice.rows.end;
         result.map_err(|(_, full)| full)
     }
 }
 
-impl States {
+impl GroupStates {
     /// Adds each row to all the stores or, if one is refused memory, to none. The groups before
     /// `old` had rows already.
     fn update_stores(
         &mut self,
         plan: &Plan,
-        batch: &Slice<'_, '_>,
+        slice: &BatchSlice<'_, '_>,
         groups: &[u32],
         old: usize,
-    ) -> Result<(), (usize, Full)> {
-        let inputs: SmallVec<[_; 4]> = (plan.stores.iter())
-            .map(|store| (batch.column(store.column), store.selection.mask(batch)))
+    ) -> LookupResult {
+        let inputs: SmallVec<[_; INLINE_COLUMNS]> = (plan.stores.iter())
+            .map(|store| (slice.column(store.column), store.selection.mask(slice)))
             .collect();
         for (row, group) in groups.iter().map(|&group| group as usize).enumerate() {
             for (store, (column, mask)) in self.stores.iter_mut().zip(&inputs) {
@@ -135,7 +147,7 @@ impl States {
     }
 }
 
-impl Source<ColumnTable> for Input<'_, '_> {
+impl Source<ColumnTable> for ColumnInput<'_, '_> {
     fn is_empty(&self) -> bool {
         self.left.rows.is_empty()
     }
@@ -157,10 +169,10 @@ impl Source<ColumnTable> for Input<'_, '_> {
         let start = self.left.rows.start;
         if plan.has_only_words() {
             let ColumnTable { keys, states, tally } = table;
-            let mut batch = self.left.clone();
-            batch.rows.end = start + batch.rows.len().min(most);
+            let mut slice = self.left.clone();
+            slice.rows.end = start + slice.rows.len().min(most);
             let passed =
-                with_keys!(keys, keys => states.pass_words(plan, keys, batch, tally, out))?;
+                with_keys!(keys, keys => states.pass_words(plan, keys, slice, tally, out))?;
             self.left.rows.start += passed;
             return Ok(passed);
         }

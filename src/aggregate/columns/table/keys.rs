@@ -6,9 +6,10 @@
 //! each other freely.
 
 use super::{
-    direct::{Direct, UNKNOWN},
-    encoder::{Encoder, PaddedKey, WRITTEN_KEYS},
-    resolve::{resolve_padded, resolve_short},
+    direct::{DirectMap, UNKNOWN},
+    encoder::{BUFFERED_KEYS, KeyEncoder},
+    resolve::{KeyIndex, LookupHints, LookupResult, resolve_padded, resolve_short},
+    short_keys::PaddedKey,
 };
 use crate::{
     OutOfMemory, Shared,
@@ -19,34 +20,39 @@ use crate::{
     },
 };
 
-pub(super) type KeyIndex<const W: usize> = Index<Bytes<W>, (), Shared>;
+/// If the direct map misses at most one row in this many, the missed keys are looked up one at a time. With more misses it is quicker to hash the whole slice, which costs less for each key.
+const FEW_UNKNOWN_DIVISOR: usize = 4;
+/// A direct map is considered only if more than one row in this many had a key that was already known. A larger number builds the map sooner, and more often in vain.
+const MIN_REPEATS_DIVISOR: usize = 16;
 
-/// What is known of the rows before they are looked up.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Hints {
-    /// Whether each row is to get a group of its own.
-    pub(super) append: bool,
-    /// Whether most rows of the last batch had the key of the row before.
-    pub(super) has_runs: bool,
-    /// Names the caller's batch, within which a dictionary stays the same, and counts its rows.
-    pub(super) batch: (u64, usize),
+/// Keys are packed in two words, or in four if they have a fixed size that needs and fits those.
+pub(super) enum AnyKeys {
+    Narrow(Keys<2>),
+    Wide(Keys<4>),
 }
 
-/// How many rows got a group, and why the next did not.
-pub(super) type Taken = Result<(), (usize, Full)>;
+macro_rules! with_keys {
+    ($any:expr, $keys:ident => $body:expr) => {
+        match $any {
+            AnyKeys::Narrow($keys) => $body,
+            AnyKeys::Wide($keys) => $body,
+        }
+    };
+}
+pub(super) use with_keys;
 
 pub(super) struct Keys<const W: usize> {
     pub(super) index: KeyIndex<W>,
-    pub(super) encoder: Encoder,
-    direct: Direct,
+    pub(super) encoder: KeyEncoder,
+    direct: DirectMap,
 }
 
 impl<const W: usize> Keys<W> {
     pub(super) fn new(context: &Shared, hasher: KeyHasher) -> Self {
         Self {
             index: Index::new(context.clone(), hasher),
-            direct: Direct::new(context),
-            encoder: Encoder::new(context),
+            direct: DirectMap::new(context),
+            encoder: KeyEncoder::new(context),
         }
     }
 
@@ -68,60 +74,62 @@ impl<const W: usize> Keys<W> {
         &mut self,
         columns: &[Column<'_>],
         types: &[Type],
-        hints: Hints,
+        hints: LookupHints,
         groups: &mut [u32],
-    ) -> Taken {
+    ) -> LookupResult {
         let key = |row| EncodedRow { columns, types, row, canonical: true };
         let column = match columns {
             [column] if !hints.append => column,
             [] if !hints.append => {
-                groups.fill(self.one(key(0)).map_err(|full| (0, full))?);
+                groups.fill(self.look_up_one(key(0)).map_err(|full| (0, full))?);
                 return Ok(());
             }
-            _ => return self.by_hash(columns, types, hints, groups),
+            _ => return self.look_up_by_hash(columns, types, hints, groups),
         };
         let before = self.index.len();
         let unknown = self.direct.translate(column, hints.batch, groups);
         if unknown == Some(0) {
             return Ok(());
         }
-        if unknown.is_some_and(|unknown| unknown <= groups.len() / 4) {
+        if unknown.is_some_and(|unknown| unknown <= groups.len() / FEW_UNKNOWN_DIVISOR) {
             for (row, group) in
                 groups.iter_mut().enumerate().filter(|(_, group)| **group == UNKNOWN)
             {
-                *group = self.one(key(row)).map_err(|full| (row, full))?;
+                *group = self.look_up_one(key(row)).map_err(|full| (row, full))?;
                 self.direct.learn_row(column, row, *group);
             }
         } else {
-            self.by_hash(columns, types, hints, groups)?;
+            self.look_up_by_hash(columns, types, hints, groups)?;
             match unknown {
                 // Sorted keys have left the array's range behind them.
-                Some(_) if hints.has_runs && self.index.len() > before => self.direct.abandon(),
+                Some(_) if hints.has_streaks && self.index.len() > before => self.direct.abandon(),
                 Some(_) => self.direct.learn(column, groups),
                 None => {}
             }
         }
         // An array pays only if keys come back.
-        if !hints.has_runs && self.index.len() - before < groups.len() - groups.len() / 16 {
-            self.direct.plan(column, self.index.len(), |group| self.index.get(group).0);
+        if !hints.has_streaks
+            && self.index.len() - before < groups.len() - groups.len() / MIN_REPEATS_DIVISOR
+        {
+            self.direct.cover_key_range(column, self.index.len(), |group| self.index.get(group).0);
         }
         Ok(())
     }
 
     /// Finds or adds the group of one key.
     #[inline(never)]
-    fn one(&mut self, key: impl Encode) -> Result<u32, Full> {
+    fn look_up_one(&mut self, key: impl Encode) -> Result<u32, Full> {
         let key = Packed::new(self.encoder.write_one(key)?);
         Ok(self.index.group(key, self.index.hasher.hash::<Bytes<W>>(key), || Ok(()))? as u32)
     }
 
-    fn by_hash(
+    fn look_up_by_hash(
         &mut self,
         columns: &[Column<'_>],
         types: &[Type],
-        hints: Hints,
+        hints: LookupHints,
         groups: &mut [u32],
-    ) -> Taken {
+    ) -> LookupResult {
         let (rows, index) = (groups.len(), &mut self.index);
         if W == 2
             && let Some(keys) = self.encoder.pack(columns, types, &mut None, rows)
@@ -130,7 +138,7 @@ impl<const W: usize> Keys<W> {
         }
         let mut done = 0;
         while done < rows {
-            let mut keys = [PaddedKey::default(); WRITTEN_KEYS];
+            let mut keys = [PaddedKey::default(); BUFFERED_KEYS];
             let keys = (self.encoder.write(columns, types, done..rows, &mut keys))
                 .map_err(|refusal| (done, refusal.into()))?;
             resolve_padded(index, hints, keys, &mut groups[done..])

@@ -2,10 +2,7 @@
 
 use std::ops::Range;
 
-use super::{
-    ropes::Ropes,
-    store::{Keeps, Store},
-};
+use super::{ropes::Ropes, store::StateStore};
 use crate::{
     OutOfMemory, Shared,
     aggregate::{
@@ -13,9 +10,10 @@ use crate::{
         columns::{
             Array, Column, Type, Values,
             data::{
-                Bits,
+                BitmapBuilder,
                 encoding::{self, Encoded},
             },
+            plan::StoreKind,
         },
         policy::{MAX_GROUPS, MIN_GROUPS},
         table::{Index, KeyHasher, Packed},
@@ -26,19 +24,15 @@ use crate::{
 const LONGEST_SEEN: usize = 256;
 
 pub(super) struct Lists {
-    keeps: Keeps,
+    kind: StoreKind,
     ropes: Ropes,
     /// The groups and values in the lists, if those leave out repeats.
     seen: Index<Bytes, (), Shared>,
 }
 
 impl Lists {
-    pub(super) fn new(keeps: Keeps, context: &Shared, hasher: &KeyHasher) -> Self {
-        Self {
-            keeps,
-            ropes: Ropes::new(context),
-            seen: Index::new(context.clone(), hasher.clone()),
-        }
+    pub(super) fn new(kind: StoreKind, context: &Shared, hasher: &KeyHasher) -> Self {
+        Self { kind, ropes: Ropes::new(context), seen: Index::new(context.clone(), hasher.clone()) }
     }
 }
 
@@ -56,7 +50,7 @@ fn is_repeat(seen: &mut Index<Bytes, (), Shared>, group: usize, value: impl Enco
     seen.group(key, seen.hasher.hash::<Bytes>(key), || Ok(())).is_ok_and(|found| found < known)
 }
 
-impl Store for Lists {
+impl StateStore for Lists {
     fn reserve_groups(&mut self, capacity: usize) -> Result<(), OutOfMemory> {
         self.ropes.reserve_groups(capacity)
     }
@@ -76,32 +70,32 @@ impl Store for Lists {
         row: usize,
     ) -> Result<(), OutOfMemory> {
         let mut size = 0;
-        match &self.keeps {
-            Keeps::Joined(separator) => size = separator.len() + column.string(row).len(),
-            Keeps::All(data_type) | Keeps::Different(data_type) => {
+        match &self.kind {
+            StoreKind::Joined(separator) => size = separator.len() + column.string(row).len(),
+            StoreKind::All(data_type) | StoreKind::Different(data_type) => {
                 column.for_each_value(row, |column, row| {
                     size += Encoded { column, data_type, row, canonical: false }.size();
                 });
             }
-            Keeps::One(_) => unreachable!("that is another store"),
+            StoreKind::One(_) => unreachable!("that is another store"),
         }
         self.ropes.reserve(group, size)
     }
 
     fn update(&mut self, group: usize, column: &Column<'_>, row: usize) {
         let mut append = |bytes: &[u8]| self.ropes.append(group, bytes);
-        match &self.keeps {
-            Keeps::Joined(separator) => (&**separator, column.string(row)).encode(&mut append),
-            Keeps::All(data_type) => column.for_each_value(row, |column, row| {
+        match &self.kind {
+            StoreKind::Joined(separator) => (&**separator, column.string(row)).encode(&mut append),
+            StoreKind::All(data_type) => column.for_each_value(row, |column, row| {
                 Encoded { column, data_type, row, canonical: false }.encode(&mut append);
             }),
-            Keeps::Different(data_type) => column.for_each_value(row, |column, row| {
+            StoreKind::Different(data_type) => column.for_each_value(row, |column, row| {
                 let value = Encoded { column, data_type, row, canonical: true };
                 if !column.is_null(row) && !is_repeat(&mut self.seen, group, value) {
                     value.encode(&mut append);
                 }
             }),
-            Keeps::One(_) => unreachable!("that is another store"),
+            StoreKind::One(_) => unreachable!("that is another store"),
         }
     }
 
@@ -119,21 +113,23 @@ impl Store for Lists {
 
     fn output(&self, groups: Range<usize>) -> Array {
         let mut data = Vec::with_capacity(groups.clone().map(|group| self.size(group)).sum());
-        let (mut offsets, mut validity) = (vec![0], Bits::all_set(groups.len()));
+        let (mut offsets, mut validity) = (vec![0], BitmapBuilder::all_set(groups.len()));
         for (row, group) in groups.enumerate() {
             if self.ropes.len(group).is_none() {
                 validity.clear(row);
             }
             let mut skipped =
-                if let Keeps::Joined(separator) = &self.keeps { separator.len() } else { 0 };
+                if let StoreKind::Joined(separator) = &self.kind { separator.len() } else { 0 };
             self.ropes.for_each_part(group, |part| {
                 data.extend_from_slice(part.get(skipped..).unwrap_or_default());
                 skipped = skipped.saturating_sub(part.len());
             });
             offsets.push(data.len() as i64);
         }
-        let values = match &self.keeps {
-            Keeps::All(data_type) | Keeps::Different(data_type) => lists(data_type, offsets, &data),
+        let values = match &self.kind {
+            StoreKind::All(data_type) | StoreKind::Different(data_type) => {
+                lists(data_type, offsets, &data)
+            }
             _ => Values::Bytes { offsets, data },
         };
         Array::new(values, validity.into_validity())

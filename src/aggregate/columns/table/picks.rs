@@ -4,18 +4,21 @@ use std::ops::Range;
 
 use allocator_api2::vec::Vec;
 
-use super::store::Store;
+use super::store::StateStore;
 use crate::{
     OutOfMemory, Shared,
     aggregate::{
-        columns::{Array, Column, Values, data::Bits, query::Pick},
+        columns::{Array, Column, Values, data::BitmapBuilder, query::Pick},
         table::{Heap, Place},
     },
 };
 
+/// A group's room grows by at least its size divided by this. A smaller divisor abandons old room less often, and leaves more of the new room unused.
+const GROWTH_DIVISOR: usize = 2;
+
 /// Room in the heap, which a string that fits takes over from the one before.
 #[derive(Clone, Copy, Default)]
-struct Cell {
+struct KeptString {
     place: Place,
     capacity: usize,
     /// The string's length plus one, or zero if there is none.
@@ -24,19 +27,19 @@ struct Cell {
 
 pub(super) struct Picks {
     pick: Pick,
-    cells: Vec<Cell, Shared>,
-    heap: Heap<Shared>,
+    kept_strings: Vec<KeptString, Shared>,
+    arena: Heap<Shared>,
 }
 
 impl Picks {
     pub(super) fn new(pick: Pick, context: &Shared) -> Self {
-        Self { pick, cells: Vec::new_in(context.clone()), heap: Heap::new(context.clone()) }
+        Self { pick, kept_strings: Vec::new_in(context.clone()), arena: Heap::new(context.clone()) }
     }
 
     #[inline]
     fn get(&self, group: usize) -> Option<&[u8]> {
-        let Cell { place, length, .. } = self.cells[group];
-        length.checked_sub(1).map(|len| &self.heap.at(place)[..len])
+        let KeptString { place, length, .. } = self.kept_strings[group];
+        length.checked_sub(1).map(|len| &self.arena.at(place)[..len])
     }
 
     #[inline]
@@ -51,41 +54,41 @@ impl Picks {
 
     #[inline]
     fn reserve_for(&mut self, group: usize, string: &[u8]) -> Result<(), OutOfMemory> {
-        let old = self.cells[group];
+        let old = self.kept_strings[group];
         if (old.place != 0 && string.len() <= old.capacity) || !self.prefers(group, string) {
             return Ok(());
         }
         // The old room is not used again. Growing by half keeps all such room within twice the new.
-        let capacity = string.len().max(old.capacity + old.capacity / 2);
-        let place = self.heap.allocate(capacity)?;
+        let capacity = string.len().max(old.capacity + old.capacity / GROWTH_DIVISOR);
+        let place = self.arena.allocate(capacity)?;
         if let Some(len) = old.length.checked_sub(1) {
-            self.heap.copy(old.place, place, len);
+            self.arena.copy(old.place, place, len);
         }
-        self.cells[group] = Cell { place, capacity, ..old };
+        self.kept_strings[group] = KeptString { place, capacity, ..old };
         Ok(())
     }
 
     #[inline]
     fn offer(&mut self, group: usize, string: &[u8]) {
         if self.prefers(group, string) {
-            let cell = &mut self.cells[group];
-            self.heap.at_mut(cell.place)[..string.len()].copy_from_slice(string);
+            let cell = &mut self.kept_strings[group];
+            self.arena.at_mut(cell.place)[..string.len()].copy_from_slice(string);
             cell.length = string.len() + 1;
         }
     }
 }
 
-impl Store for Picks {
+impl StateStore for Picks {
     fn reserve_groups(&mut self, capacity: usize) -> Result<(), OutOfMemory> {
-        Ok(self.cells.try_reserve_exact(capacity - self.cells.len())?)
+        Ok(self.kept_strings.try_reserve_exact(capacity - self.kept_strings.len())?)
     }
 
     fn grow(&mut self, groups: usize) {
-        self.cells.resize(groups, Cell::default());
+        self.kept_strings.resize(groups, KeptString::default());
     }
 
     fn overhead(&self) -> usize {
-        (self.cells.capacity() - self.cells.len()) * size_of::<Cell>()
+        (self.kept_strings.capacity() - self.kept_strings.len()) * size_of::<KeptString>()
     }
 
     fn reserve(
@@ -110,12 +113,12 @@ impl Store for Picks {
     }
 
     fn size(&self, group: usize) -> usize {
-        self.cells[group].length
+        self.kept_strings[group].length
     }
 
     fn output(&self, groups: Range<usize>) -> Array {
         let mut data = std::vec::Vec::with_capacity(groups.clone().map(|at| self.size(at)).sum());
-        let (mut offsets, mut validity) = (vec![0], Bits::all_set(groups.len()));
+        let (mut offsets, mut validity) = (vec![0], BitmapBuilder::all_set(groups.len()));
         for (row, group) in groups.enumerate() {
             match self.get(group) {
                 Some(string) => data.extend_from_slice(string),
@@ -127,7 +130,7 @@ impl Store for Picks {
     }
 
     fn clear(&mut self) {
-        self.cells.clear();
-        self.heap.clear();
+        self.kept_strings.clear();
+        self.arena.clear();
     }
 }

@@ -1,41 +1,40 @@
 //! The states of a table for columns, to and from records.
 //!
-//! Each piece of a record starts with a [`Tag`]. The first has the group's row of words. Records
+//! Each piece of a record starts with a [`PieceTag`]. The first has the group's row of words. Records
 //! that have nothing else take the quicker ways of [`word_records`](super::word_records).
 
 use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use super::{States, word_records::unpack_narrow};
-use crate::{
-    Shared,
-    aggregate::{
-        Error,
-        codec::{Bytes, Codec, Varint},
-        columns::{
-            Array,
-            data::encoding::EncodedRow,
-            plan::{Plan, Tag},
-            words::{pack, unpack},
-        },
-        function::Put,
-        partitions::{Records, Writer},
-        policy::BATCH,
-        table::{Full, Index, Packed, Tally},
+use super::{
+    piece_tag::PieceTag, resolve::KeyIndex, states::GroupStates, word_records::unpack_narrow,
+};
+use crate::aggregate::{
+    Error,
+    codec::{Bytes, Codec, Varint},
+    columns::{
+        Array,
+        data::encoding::EncodedRow,
+        plan::Plan,
+        words::{pack, unpack},
     },
+    function::Put,
+    partitions::{Records, Writer},
+    policy::BATCH,
+    table::{Full, Packed, Tally},
 };
 
 /// How many saved rows are gathered before they are merged, an aggregate at a time.
-const GATHERED: usize = 256;
+const MAX_GATHERED: usize = 256;
 /// The most bytes that accumulators are asked to save at once, unless one group has more.
 const SAVED_BYTES: usize = 32 << 10;
 
-impl States {
+impl GroupStates {
     pub(super) fn save<const W: usize>(
         &mut self,
         plan: &Plan,
-        index: &Index<Bytes<W>, (), Shared>,
+        index: &KeyIndex<W>,
         mut groups: Range<usize>,
         out: &mut Writer<'_>,
     ) -> Result<(), Error> {
@@ -59,7 +58,7 @@ impl States {
                     }
                     for (at, store) in self.stores.iter().enumerate() {
                         store.save(group, &mut |piece| {
-                            out.put((Varint(Tag::Store(at).number()), piece))
+                            out.put((Varint(PieceTag::Store(at).number()), piece))
                         });
                     }
                     for (at, (columns, custom)) in saved.iter().zip(&plan.customs).enumerate() {
@@ -69,7 +68,7 @@ impl States {
                             row,
                             canonical: false,
                         };
-                        out.put((Varint(Tag::Custom(at).number()), values));
+                        out.put((Varint(PieceTag::Custom(at).number()), values));
                     }
                 });
             }
@@ -78,20 +77,20 @@ impl States {
         Ok(())
     }
 
-    /// The tag of the rows of words that it saves.
-    pub(super) fn tag(&self, plan: &Plan) -> Tag {
-        Tag::of_words(self.width > plan.layout.narrow_width())
-    }
-
     pub(super) fn merge<const W: usize>(
         &mut self,
         plan: &Plan,
-        index: &mut Index<Bytes<W>, (), Shared>,
+        index: &mut KeyIndex<W>,
         records: &mut Records<'_>,
         tally: &mut Tally,
     ) -> Result<(), Full> {
-        let mut gathered =
-            Gathered { groups: [0; GATHERED], rows: 0, saved: SmallVec::new(), bytes: 0, grown: 0 };
+        let mut gathered = Gathered {
+            groups: [0; MAX_GATHERED],
+            rows: 0,
+            saved: SmallVec::new(),
+            bytes: 0,
+            grown: 0,
+        };
         let (mut left, mut merged) = (*records, 0);
         let result = self.gather(plan, index, (&mut left, &mut merged), &mut gathered);
         *records = left;
@@ -104,12 +103,12 @@ impl States {
     fn gather<'r, const W: usize>(
         &mut self,
         plan: &Plan,
-        index: &mut Index<Bytes<W>, (), Shared>,
+        index: &mut KeyIndex<W>,
         (records, merged): (&mut Records<'r>, &mut u64),
         gathered: &mut Gathered<'r>,
     ) -> Result<(), Full> {
         let hasher = index.hasher.clone();
-        let most_rows = GATHERED.min(self.unpacked.len() / plan.layout.full_width().max(1));
+        let max_rows = MAX_GATHERED.min(self.unpacked.len() / plan.layout.full_width().max(1));
         while let Some(mut record) = records.first::<Bytes<W>>() {
             // The bytes that follow a key or a piece let it be read in loads of a fixed size.
             let bytes = records.rest().0;
@@ -118,20 +117,20 @@ impl States {
             let group = index.group(key, hasher.hash::<Bytes<W>>(key), || Ok(()))?;
             while let Some(piece) = record.piece {
                 let (tag, piece) = Varint::split(piece).expect("a piece starts with a tag");
-                let tag = Tag::of(tag);
-                if let Tag::NarrowWords | Tag::FullWords = tag {
-                    if matches!(tag, Tag::FullWords) && self.is_narrow(plan) {
+                let tag = PieceTag::of(tag);
+                if let PieceTag::NarrowWords | PieceTag::FullWords = tag {
+                    if matches!(tag, PieceTag::FullWords) && self.is_narrow(plan) {
                         self.merge_gathered(plan, index.len(), gathered)?;
                         self.widen(plan)?;
                     }
                     let row = &mut self.unpacked[gathered.rows * self.width..][..self.width];
                     match tag {
-                        Tag::FullWords => unpack(padded(piece), row),
+                        PieceTag::FullWords => unpack(padded(piece), row),
                         _ => unpack_narrow(padded(piece), row, plan.layout.narrow_width()),
                     }
-                    gathered.groups[gathered.rows % GATHERED] = group as u32;
+                    gathered.groups[gathered.rows % MAX_GATHERED] = group as u32;
                     gathered.rows += 1;
-                    if gathered.rows == most_rows {
+                    if gathered.rows == max_rows {
                         self.merge_gathered(plan, index.len(), gathered)?;
                     }
                 } else {
@@ -151,7 +150,7 @@ impl States {
         &mut self,
         plan: &Plan,
         (group, groups): (usize, usize),
-        tag: Tag,
+        tag: PieceTag,
         piece: &'r [u8],
         gathered: &mut Gathered<'r>,
     ) -> Result<(), Full> {
@@ -160,10 +159,10 @@ impl States {
             gathered.grown = groups;
         }
         match tag {
-            Tag::Store(at) => self.stores[at].merge(group, piece).map_err(Full::Outgrown)?,
-            Tag::Distinct(at) => self.words[group * self.width + plan.distincts[at].at] += 1,
-            Tag::Custom(at) => {
-                if gathered.saved.len() >= self.accumulators.most_rows().min(GATHERED) {
+            PieceTag::Store(at) => self.stores[at].merge(group, piece).map_err(Full::Outgrown)?,
+            PieceTag::Distinct(at) => self.words[group * self.width + plan.distincts[at].at] += 1,
+            PieceTag::Custom(at) => {
+                if gathered.saved.len() >= self.accumulators.max_rows().min(MAX_GATHERED) {
                     self.merge_gathered(plan, groups, gathered)?;
                 }
                 let (rows, bytes) = (gathered.saved.len() + 1, gathered.bytes + piece.len());
@@ -171,7 +170,7 @@ impl States {
                 gathered.saved.push((at, group as u32, piece));
                 gathered.bytes = bytes;
             }
-            Tag::NarrowWords | Tag::FullWords => {
+            PieceTag::NarrowWords | PieceTag::FullWords => {
                 unreachable!("rows of words are unpacked as they are met")
             }
         }
@@ -200,10 +199,10 @@ impl States {
 /// Pieces that were taken from records and not yet merged.
 struct Gathered<'r> {
     /// The group of each unpacked row of words.
-    groups: [u32; GATHERED],
+    groups: [u32; MAX_GATHERED],
     rows: usize,
     /// What accumulators saved, and how many bytes that is.
-    saved: SmallVec<[(usize, u32, &'r [u8]); GATHERED]>,
+    saved: SmallVec<[(usize, u32, &'r [u8]); MAX_GATHERED]>,
     bytes: usize,
     /// How many groups are known to have states.
     grown: usize,

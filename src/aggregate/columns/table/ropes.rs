@@ -12,9 +12,11 @@ use crate::{
 };
 
 /// What starts each segment of a string: where the next is, or zero, and how many bytes it can hold.
-type Header = (Place, u64);
+type SegmentHeader = (Place, u64);
 /// No segment is longer, unless one addition is.
 const MAX_SEGMENT: usize = 4 << 10;
+/// A new segment has room for the string's length so far divided by this. A smaller divisor makes fewer segments, and leaves more room unused.
+const GROWTH_DIVISOR: usize = 2;
 
 /// All of a string's segments are full up to `tail`. One more may follow that, reserved and empty.
 #[derive(Clone, Copy, Default)]
@@ -29,12 +31,12 @@ struct Rope {
 
 pub(super) struct Ropes {
     ropes: Vec<Rope, Shared>,
-    heap: Heap<Shared>,
+    arena: Heap<Shared>,
 }
 
 impl Ropes {
     pub(super) fn new(context: &Shared) -> Self {
-        Self { ropes: Vec::new_in(context.clone()), heap: Heap::new(context.clone()) }
+        Self { ropes: Vec::new_in(context.clone()), arena: Heap::new(context.clone()) }
     }
 
     pub(super) fn reserve_groups(&mut self, capacity: usize) -> Result<(), OutOfMemory> {
@@ -51,18 +53,19 @@ impl Ropes {
 
     pub(super) fn clear(&mut self) {
         self.ropes.clear();
-        self.heap.clear();
+        self.arena.clear();
     }
 
     #[inline]
     fn header(&self, segment: Place) -> (Place, usize) {
-        let (next, capacity) = Header::decode(&self.heap.at(segment)[..Header::SIZE]);
+        let (next, capacity) =
+            SegmentHeader::decode(&self.arena.at(segment)[..SegmentHeader::SIZE]);
         (next, capacity as usize)
     }
 
     fn set_header(&mut self, segment: Place, next: Place, capacity: usize) {
-        Inline::<Header>((next, capacity as u64))
-            .copy_to(&mut self.heap.at_mut(segment)[..Header::SIZE]);
+        Inline::<SegmentHeader>((next, capacity as u64))
+            .copy_to(&mut self.arena.at_mut(segment)[..SegmentHeader::SIZE]);
     }
 
     /// Makes room to append `size` bytes.
@@ -74,8 +77,8 @@ impl Ropes {
         if rope.tail != 0 && (missing == 0 || (next != 0 && self.header(next).1 >= missing)) {
             return Ok(());
         }
-        let room = missing.max((rope.len / 2).min(MAX_SEGMENT));
-        let segment = self.heap.allocate(Header::SIZE + room)?;
+        let room = missing.max((rope.len / GROWTH_DIVISOR).min(MAX_SEGMENT));
+        let segment = self.arena.allocate(SegmentHeader::SIZE + room)?;
         self.set_header(segment, 0, room);
         match rope.tail {
             0 => self.ropes[group].tail = segment,
@@ -96,7 +99,7 @@ impl Ropes {
             let (next, capacity) = self.header(rope.tail);
             let now;
             (now, bytes) = bytes.split_at(bytes.len().min(capacity - rope.filled));
-            self.heap.at_mut(rope.tail)[Header::SIZE + rope.filled..][..now.len()]
+            self.arena.at_mut(rope.tail)[SegmentHeader::SIZE + rope.filled..][..now.len()]
                 .copy_from_slice(now);
             rope.filled += now.len();
             if bytes.is_empty() {
@@ -121,7 +124,7 @@ impl Ropes {
         }
         while len > 0 {
             let (next, capacity) = self.header(segment);
-            let bytes = &self.heap.at(segment)[Header::SIZE..][..capacity.min(len)];
+            let bytes = &self.arena.at(segment)[SegmentHeader::SIZE..][..capacity.min(len)];
             bytes.chunks(MAX_SEGMENT).for_each(&mut visit);
             (segment, len) = (next, len - bytes.len());
         }

@@ -2,10 +2,9 @@
 
 use std::hint::select_unpredictable;
 
-use super::encoder::PaddedKey;
 use crate::{
     aggregate::{
-        columns::{Column, Type, data::Mask},
+        columns::{Column, Type, data::RowMask},
         policy::BATCH,
         table::Packed,
     },
@@ -13,7 +12,10 @@ use crate::{
 };
 
 /// The longest key that is packed. The byte after it has the length.
-const SHORT: usize = Packed::<2>::SHORT;
+const MAX_SHORT_LEN: usize = Packed::<2>::SHORT;
+
+/// The bytes from the start of a key on, and how many of them are the key.
+pub(super) type PaddedKey<'k> = (&'k [u8], usize);
 
 /// A key in the words of a [`Packed`].
 pub(super) type ShortKey = [u8; 16];
@@ -24,7 +26,7 @@ pub(super) fn probe<const W: usize>(key: &ShortKey) -> Packed<'_, W> {
     let word = |at: usize| u64::from_le_bytes(key.as_chunks().0[at % 2]);
     match W {
         2 => Packed::from_words(std::array::from_fn(word)),
-        _ => Packed::new(&key[..key[SHORT].into()]),
+        _ => Packed::new(&key[..key[MAX_SHORT_LEN].into()]),
     }
 }
 
@@ -37,13 +39,13 @@ pub(super) fn differences(a: &ShortKey, b: &ShortKey) -> u64 {
 
 #[inline(always)]
 pub(super) fn padded(key: &ShortKey) -> PaddedKey<'_> {
-    (key, usize::from(key[SHORT]) % 16)
+    (key, usize::from(key[MAX_SHORT_LEN]) % 16)
 }
 
 /// Packs each of `keys` into `short`. False if one is too long.
 pub(super) fn from_padded(keys: &[PaddedKey<'_>], short: &mut [ShortKey]) -> bool {
     for (&(bytes, len), short) in keys.iter().zip(short) {
-        if len > SHORT {
+        if len > MAX_SHORT_LEN {
             return false;
         }
         let [low, high] = Packed::<2>::prefix(bytes, len).words();
@@ -52,7 +54,7 @@ pub(super) fn from_padded(keys: &[PaddedKey<'_>], short: &mut [ShortKey]) -> boo
     true
 }
 
-/// The bits of the first `bytes` of a key, which are at most [`SHORT`].
+/// The bits of the first `bytes` of a key, which are at most [`MAX_SHORT_LEN`].
 #[inline(always)]
 fn low_bytes(bytes: usize) -> u128 {
     const MASKS: [u128; 16] = {
@@ -68,43 +70,45 @@ fn low_bytes(bytes: usize) -> u128 {
 
 /// Appends a column's value to each key. False if one becomes too long.
 ///
-/// `even_len` is the length of the keys if all have the same, which makes the loops simpler.
+/// `common_len` is the length of the keys if all have the same, which makes the loops simpler.
 pub(super) fn pack_column(
     column: &Column<'_>,
     data_type: &Type,
     keys: &mut [ShortKey],
-    even_len: &mut Option<usize>,
+    common_len: &mut Option<usize>,
 ) -> bool {
-    let mut nulls = Mask::NONE;
+    let mut nulls = RowMask::NONE;
     column.mask_nulls(&mut nulls);
-    match (data_type.width(), *even_len) {
+    match (data_type.width(), *common_len) {
         (Some(9..), _) => false,
         (Some(width), _) => {
             let words = &mut [0; BATCH][..keys.len()];
             column.widen_keys(words);
-            let longest = pack_words(words, width, &nulls, keys, *even_len);
-            *even_len = even_len.map(|len| len + 1 + width);
-            longest <= SHORT
+            let longest = pack_words(words, width, &nulls, keys, *common_len);
+            *common_len = common_len.map(|len| len + 1 + width);
+            longest <= MAX_SHORT_LEN
         }
         (None, Some(before))
             if !nulls.any()
-                && let Some((data, start, len)) = column.even_strings() =>
+                && let Some((data, start, len)) = column.equal_length_strings() =>
         {
-            *even_len = Some(before + 1 + len);
-            if before + 1 + len <= SHORT {
-                pack_even_strings(data, start, len, keys, before);
+            *common_len = Some(before + 1 + len);
+            if before + 1 + len <= MAX_SHORT_LEN {
+                pack_equal_length_strings(data, start, len, keys, before);
             }
-            before + 1 + len <= SHORT
+            before + 1 + len <= MAX_SHORT_LEN
         }
-        (None, _) => pack_strings(column, &nulls, keys, even_len.take() == Some(0)) <= SHORT,
+        (None, _) => {
+            pack_strings(column, &nulls, keys, common_len.take() == Some(0)) <= MAX_SHORT_LEN
+        }
     }
 }
 
 /// Appends the first `size` bytes of `value`, whose others are zero. Returns the key's new length.
 #[inline(always)]
 fn append(key: &mut ShortKey, value: u128, size: usize) -> usize {
-    let len = usize::from(key[SHORT]);
-    let longer = u128::from_le_bytes(*key).wrapping_add((size as u128) << (8 * SHORT));
+    let len = usize::from(key[MAX_SHORT_LEN]);
+    let longer = u128::from_le_bytes(*key).wrapping_add((size as u128) << (8 * MAX_SHORT_LEN));
     *key = (longer | value.wrapping_shl(8 * len as u32)).to_le_bytes();
     len + size
 }
@@ -113,14 +117,14 @@ fn append(key: &mut ShortKey, value: u128, size: usize) -> usize {
 fn pack_words(
     words: &mut [u64],
     width: usize,
-    nulls: &Mask,
+    nulls: &RowMask,
     keys: &mut [ShortKey],
-    even_len: Option<usize>,
+    common_len: Option<usize>,
 ) -> usize {
     let bits = low_bytes(width) as u64;
     nulls.for_each_left_out(|row| words[row] = 0);
     let mut longest = 0;
-    if even_len == Some(0) {
+    if common_len == Some(0) {
         longest = 1 + width;
         with_wide_instructions(
             #[inline(always)]
@@ -142,16 +146,18 @@ fn pack_words(
             },
         );
     }
-    if longest <= SHORT {
+    if longest <= MAX_SHORT_LEN {
         // NULLs were packed as zeroes, and now lose the byte that marks a value.
-        nulls.for_each_left_out(|row| keys[row][usize::from(keys[row][SHORT]) - 1 - width] = 0);
+        nulls.for_each_left_out(|row| {
+            keys[row][usize::from(keys[row][MAX_SHORT_LEN]) - 1 - width] = 0
+        });
     }
     longest
 }
 
 /// Appends strings, and returns the length of the longest key. If the column is the `first`, the
 /// keys are empty and need no shift.
-fn pack_strings(column: &Column<'_>, nulls: &Mask, keys: &mut [ShortKey], first: bool) -> usize {
+fn pack_strings(column: &Column<'_>, nulls: &RowMask, keys: &mut [ShortKey], first: bool) -> usize {
     #[inline(always)]
     fn encoded(bytes: &[u8], len: usize) -> u128 {
         #[inline(never)]
@@ -170,10 +176,11 @@ fn pack_strings(column: &Column<'_>, nulls: &Mask, keys: &mut [ShortKey], first:
             #[inline(always)]
             |key, bytes, len| {
                 longest = longest.max(1 + len);
-                *key = (encoded(bytes, len) | (len as u128 + 1) << (8 * SHORT)).to_le_bytes();
+                *key =
+                    (encoded(bytes, len) | (len as u128 + 1) << (8 * MAX_SHORT_LEN)).to_le_bytes();
             },
         );
-        nulls.for_each_left_out(|row| keys[row] = (1u128 << (8 * SHORT)).to_le_bytes());
+        nulls.for_each_left_out(|row| keys[row] = (1u128 << (8 * MAX_SHORT_LEN)).to_le_bytes());
         return longest;
     }
     with_wide_instructions(
@@ -195,7 +202,13 @@ fn pack_strings(column: &Column<'_>, nulls: &Mask, keys: &mut [ShortKey], first:
 
 /// Appends strings of `len` bytes, which lie end to end in `data` from `start`, to keys that have
 /// `before` bytes. A load from the right place before each string puts it in position with no shift.
-fn pack_even_strings(data: &[u8], start: usize, len: usize, keys: &mut [ShortKey], before: usize) {
+fn pack_equal_length_strings(
+    data: &[u8],
+    start: usize,
+    len: usize,
+    keys: &mut [ShortKey],
+    before: usize,
+) {
     #[inline(always)]
     fn append(key: &mut ShortKey, loaded: ShortKey, [new, marks]: [ShortKey; 2]) {
         let mut longer = *key;
@@ -205,11 +218,12 @@ fn pack_even_strings(data: &[u8], start: usize, len: usize, keys: &mut [ShortKey
         *key = longer;
     }
     /// So many strings share one check of bounds.
-    const AT_ONCE: usize = 4;
+    const UNROLL: usize = 4;
     let (lead, after) = (before + 1, before + 1 + len);
     let new = low_bytes(after) ^ low_bytes(lead);
     // The string's length, and the change to the key's.
-    let marks = (len as u128 + 1) << (8 * before) | ((before ^ after) as u128) << (8 * SHORT);
+    let marks =
+        (len as u128 + 1) << (8 * before) | ((before ^ after) as u128) << (8 * MAX_SHORT_LEN);
     let bits = [new, marks].map(u128::to_le_bytes);
     // Near the ends of `data` there is no room for such loads.
     let append_copies = |keys: &mut [ShortKey], first: usize| {
@@ -223,20 +237,20 @@ fn pack_even_strings(data: &[u8], start: usize, len: usize, keys: &mut [ShortKey
     let mut done = lead.saturating_sub(start).div_ceil(len).min(keys.len());
     append_copies(&mut keys[..done], 0);
     let ahead = data.get((start + done * len).wrapping_sub(lead)..).unwrap_or_default();
-    let blocks = keys[done..].as_chunks_mut::<AT_ONCE>().0;
+    let steps = keys[done..].as_chunks_mut::<UNROLL>().0;
     done += with_wide_instructions(
         #[inline(always)]
         || {
-            let (count, len, bits, mut ahead) = (blocks.len(), len % 16, bits, ahead);
-            for (number, block) in blocks.iter_mut().enumerate() {
-                let Some(window) = ahead.first_chunk::<{ 16 * AT_ONCE }>() else { return number };
-                for (nth, key) in block.iter_mut().enumerate() {
+            let (count, len, bits, mut ahead) = (steps.len(), len % 16, bits, ahead);
+            for (number, step) in steps.iter_mut().enumerate() {
+                let Some(window) = ahead.first_chunk::<{ 16 * UNROLL }>() else { return number };
+                for (nth, key) in step.iter_mut().enumerate() {
                     append(key, *window[nth * len..].first_chunk().expect("it has room"), bits);
                 }
-                ahead = &ahead[AT_ONCE * len..];
+                ahead = &ahead[UNROLL * len..];
             }
             count
         },
-    ) * AT_ONCE;
+    ) * UNROLL;
     append_copies(&mut keys[done..], done);
 }

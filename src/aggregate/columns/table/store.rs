@@ -1,31 +1,14 @@
 //! Built-in states that have no fixed size.
 
-use std::{ops::Range, sync::Arc};
+use std::ops::Range;
 
-use super::{lists::Lists, picks::Picks};
 use crate::{
-    OutOfMemory, Shared,
-    aggregate::{
-        columns::{Array, Column, Type, query::Pick},
-        table::KeyHasher,
-    },
+    OutOfMemory,
+    aggregate::columns::{Array, Column},
 };
 
-/// What a store keeps of each group's values.
-#[derive(Clone)]
-pub enum Keeps {
-    /// One string.
-    One(Pick),
-    /// All the strings, each after this separator.
-    Joined(Arc<[u8]>),
-    /// All the values, which have this type.
-    All(Type),
-    /// The same, with repeats left out as far as memory allows.
-    Different(Type),
-}
-
 /// The states of one aggregate for the groups of a table.
-pub(super) trait Store: Send {
+pub(super) trait StateStore: Send {
     fn reserve_groups(&mut self, capacity: usize) -> Result<(), OutOfMemory>;
 
     /// Adds empty states, within the capacity, until there are `groups`.
@@ -52,21 +35,4 @@ pub(super) trait Store: Send {
     fn output(&self, groups: Range<usize>) -> Array;
 
     fn clear(&mut self);
-}
-
-impl Keeps {
-    /// The type of what a store gives out.
-    pub fn data_type(&self) -> Type {
-        match self {
-            Self::One(_) | Self::Joined(_) => Type::Bytes,
-            Self::All(item) | Self::Different(item) => Type::List(Box::new(item.clone())),
-        }
-    }
-
-    pub(super) fn store(&self, context: &Shared, hasher: &KeyHasher) -> Box<dyn Store> {
-        match self {
-            Self::One(pick) => Box::new(Picks::new(*pick, context)),
-            _ => Box::new(Lists::new(self.clone(), context, hasher)),
-        }
-    }
 }

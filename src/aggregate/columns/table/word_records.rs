@@ -3,19 +3,20 @@
 use std::ops::Range;
 
 use super::{
-    States,
-    encoder::{PaddedKey, WRITTEN_KEYS},
-    keys::{Hints, KeyIndex, Keys},
-    passing_rows,
-    resolve::{find_most, resolve_padded, resolve_short},
-    short_keys::{self, ShortKey},
+    encoder::BUFFERED_KEYS,
+    keys::Keys,
+    piece_tag::PieceTag,
+    resolve::{KeyIndex, LookupHints, find_existing, resolve_padded, resolve_short},
+    short_keys::{self, PaddedKey, ShortKey},
+    states::{GroupStates, passing_rows},
 };
 use crate::{
     aggregate::{
         codec::{Bytes, Codec, Varint},
         columns::{
-            plan::{Plan, Tag},
-            words::{Slice, pack, packed_size, unpack},
+            data::BatchSlice,
+            plan::Plan,
+            words::{pack, packed_size, unpack},
         },
         function::Put,
         partitions::{Header, Records, Writer, split_short},
@@ -27,8 +28,8 @@ use crate::{
 
 /// A record is built in place if its key and its only piece are no longer than these, so that each
 /// has a length of one byte.
-const SHORT_KEY: usize = 64;
-const SHORT_PIECE: usize = 62;
+const MAX_IN_PLACE_KEY: usize = 64;
+const MAX_IN_PLACE_PIECE: usize = 62;
 
 /// Evaluates an expression with `$WIDTH` as a constant that is `$width`, or zero for a wide row. The
 /// loops over a few words are then unrolled.
@@ -50,7 +51,7 @@ macro_rules! with_width {
     };
 }
 
-impl States {
+impl GroupStates {
     pub(super) fn save_words<const W: usize>(
         &mut self,
         plan: &Plan,
@@ -58,40 +59,40 @@ impl States {
         groups: Range<usize>,
         out: &mut Writer<'_>,
     ) {
-        let mut keys = [PaddedKey::default(); WRITTEN_KEYS];
-        for first in groups.clone().step_by(WRITTEN_KEYS) {
-            let keys = &mut keys[..WRITTEN_KEYS.min(groups.end - first)];
+        let mut keys = [PaddedKey::default(); BUFFERED_KEYS];
+        for first in groups.clone().step_by(BUFFERED_KEYS) {
+            let keys = &mut keys[..BUFFERED_KEYS.min(groups.end - first)];
             keys.iter_mut().zip(first..).for_each(|(key, group)| *key = index.padded_key(group));
-            self.write::<W>(plan, &index.hasher, keys, first, out);
+            self.write_padded::<W>(plan, &index.hasher, keys, first, out);
         }
     }
 
-    /// Takes the first rows of `batch`, and returns how many. Those whose keys are in the table go to
+    /// Takes the first rows of `slice`, and returns how many. Those whose keys are in the table go to
     /// their groups. Each of the others gets a row of words after theirs, and is written as a record.
     pub(super) fn pass_words<const W: usize>(
         &mut self,
         plan: &Plan,
         Keys { index, encoder, .. }: &mut Keys<W>,
-        mut batch: Slice<'_, '_>,
+        mut slice: BatchSlice<'_, '_>,
         tally: &mut Tally,
         out: &mut Writer<'_>,
     ) -> Result<usize, Full> {
-        self.widen_for(plan, &batch)?;
+        self.widen_for(plan, &slice)?;
         let kept = index.len();
-        let rows = batch.rows.len().min(self.capacity + passing_rows(self.capacity) - kept);
-        batch.rows.end = batch.rows.start + rows;
-        let (columns, types, mut room) = (batch.select(&plan.keys), &plan.key_types, None);
+        let rows = slice.rows.len().min(self.capacity + passing_rows(self.capacity) - kept);
+        slice.rows.end = slice.rows.start + rows;
+        let (columns, types, mut room) = (slice.select(&plan.keys), &plan.key_types, None);
         let mut short = encoder.pack(&columns, types, &mut room, rows);
 
         let groups = &mut [0; BATCH][..rows];
         let passing = match &mut short {
             _ if rows == 0 => return Err(Full::Groups),
             _ if kept == 0 => groups.iter_mut().zip(0..).map(|(group, row)| *group = row).count(),
-            Some(keys) if W == 2 => keep_new_keys(index, keys, groups),
+            Some(keys) if W == 2 => separate_new_keys(index, keys, groups),
             _ => return Err(Full::Groups),
         };
         self.grow(kept + passing);
-        plan.layout.update(&mut self.words, self.width, &batch, groups, false)?;
+        plan.layout.update(&mut self.words, self.width, &slice, groups, false)?;
         tally.rows += (rows - passing) as u64;
 
         let mut written = Ok(rows);
@@ -100,10 +101,10 @@ impl States {
         } else {
             let mut done = 0;
             while done < rows && written.is_ok() {
-                let mut keys = [PaddedKey::default(); WRITTEN_KEYS];
+                let mut keys = [PaddedKey::default(); BUFFERED_KEYS];
                 match encoder.write(&columns, types, done..rows, &mut keys) {
                     Ok(keys) => {
-                        self.write::<W>(plan, &index.hasher, keys, done, out);
+                        self.write_padded::<W>(plan, &index.hasher, keys, done, out);
                         done += keys.len();
                     }
                     Err(refusal) => written = Err((done, refusal)),
@@ -135,9 +136,9 @@ impl States {
         });
     }
 
-    /// As [`write_short`](Self::write_short), for up to [`WRITTEN_KEYS`] of any length.
+    /// As [`write_short`](Self::write_short), for up to [`BUFFERED_KEYS`] of any length.
     #[inline(never)]
-    fn write<const W: usize>(
+    fn write_padded<const W: usize>(
         &mut self,
         plan: &Plan,
         hasher: &KeyHasher,
@@ -145,7 +146,7 @@ impl States {
         first: usize,
         out: &mut Writer<'_>,
     ) {
-        let mut hashes = [0; WRITTEN_KEYS];
+        let mut hashes = [0; BUFFERED_KEYS];
         for (hash, &(bytes, len)) in hashes.iter_mut().zip(keys) {
             *hash = hasher.hash::<Bytes<W>>(Packed::prefix(bytes, len));
         }
@@ -161,15 +162,15 @@ impl States {
         records: &mut Records<'_>,
         tally: &mut Tally,
     ) -> Result<(), Full> {
-        let (width, mut groups) = (self.width, [0; WRITTEN_KEYS]);
-        let most = WRITTEN_KEYS.min(self.unpacked.len() / width.max(1));
-        let mut keys = [PaddedKey::default(); WRITTEN_KEYS];
-        let mut short = [ShortKey::default(); WRITTEN_KEYS];
+        let (width, mut groups) = (self.width, [0; BUFFERED_KEYS]);
+        let most = BUFFERED_KEYS.min(self.unpacked.len() / width.max(1));
+        let mut keys = [PaddedKey::default(); BUFFERED_KEYS];
+        let mut short = [ShortKey::default(); BUFFERED_KEYS];
         while let (bytes, 0) = records.rest() {
             let (count, rest) = with_width!(width, WIDTH => {
                 read_records::<WIDTH>(plan, bytes, &mut keys[..most], &mut self.unpacked, width)
             });
-            let (keys, hints) = (&keys[..count], Hints::default());
+            let (keys, hints) = (&keys[..count], LookupHints::default());
             let result = match W == 2 && short_keys::from_padded(keys, &mut short) {
                 true => resolve_short(index, hints, &short[..count], &mut groups),
                 false => resolve_padded(index, hints, keys, &mut groups),
@@ -194,13 +195,15 @@ impl States {
 
 /// Gives each key its group if it has one, and else the next number after all the groups. Moves the
 /// keys of the latter to the front, and returns how many they are.
-fn keep_new_keys<const W: usize>(
+fn separate_new_keys<const W: usize>(
     index: &KeyIndex<W>,
     keys: &mut [ShortKey],
     groups: &mut [u32],
 ) -> usize {
     let (finder, hasher, mut new) = (index.finder(), index.hasher.clone(), 0);
-    for row in find_most(index, keys, groups, &mut [0; BATCH]).iter().map(|&row| usize::from(row)) {
+    for row in
+        find_existing(index, keys, groups, &mut [0; BATCH]).iter().map(|&row| usize::from(row))
+    {
         let key = short_keys::probe(&keys[row]);
         let hash = hasher.hash::<Bytes<W>>(key);
         let found = if finder.surely_lacks(hash) { None } else { finder.find(key, hash).ok() };
@@ -224,7 +227,7 @@ fn write_records<'k, K, const WIDTH: usize>(
     out: &mut Writer<'_>,
 ) {
     #[inline(never)]
-    fn write_any(
+    fn write_long_record(
         key: &[u8],
         hash: u64,
         piece: (usize, &[u64]),
@@ -241,16 +244,19 @@ fn write_records<'k, K, const WIDTH: usize>(
             let width = if WIDTH > 0 { WIDTH } else { width };
             for (row, (key, &hash)) in keys.iter().zip(hashes).enumerate() {
                 let ((bytes, len), words) = (padded(key), &words[row * width..][..width]);
-                let is_built = len <= SHORT_KEY
-                    && packed_size(width) < SHORT_PIECE
-                    && out.try_build::<{ 2 + SHORT_KEY + SHORT_PIECE }>(
+                let is_built = len <= MAX_IN_PLACE_KEY
+                    && packed_size(width) < MAX_IN_PLACE_PIECE
+                    && out.try_build::<{ 2 + MAX_IN_PLACE_KEY + MAX_IN_PLACE_PIECE }>(
                         hash,
                         #[inline(always)]
                         |record| {
                             record[0] = len as u8;
-                            match (bytes.first_chunk::<16>(), bytes.first_chunk::<SHORT_KEY>()) {
+                            match (
+                                bytes.first_chunk::<16>(),
+                                bytes.first_chunk::<MAX_IN_PLACE_KEY>(),
+                            ) {
                                 (Some(key), _) if len <= 16 => record[1..17].copy_from_slice(key),
-                                (_, Some(key)) => record[1..=SHORT_KEY].copy_from_slice(key),
+                                (_, Some(key)) => record[1..=MAX_IN_PLACE_KEY].copy_from_slice(key),
                                 _ => record[1..=len].copy_from_slice(&bytes[..len]),
                             }
                             let piece = 1 + pack(words, &mut record[len + 3..]);
@@ -260,7 +266,7 @@ fn write_records<'k, K, const WIDTH: usize>(
                         },
                     );
                 if !is_built {
-                    write_any(&bytes[..len], hash, (tag, words), packed, out);
+                    write_long_record(&bytes[..len], hash, (tag, words), packed, out);
                 }
             }
         },
@@ -278,7 +284,7 @@ fn read_records<'r, const WIDTH: usize>(
     width: usize,
 ) -> (usize, &'r [u8]) {
     let (width, narrow) = (if WIDTH > 0 { WIDTH } else { width }, plan.layout.narrow_width());
-    let own_tag = Tag::of_words(narrow < width).number() as u8;
+    let own_tag = PieceTag::of_words(narrow < width).number() as u8;
     for (count, key) in keys.iter_mut().enumerate() {
         let Some((len, &[tag, ref packed @ ..], rest)) = split_short(bytes) else {
             return (count, bytes);
@@ -286,7 +292,7 @@ fn read_records<'r, const WIDTH: usize>(
         let row = &mut rows[count * width..][..width];
         if tag == own_tag {
             unpack(packed, row);
-        } else if tag == Tag::NarrowWords.number() as u8 {
+        } else if tag == PieceTag::NarrowWords.number() as u8 {
             unpack_narrow(packed, row, narrow);
         } else {
             return (count, bytes);

@@ -1,11 +1,14 @@
 //! The loops that change one state each, which are chosen when a query is planned.
 
-use super::{CHUNK, Selection, Slice, lanes::Kind};
+use super::{
+    ranks::rank,
+    tile::{TILE_ROWS, Targets},
+};
 use crate::aggregate::{
     Error,
     columns::{
-        Column, Type,
-        data::{Number, with_number},
+        Type,
+        data::{BatchSlice, Primitive, RowSelection},
         query::Pick,
     },
     table::Full,
@@ -27,23 +30,15 @@ impl From<Overflow> for Full {
     }
 }
 
-/// The group of each row.
-#[derive(Clone, Copy)]
-pub struct Targets<'a> {
-    pub groups: &'a [u32],
-    /// Where each run of one group ends, if the runs are long; otherwise empty.
-    pub run_ends: &'a [u16],
-}
-
 /// Takes words that start at a state, the width of a row, the targets, and a column of the rows.
 pub(super) type Fold =
-    fn(&mut [u64], usize, Targets<'_>, &Slice<'_, '_>, usize) -> Result<(), Overflow>;
+    fn(&mut [u64], usize, Targets<'_>, &BatchSlice<'_, '_>, usize) -> Result<(), Overflow>;
 /// Takes words that start at a state, the width of a row, groups, and a saved row for each.
 pub(super) type Merge = fn(&mut [u64], usize, &[u32], &[u64]) -> Result<(), Overflow>;
 
 /// What a state does with each value.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Op {
+pub enum StateOp {
     /// Adds integers in one word, and notices an overflow.
     CheckedAdd,
     /// Adds integers in so many words, lowest first, and wraps.
@@ -60,6 +55,16 @@ pub enum Op {
     Pick(Pick),
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum LaneKind {
+    /// Adds signed integers, and notices an overflow.
+    CheckedSum,
+    WrappingSum,
+    FloatSum,
+    /// Keeps the greatest rank.
+    Rank(Pick),
+}
+
 #[inline(always)]
 fn state_at<const N: usize>(words: &mut [u64], width: usize, group: u32) -> &mut [u64; N] {
     let start = group as usize * width;
@@ -68,7 +73,7 @@ fn state_at<const N: usize>(words: &mut [u64], width: usize, group: u32) -> &mut
 
 /// Calls `step`, which returns whether it overflowed, with each value and the state of its group.
 #[inline(always)]
-fn each<V, const N: usize>(
+fn update_each<V, const N: usize>(
     words: &mut [u64],
     width: usize,
     targets: Targets<'_>,
@@ -76,13 +81,13 @@ fn each<V, const N: usize>(
     step: impl Fn(&mut [u64; N], V) -> bool,
 ) -> Result<(), Overflow> {
     let mut overflowed = false;
-    if targets.run_ends.is_empty() {
+    if targets.streak_ends.is_empty() {
         for (&group, value) in targets.groups.iter().zip(values.by_ref()) {
             overflowed |= step(state_at(words, width, group), value);
         }
     }
     // Within a run the state stays in registers, and no step waits for the store of the last.
-    for (group, rows) in targets.runs() {
+    for (group, rows) in targets.streaks() {
         let target = state_at(words, width, group);
         let mut state = *target;
         values.by_ref().take(rows.len()).for_each(|value| overflowed |= step(&mut state, value));
@@ -94,10 +99,10 @@ fn each<V, const N: usize>(
 /// A [`Fold`] that calls `$step` with each word that the method `$widen` makes of the column.
 macro_rules! fold {
     ($widen:ident, $step:expr) => {
-        |words, width, targets, batch, column| {
-            let values = &mut [0; CHUNK][..targets.groups.len()];
-            batch.column(column).$widen(values);
-            each(words, width, targets, values.iter().copied(), $step)
+        |words, width, targets, tile, column| {
+            let values = &mut [0; TILE_ROWS][..targets.groups.len()];
+            tile.column(column).$widen(values);
+            update_each(words, width, targets, values.iter().copied(), $step)
         }
     };
 }
@@ -105,9 +110,15 @@ macro_rules! fold {
 /// A [`Fold`] that calls `$step` with each `$T` of the column, which is too wide for a word.
 macro_rules! fold_wide {
     ($T:ty, $step:expr) => {
-        |words, width, targets, batch, column| {
-            let (column, mut unpacked) = (batch.column(column), None);
-            each(words, width, targets, column.numbers::<$T>(&mut unpacked).iter().copied(), $step)
+        |words, width, targets, tile, column| {
+            let (column, mut unpacked) = (tile.column(column), None);
+            update_each(
+                words,
+                width,
+                targets,
+                column.numbers::<$T>(&mut unpacked).iter().copied(),
+                $step,
+            )
         }
     };
 }
@@ -118,20 +129,20 @@ macro_rules! merge {
         ($N, |words, width, groups, saved| {
             let saved =
                 saved.chunks(width).map(|row| *row.first_chunk::<$N>().expect("a whole state"));
-            each::<_, $N>(words, width, Targets { groups, run_ends: &[] }, saved, $step)
+            update_each::<_, $N>(words, width, Targets { groups, streak_ends: &[] }, saved, $step)
         })
     };
 }
 
-impl Op {
+impl StateOp {
     /// The kind of lane that can do this to a type, if any.
-    pub(super) fn lane(self, data_type: &Type) -> Option<Kind> {
+    pub(super) fn lane(self, data_type: &Type) -> Option<LaneKind> {
         match self {
-            Self::FloatAdd => Some(Kind::FloatSum),
+            Self::FloatAdd => Some(LaneKind::FloatSum),
             _ if data_type.width() > Some(8) => None,
-            Self::CheckedAdd if data_type.is_signed() => Some(Kind::CheckedSum),
-            Self::Add(1) => Some(Kind::WrappingSum),
-            Self::Pick(pick @ (Pick::Min | Pick::Max)) => Some(Kind::Rank(pick)),
+            Self::CheckedAdd if data_type.is_signed() => Some(LaneKind::CheckedSum),
+            Self::Add(1) => Some(LaneKind::WrappingSum),
+            Self::Pick(pick @ (Pick::Min | Pick::Max)) => Some(LaneKind::Rank(pick)),
             _ => None,
         }
     }
@@ -159,7 +170,7 @@ impl Op {
         }
     }
 
-    fn fold_wide<T: Number>(self) -> Fold {
+    fn fold_wide<T: Primitive>(self) -> Fold {
         match self {
             Self::Add(2) => fold_wide!(T, |sum, value| add::<2>(sum, extend(value))),
             Self::Add(3) => fold_wide!(T, |sum, value| add::<3>(sum, extend(value))),
@@ -169,8 +180,8 @@ impl Op {
             Self::Pick(Pick::Max) => {
                 fold_wide!(T, |best, value| max::<2>(best, split(rank(value, Pick::Max))))
             }
-            Self::Pick(Pick::First) => fold_wide!(T, |kept, value| first(kept, present(value))),
-            Self::Pick(Pick::Last) => fold_wide!(T, |kept, value| last(kept, present(value))),
+            Self::Pick(Pick::First) => fold_wide!(T, |kept, value| first(kept, with_flag(value))),
+            Self::Pick(Pick::Last) => fold_wide!(T, |kept, value| last(kept, with_flag(value))),
             _ => unreachable!("no other state takes integers of 128 bits as they are"),
         }
     }
@@ -214,7 +225,7 @@ pub(super) fn join(words: &[u64]) -> u128 {
 
 /// An integer in `N` words, with its sign extended.
 #[inline(always)]
-fn extend<T: Number, const N: usize>(value: T) -> [u64; N] {
+fn extend<T: Primitive, const N: usize>(value: T) -> [u64; N] {
     let mut words = split(value.integer() as u128);
     if let Some(top) = words.get_mut(2) {
         *top = if T::IS_SIGNED { (value.integer() >> 127) as u64 } else { 0 };
@@ -223,7 +234,7 @@ fn extend<T: Number, const N: usize>(value: T) -> [u64; N] {
 }
 
 #[inline(always)]
-fn checked_add<T: Number>([sum]: &mut [u64; 1], [value]: [u64; 1]) -> bool {
+fn checked_add<T: Primitive>([sum]: &mut [u64; 1], [value]: [u64; 1]) -> bool {
     let overflowed = match T::IS_SIGNED {
         true => (*sum as i64).overflowing_add(value as i64).1,
         false => sum.overflowing_add(value).1,
@@ -287,77 +298,30 @@ fn add_unsigned(
     words: &mut [u64],
     width: usize,
     targets: Targets<'_>,
-    batch: &Slice<'_, '_>,
+    tile: &BatchSlice<'_, '_>,
     column: usize,
 ) -> Result<(), Overflow> {
-    let values = &mut [0; CHUNK][..targets.groups.len()];
-    batch.column(column).widen(values);
+    let values = &mut [0; TILE_ROWS][..targets.groups.len()];
+    tile.column(column).widen(values);
     // What lies under the NULLs may be anything, and must not overflow the row that they are sent to.
-    let selection = Selection { column: Some(column), filter: None };
-    selection.mask(batch).for_each_left_out(|row| values[row] = 0);
-    each(words, width, targets, values.iter().map(|&value| [value]), checked_add::<u64>)
+    let selection = RowSelection { column: Some(column), filter: None };
+    selection.mask(tile).for_each_left_out(|row| values[row] = 0);
+    update_each(words, width, targets, values.iter().map(|&value| [value]), checked_add::<u64>)
 }
 
 fn merge_moment_columns(
     words: &mut [u64],
     width: usize,
     targets: Targets<'_>,
-    batch: &Slice<'_, '_>,
+    tile: &BatchSlice<'_, '_>,
     first: usize,
 ) -> Result<(), Overflow> {
-    let columns = [0, 1, 2].map(|at| batch.column(first + at));
-    let rows = (0..batch.rows.len()).map(|row| match columns[0].is_null(row) {
+    let columns = [0, 1, 2].map(|at| tile.column(first + at));
+    let rows = (0..tile.rows.len()).map(|row| match columns[0].is_null(row) {
         true => [0; 3],
         false => columns.each_ref().map(|column| column.bits(row) as u64),
     });
-    each(words, width, targets, rows, merge_moments)
-}
-
-/// Whether a rank is never zero, so that a state of zero says that it has no value.
-pub const fn ranks_from_one(width: usize) -> bool {
-    width < 8
-}
-
-/// An unsigned number that is greater for a value that `pick` prefers. So one operation serves for
-/// the least and the greatest of every type, and a new state, which is zero, loses to any value.
-#[inline(always)]
-fn rank<T: Number>(value: T, pick: Pick) -> u128 {
-    let (all, sign) = (u128::MAX >> (128 - 8 * T::SIZE), 1 << (8 * T::SIZE - 1));
-    let order = match value.bits() {
-        _ if T::IS_FLOAT && value.float().is_nan() => all,
-        bits if T::IS_FLOAT && bits & sign != 0 => bits ^ all,
-        bits if T::IS_FLOAT || T::IS_SIGNED => bits ^ sign,
-        bits => bits,
-    };
-    (if pick == Pick::Min { order ^ all } else { order }) + u128::from(ranks_from_one(T::SIZE))
-}
-
-/// Fills `out` with the [`rank`] of each number, which has up to 64 bits.
-pub(super) fn widen_to_ranks(column: &Column<'_>, pick: Pick, out: &mut [u64]) {
-    let data_type = column.data_type();
-    match data_type {
-        Type::F32 => column.map(out, |value: f32| rank(value, pick) as u64),
-        Type::F64 => column.map(out, |value: f64| rank(value, pick) as u64),
-        // The rank of an integer is the integer, or its complement, plus a constant.
-        _ => {
-            let flip = if pick == Pick::Min { u64::MAX } else { 0 };
-            let of_zero = with_number!(data_type, T => rank(T::default(), pick) as u64, _ => 0);
-            column.widen_shifted(flip, of_zero.wrapping_sub(flip), out);
-        }
-    }
-}
-
-/// The value that has a [`rank`].
-#[inline(always)]
-pub(super) fn unrank<T: Number>(rank: u128, pick: Pick) -> T {
-    let (all, sign) = (u128::MAX >> (128 - 8 * T::SIZE), 1 << (8 * T::SIZE - 1));
-    let rank = rank.wrapping_sub(ranks_from_one(T::SIZE).into());
-    match if pick == Pick::Min { rank ^ all } else { rank } {
-        order if T::IS_FLOAT && order == all => T::canonical(T::with_bits(all)),
-        order if T::IS_FLOAT && order & sign == 0 => T::with_bits(order ^ all),
-        order if T::IS_FLOAT || T::IS_SIGNED => T::with_bits(order ^ sign),
-        order => T::with_bits(order),
-    }
+    update_each(words, width, targets, rows, merge_moments)
 }
 
 #[inline(always)]
@@ -367,7 +331,7 @@ fn max<const N: usize>(best: &mut [u64; N], rank: [u64; N]) -> bool {
 }
 
 #[inline(always)]
-fn present<T: Number>(value: T) -> [u64; 3] {
+fn with_flag<T: Primitive>(value: T) -> [u64; 3] {
     let [low, high] = split(value.bits());
     [1, low, high]
 }

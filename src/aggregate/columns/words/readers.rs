@@ -1,11 +1,14 @@
 //! Turning the rows of words of some groups into an array of results or of partial states.
 
-use super::kernels::{Overflow, join, ranks_from_one, unrank};
+use super::{
+    kernels::{Overflow, join},
+    ranks::{ranks_from_one, unrank},
+};
 use crate::aggregate::{
     Fixed,
     columns::{
         Array, Type,
-        data::{Number, with_number},
+        data::{Primitive, with_number},
         query::Pick,
     },
 };
@@ -14,7 +17,7 @@ use crate::aggregate::{
 pub type Reader = Box<dyn Fn(&[u64], usize) -> Result<Array, Overflow> + Send + Sync>;
 
 /// A reader that gives each group what `read` makes of its row, where `None` is NULL.
-fn checked<T: Number>(
+fn checked<T: Primitive>(
     read: impl Fn(&[u64]) -> Result<Option<T>, Overflow> + Send + Sync + 'static,
 ) -> Reader {
     Box::new(move |words, width| {
@@ -30,7 +33,7 @@ fn checked<T: Number>(
     })
 }
 
-fn reader<T: Number>(read: impl Fn(&[u64]) -> Option<T> + Send + Sync + 'static) -> Reader {
+fn reader<T: Primitive>(read: impl Fn(&[u64]) -> Option<T> + Send + Sync + 'static) -> Reader {
     checked(move |row| Ok(read(row)))
 }
 
@@ -39,17 +42,17 @@ fn reader<T: Number>(read: impl Fn(&[u64]) -> Option<T> + Send + Sync + 'static)
 pub struct Counter {
     pub count: usize,
     /// This one is numbered from the end of the row.
-    pub less: Option<usize>,
+    pub left_out: Option<usize>,
 }
 
 impl Counter {
     pub fn at(count: usize) -> Self {
-        Self { count, less: None }
+        Self { count, left_out: None }
     }
 
     #[inline(always)]
     fn get(self, row: &[u64]) -> u64 {
-        row[self.count] - self.less.map_or(0, |less| row[row.len() - 1 - less])
+        row[self.count] - self.left_out.map_or(0, |left_out| row[row.len() - 1 - left_out])
     }
 
     #[inline(always)]
@@ -64,14 +67,14 @@ pub fn count(counter: Counter) -> Reader {
 
 /// A sum of integers, in one to three words.
 #[derive(Clone, Copy)]
-pub struct Integer {
+pub struct IntegerSum {
     pub at: usize,
     pub words: usize,
     pub is_signed: bool,
     pub rows: Counter,
 }
 
-impl Integer {
+impl IntegerSum {
     /// The low 128 bits, and the rest.
     #[inline(always)]
     fn get(self, row: &[u64]) -> (u128, i64) {
@@ -101,7 +104,7 @@ impl Integer {
         }
     }
 
-    fn narrowed<T: Number>(self, wraps: bool) -> Reader {
+    fn narrowed<T: Primitive>(self, wraps: bool) -> Reader {
         checked(move |row| {
             let (low, high) = self.get(row);
             let sum = T::with_bits(low);
@@ -161,5 +164,5 @@ pub fn picked(at: usize, pick: Pick, data_type: &Type, rows: Option<Counter>) ->
         })
     }), _ => unreachable!("words hold numbers"));
     let is_bool = *data_type == Type::Bool;
-    Box::new(move |words, width| Ok(read(words, width)?.bools_if(is_bool)))
+    Box::new(move |words, width| Ok(read(words, width)?.pack_bools_if(is_bool)))
 }

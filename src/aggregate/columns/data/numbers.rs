@@ -2,48 +2,8 @@
 
 use std::ops::Range;
 
-use super::{Scalar, Values};
-use crate::aggregate::Fixed;
-
-/// What the values of a column are, whatever its layout.
-///
-/// Dates, times and decimals are the integers that Arrow keeps them in.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Type {
-    /// Booleans, of which false is the lesser.
-    Bool,
-    /// `i8`.
-    I8,
-    /// `i16`.
-    I16,
-    /// `i32`.
-    I32,
-    /// `i64`.
-    I64,
-    /// `i128`.
-    I128,
-    /// `u8`.
-    U8,
-    /// `u16`.
-    U16,
-    /// `u32`.
-    U32,
-    /// `u64`.
-    U64,
-    /// `u128`.
-    U128,
-    /// `f32`, compared as [`F64`](Self::F64) is.
-    F32,
-    /// `f64`. As a key or a distinct value, 0.0 equals -0.0 and all NaNs are equal. NaN is the greatest.
-    F64,
-    /// Text or bytes, compared byte by byte. Values come out whole, so UTF-8 stays UTF-8.
-    Bytes,
-    /// Lists of some type. They are results and partial states, and cannot be keys.
-    List(Box<Type>),
-    /// Whatever a [`Custom`](super::super::Custom) function reads or gives, unseen by the operator.
-    Opaque,
-}
+use super::{Array, BitmapBuilder, Values};
+use crate::aggregate::{Fixed, columns::Type};
 
 impl Type {
     /// The bytes of a value, if all have the same. A boolean has one.
@@ -51,17 +11,8 @@ impl Type {
         with_number!(self, T => Some(size_of::<T>()), _ => None)
     }
 
-    /// Whether values are numbers, booleans or strings.
-    pub(in super::super) fn is_flat(&self) -> bool {
-        !matches!(self, Self::List(_) | Self::Opaque)
-    }
-
     pub(in super::super) fn is_signed(&self) -> bool {
         with_number!(self, T => T::IS_SIGNED, _ => false)
-    }
-
-    pub(in super::super) fn is_float(&self) -> bool {
-        matches!(self, Self::F32 | Self::F64)
     }
 }
 
@@ -88,10 +39,10 @@ macro_rules! with_number {
 pub(in super::super) use with_number;
 
 /// The integers and floats that columns are made of. The trait is sealed.
-pub trait Native: Number {}
+pub trait Native: Primitive {}
 
 /// The private half of [`Native`].
-pub trait Number: Fixed + Default + Sync {
+pub trait Primitive: Fixed + Default + Sync {
     const TYPE: Type;
     const IS_SIGNED: bool;
     const IS_FLOAT: bool;
@@ -109,7 +60,7 @@ pub trait Number: Fixed + Default + Sync {
 }
 
 macro_rules! numbers {
-    ($($variant:ident $native:ident $unsigned:ty, $scalar:ident;)*) => {
+    ($($variant:ident $native:ident $unsigned:ty, signed: $is_signed:literal, float: $is_float:literal;)*) => {
         /// A slice of any native type.
         #[derive(Clone, Copy, Debug)]
         pub enum Numbers<'a> {
@@ -165,21 +116,15 @@ macro_rules! numbers {
                     $(Self::$variant(codes) => codes[row].integer().try_into().unwrap_or(usize::MAX),)*
                 }
             }
-
-            pub fn scalar(self, row: usize) -> Scalar<'a> {
-                match self {
-                    $(Self::$variant(values) => Scalar::$scalar(values[row].into()),)*
-                }
-            }
         }
 
         $(
             impl Native for $native {}
 
-            impl Number for $native {
+            impl Primitive for $native {
                 const TYPE: Type = Type::$variant;
-                const IS_SIGNED: bool = matches!(Scalar::$scalar(0 as _), Scalar::Int(_));
-                const IS_FLOAT: bool = matches!(Scalar::$scalar(0 as _), Scalar::Float(_));
+                const IS_SIGNED: bool = $is_signed;
+                const IS_FLOAT: bool = $is_float;
 
                 #[inline]
                 fn wrap(values: &[Self]) -> Numbers<'_> {
@@ -220,16 +165,45 @@ macro_rules! numbers {
 }
 
 numbers! {
-    I8 i8 u8, Int;
-    I16 i16 u16, Int;
-    I32 i32 u32, Int;
-    I64 i64 u64, Int;
-    I128 i128 u128, Int;
-    U8 u8 u8, UInt;
-    U16 u16 u16, UInt;
-    U32 u32 u32, UInt;
-    U64 u64 u64, UInt;
-    U128 u128 u128, UInt;
-    F32 f32 u32, Float;
-    F64 f64 u64, Float;
+    I8 i8 u8, signed: true, float: false;
+    I16 i16 u16, signed: true, float: false;
+    I32 i32 u32, signed: true, float: false;
+    I64 i64 u64, signed: true, float: false;
+    I128 i128 u128, signed: true, float: false;
+    U8 u8 u8, signed: false, float: false;
+    U16 u16 u16, signed: false, float: false;
+    U32 u32 u32, signed: false, float: false;
+    U64 u64 u64, signed: false, float: false;
+    U128 u128 u128, signed: false, float: false;
+    F32 f32 u32, signed: false, float: true;
+    F64 f64 u64, signed: false, float: true;
+}
+
+impl Array {
+    /// Collects numbers, of which `None` is NULL.
+    #[inline]
+    pub(in super::super) fn of_numbers<T: Primitive>(
+        numbers: impl ExactSizeIterator<Item = Option<T>>,
+    ) -> Self {
+        let mut validity = BitmapBuilder::all_set(numbers.len());
+        let values = numbers.enumerate().map(|(row, number)| {
+            number.unwrap_or_else(|| {
+                validity.clear(row);
+                T::default()
+            })
+        });
+        Self::new(T::into_values(values.collect()), validity.into_validity())
+    }
+}
+
+impl<T: Native> From<Vec<T>> for Array {
+    fn from(values: Vec<T>) -> Self {
+        Self::new(T::into_values(values), None)
+    }
+}
+
+impl<T: Native> FromIterator<Option<T>> for Array {
+    fn from_iter<I: IntoIterator<Item = Option<T>>>(numbers: I) -> Self {
+        Self::of_numbers(Vec::from_iter(numbers).into_iter())
+    }
 }
