@@ -34,7 +34,8 @@ impl Builder<(), GroupBy> {
         let (query, mut setup) = self.open()?;
         let plan = Plan::new(&query, false)?;
         if !plan.customs.is_empty() {
-            // An accumulator is promised that its groups are taken out from the first one on.
+            // An accumulator is promised that its groups are taken out in order from group zero, so
+            // the engine must not start anywhere else in a table.
             setup.turn = 0;
         }
         let counts_distinct = !plan.distincts.is_empty();
@@ -51,23 +52,27 @@ impl Builder<(), GroupBy> {
 pub struct Aggregator {
     operator: Operator<ColumnTable>,
     plan: Arc<Plan>,
-    /// How many batches were pushed. The table tells them apart by this number.
+    /// How many batches have been pushed. The table uses this number to notice a new batch, whose
+    /// dictionaries may differ.
     batches: u64,
 }
 
 impl Aggregator {
-    /// Adds a batch, which has a column for each of the query's types. Nothing of it is kept borrowed.
+    /// Adds a batch, which has a column for each of the query's types. The operator copies what it
+    /// needs, and keeps no reference to the batch.
     ///
-    /// The work is in proportion to the batch, but for the call that finds the table full and moves
-    /// its groups to partitions. A table is mostly 1 MiB, and up to 48 MiB while it seems to have room
-    /// for many of the keys. With a [`Custom`](super::Custom) function it may take most of the limit.
+    /// The work is proportional to the size of the batch, except in a call that finds the table
+    /// full and moves its groups to partitions. A table usually takes 1 MiB, and up to 48 MiB while
+    /// it seems to have room for many of the keys. With a [`Custom`](super::Custom) function it may
+    /// take most of the limit.
     ///
     /// # Errors
     ///
     /// [`Error::Invalid`] if the batch is not well formed; none of it is then added, and the
-    /// operator can go on. It also can after a [`Shortage`](crate::aggregate::Shortage), when a row needs
-    /// memory that neighbours hold. Any other error ends the aggregation: a row is too large for the
-    /// limit, spilling fails, or a custom function does.
+    /// operator can go on. The operator can also go on after a
+    /// [`Shortage`](crate::aggregate::Shortage), when a row needs memory that neighbours hold. Any
+    /// other error ends the aggregation: a row is too large for the limit, spilling fails, or a
+    /// custom function does.
     pub fn push(&mut self, columns: &[Column<'_>]) -> Result<(), Error> {
         let rows = check_shape(columns, &self.plan.types)?;
         columns.iter().enumerate().try_for_each(|(at, column)| check_rows(column, at))?;
@@ -90,10 +95,11 @@ impl Aggregator {
 
     /// Adds all that `other` has aggregated, as if its rows came after those pushed here so far.
     ///
-    /// This is how the work of several threads is joined. The partitions of `other` only change
-    /// hands, so the call is short however much they hold. But once about 64 large operators have
-    /// been joined, each further one is read within its call, to keep the open files few. With
-    /// different [seeds](Builder::seed), the groups take one more pass to finish.
+    /// This is how the work of several threads is joined. The partitions of `other` are handed over
+    /// without being read, so the call is short however much they hold. But once about 64 large
+    /// operators have been joined, each further one is read during the call, to limit the number of
+    /// open files. If the operators have different [seeds](Builder::seed), the groups take one more
+    /// pass to finish.
     ///
     /// ```
     /// use memctx::aggregate::{Error, columns::{Column, Function, GroupBy, Type}};
@@ -139,8 +145,8 @@ impl Aggregator {
     /// Writes all that the operator holds to its file, and releases its memory down to the floor.
     ///
     /// While batches are being pushed, the operator spills by itself when an account above it is
-    /// short of memory. Call this for one that is idle, when a
-    /// [spill is requested](Self::spill_requested).
+    /// short of memory. Call this for an operator that is idle, when a [spill is
+    /// requested](Self::spill_requested).
     ///
     /// # Errors
     ///
@@ -155,21 +161,24 @@ impl Aggregator {
         self.operator.holder.flag.is_requested()
     }
 
-    /// Waits until an account above asks the operator to spill. A task that is idle awaits this beside
+    /// Waits until an account above asks the operator to spill. An idle task awaits this alongside
     /// its other work, and then calls [`spill`](Self::spill).
     pub fn spill_requested(&self) -> impl Future<Output = ()> + Send + Unpin + '_ {
         self.operator.holder.flag.requested()
     }
 
-    /// Waits for the memory that the last call lacked, and keeps it for the next. It is ready at once
-    /// unless that call was stopped by a [`Shortage`](crate::aggregate::Shortage).
+    /// Waits for the memory that the last call lacked, and keeps it for the next call. The future
+    /// is ready at once unless the last call was stopped by a
+    /// [`Shortage`](crate::aggregate::Shortage).
     ///
-    /// **The wait has no end if the neighbours cannot spill and never finish**, as when they wait for
-    /// this operator. Put your runtime's timeout around it unless you know that they will.
+    /// **The wait has no end if the neighbours cannot spill and never finish**, as when they wait
+    /// for this operator. Put your runtime's timeout around it unless you know that they will free
+    /// memory.
     ///
     /// # Errors
     ///
-    /// [`Error::Shortage`] if a host's [`Budget`](crate::Budget) refuses, which cannot be waited for.
+    /// [`Error::Shortage`] if a host's [`Budget`](crate::Budget) refuses, which cannot be waited
+    /// for.
     pub async fn wait_for_memory(&mut self) -> Result<(), Error> {
         self.operator.wait_for_memory().await
     }
@@ -205,7 +214,8 @@ impl Aggregator {
     }
 }
 
-/// Gives the second engine each key with each value that is to be counted once.
+/// Sends each pair of a key and a non-NULL value of a distinct count to the second engine. That
+/// engine removes repeated pairs, and each pair that remains later adds one to its group's count.
 fn add_distinct_pairs(
     plan: &Plan,
     slice: &BatchSlice<'_, '_>,
@@ -237,10 +247,11 @@ impl fmt::Debug for Aggregator {
 /// The result of an [`Aggregator`]: each key once, in no particular order.
 ///
 /// Groups are computed as they are pulled, and memory is released on the way. Drop it to stop. The
-/// result is whole only once a call has reported the end; an error may come after some groups.
+/// result is complete only once a call has reported the end; an error may come after some groups.
 pub struct Groups {
     operator: Operator<ColumnTable>,
-    /// Whether the query has no key and had no rows, and its one group is still to be made.
+    /// Whether the query has no key and had no rows. Such a query still has one group, which is yet
+    /// to be made while this is set.
     lacks_only_group: bool,
 }
 
@@ -248,18 +259,18 @@ impl Groups {
     /// Gives up to `most` groups, or `None` after the last.
     ///
     /// The work is bounded however large the input was: a call reads at most 1 MiB of partitions,
-    /// and writes a few MiB at most. So a batch may be empty, which is the moment for an async task
-    /// to yield. It is also empty while neighbours are being asked for memory, which
-    /// [`wait_for_memory`](Self::wait_for_memory) can wait for. The call that finds itself short first
-    /// writes out all that the operator holds. A batch of several groups has at most about 1 MiB, or an
-    /// eighth of the limit.
+    /// and writes a few MiB at most. So a batch may be empty, which is a good moment for an async
+    /// task to yield. A batch is also empty while neighbours are being asked for memory, which
+    /// [`wait_for_memory`](Self::wait_for_memory) can wait for. A call that finds itself short of
+    /// memory first writes out all that the operator holds. A batch of several groups has at most
+    /// about 1 MiB, or an eighth of the limit.
     ///
     /// # Errors
     ///
     /// If a group is too large for the limit, its result overflows, or the spill file or a custom
-    /// function fails, which ends the aggregation. [`Error::Shortage`] does not: it means that neighbours
-    /// hold the memory for the next group, and have not freed it in five seconds, or that a host's
-    /// [`Budget`](crate::Budget) refuses it.
+    /// function fails, which ends the aggregation. [`Error::Shortage`] does not end it. That error
+    /// means that neighbours hold the memory for the next group, and have not freed it in five
+    /// seconds, or that a host's [`Budget`](crate::Budget) refuses it.
     ///
     /// # Panics
     ///
@@ -285,7 +296,9 @@ impl Groups {
         Ok(batch)
     }
 
-    /// False while neighbours hold the memory for it.
+    /// Makes the one group of a query with no key and no rows, if it is lacking, by merging a
+    /// record with an empty key and no state. Returns false while neighbours hold the memory that
+    /// this needs.
     fn make_only_group(&mut self) -> Result<bool, Error> {
         if !self.lacks_only_group {
             return Ok(true);
@@ -300,11 +313,11 @@ impl Groups {
 
     /// Divides the groups among up to `parts` results, for as many threads to finish.
     ///
-    /// Each group comes from exactly one part, so all must be pulled to their end. They take
-    /// partitions from one queue, and share the account, of which each may use an equal part; the
-    /// largest group must fit in that. There are fewer parts if memory is short, and only one if a
-    /// single table held every group.
-    /// Repeated values of a distinct count are removed first, within this call.
+    /// Each group comes from exactly one part, so every part must be pulled to its end. The parts
+    /// take partitions from one queue and share the account. Each may use an equal share of the
+    /// account, and the largest group must fit in that share. There are fewer parts if memory is
+    /// short, and only one if a single table held every group. Repeated values of a distinct count
+    /// are removed first, within this call.
     ///
     /// # Errors
     ///
@@ -325,8 +338,8 @@ impl Groups {
     /// Writes the partitions that are still in memory to the file, and releases their memory.
     ///
     /// The groups of the partition that is being given out stay in memory. While groups are being
-    /// pulled, the operator spills by itself. Call this for one whose consumer has paused, when a
-    /// [spill is requested](Self::spill_requested).
+    /// pulled, the operator spills by itself. Call this when the consumer has paused and a [spill
+    /// is requested](Self::spill_requested).
     ///
     /// # Errors
     ///
@@ -341,21 +354,24 @@ impl Groups {
         self.operator.holder.flag.is_requested()
     }
 
-    /// Waits until an account above asks the operator to spill. A task that is idle awaits this beside
+    /// Waits until an account above asks the operator to spill. An idle task awaits this alongside
     /// its other work, and then calls [`spill`](Self::spill).
     pub fn spill_requested(&self) -> impl Future<Output = ()> + Send + Unpin + '_ {
         self.operator.holder.flag.requested()
     }
 
-    /// Waits for the memory that the last call lacked, and keeps it for the next. It is ready at once
-    /// unless that call was stopped by a [`Shortage`](crate::aggregate::Shortage).
+    /// Waits for the memory that the last call lacked, and keeps it for the next call. The future
+    /// is ready at once unless the last call was stopped by a
+    /// [`Shortage`](crate::aggregate::Shortage).
     ///
-    /// **The wait has no end if the neighbours cannot spill and never finish**, as when they wait for
-    /// this operator. Put your runtime's timeout around it unless you know that they will.
+    /// **The wait has no end if the neighbours cannot spill and never finish**, as when they wait
+    /// for this operator. Put your runtime's timeout around it unless you know that they will free
+    /// memory.
     ///
     /// # Errors
     ///
-    /// [`Error::Shortage`] if a host's [`Budget`](crate::Budget) refuses, which cannot be waited for.
+    /// [`Error::Shortage`] if a host's [`Budget`](crate::Budget) refuses, which cannot be waited
+    /// for.
     pub async fn wait_for_memory(&mut self) -> Result<(), Error> {
         self.operator.wait_for_memory().await
     }

@@ -71,38 +71,43 @@ pub trait Custom: Send + Sync + 'static {
     fn state_types(&self) -> Vec<Type>;
 
     /// The types of the arrays that [`Accumulator::save`] gives, none of which may be opaque. By
-    /// default, those of the states.
+    /// default, these are the [`state_types`](Self::state_types).
     fn saved_types(&self) -> Vec<Type> {
         self.state_types()
     }
 
-    /// Makes an accumulator with no groups. An operator makes one for each table that it fills, and
-    /// for each empty batch that it gives, whose array is the `output` of no groups.
+    /// Makes an accumulator with no groups. An operator makes one for each table that it fills. It
+    /// also makes one for each empty batch that it gives, and calls `output` with no groups to get
+    /// that batch's array.
     ///
     /// # Errors
     ///
-    /// Any, which ends the aggregation.
+    /// Any error may be returned, and ends the aggregation.
     fn start(&self) -> Result<Box<dyn Accumulator>, Error>;
 }
 
 /// The states of a [`Custom`] function for the groups of one table, which are numbered from zero.
 ///
-/// It first takes rows or states. Then its groups are taken out by just one of
-/// [`output`](Self::output), [`states`](Self::states) and [`save`](Self::save), in ranges that follow
-/// each other from zero, and it is dropped, perhaps before the last. An error from any method ends
-/// the aggregation.
+/// An accumulator first takes rows or states. Then its groups are taken out by just one of
+/// [`output`](Self::output), [`states`](Self::states) and [`save`](Self::save), in consecutive
+/// ranges that start at group zero. It may be dropped before the last group has been taken out. An
+/// error from any method ends the aggregation.
 ///
-/// It allocates as it likes, and reports its [`size`](Self::size). Before each call the operator
-/// charges enough for that to double, and for the rows at the rate seen so far, and spills if it
-/// cannot. So the limit is passed only by a call that takes more than that, and only until the next.
-/// One group's saved state may take a quarter of the limit. Since its size is charged, what it allocates
-/// while it takes groups or rows is not [metered](crate::Account::metering) as well.
+/// An accumulator allocates as it likes, and reports its [`size`](Self::size). Before each call,
+/// the operator charges its account enough for that size to double, and for the new rows at the
+/// bytes per row seen so far. If the charge is refused, the operator spills. So only a call that
+/// allocates more than this can exceed the limit, and only until the next call.
+///
+/// One group's saved state may take a quarter of the limit. Since the reported size is charged,
+/// what the accumulator allocates while it takes groups or rows is not
+/// [metered](crate::Account::metering) as well.
 #[expect(clippy::missing_errors_doc, reason = "the trait says it once for all")]
 pub trait Accumulator: Send {
-    /// Adds groups that have no rows, until there are `groups`. It is called before they are named.
+    /// Adds groups that have no rows, until there are `groups` in all. This is called before any
+    /// other method is given the new groups.
     fn grow(&mut self, groups: usize) -> Result<(), Error>;
 
-    /// Adds rows of the function's input columns. NULLs are among them.
+    /// Adds rows of the function's input columns, including rows that are NULL.
     fn update(&mut self, rows: &Rows<'_>) -> Result<(), Error>;
 
     /// Adds rows that [`states`](Self::states) gave, in the order of the input that they came from.
@@ -114,11 +119,11 @@ pub trait Accumulator: Send {
     /// Gives the results of some groups.
     fn output(&mut self, groups: Range<usize>) -> Result<Array, Error>;
 
-    /// The bytes that it holds. This is called often.
+    /// The bytes that the accumulator holds. This is called often, so it should be quick.
     fn size(&self) -> usize;
 
     /// Gives some groups in the form in which they are spilled, as an array for each of
-    /// [`Custom::saved_types`]. By default, their states.
+    /// [`Custom::saved_types`]. By default, this gives their [`states`](Self::states).
     fn save(&mut self, groups: Range<usize>) -> Result<Vec<Array>, Error> {
         self.states(groups)
     }

@@ -9,7 +9,7 @@
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Type {
-    /// Booleans, of which false is the lesser.
+    /// Booleans. False is less than true.
     Bool,
     /// `i8`.
     I8,
@@ -33,13 +33,15 @@ pub enum Type {
     U128,
     /// `f32`, compared as [`F64`](Self::F64) is.
     F32,
-    /// `f64`. As a key or a distinct value, 0.0 equals -0.0 and all NaNs are equal. NaN is the greatest.
+    /// `f64`. As a key or a distinct value, 0.0 equals -0.0 and all NaNs are equal. NaN is the
+    /// greatest.
     F64,
     /// Text or bytes, compared byte by byte. Values come out whole, so UTF-8 stays UTF-8.
     Bytes,
     /// Lists of some type. They are results and partial states, and cannot be keys.
     List(Box<Type>),
-    /// Whatever a [`Custom`](super::Custom) function reads or gives, unseen by the operator.
+    /// Any data that a [`Custom`](super::Custom) function reads or gives. The operator never looks
+    /// inside it.
     Opaque,
 }
 

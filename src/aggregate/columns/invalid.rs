@@ -11,7 +11,7 @@ pub enum Invalid {
     /// The query names a column that its input does not have.
     #[non_exhaustive]
     NoSuchColumn {
-        /// The number that it gives.
+        /// The column number that the query gives.
         column: usize,
     },
     /// The query uses a column for something that its type cannot do, as in a sum of text.
@@ -19,17 +19,17 @@ pub enum Invalid {
     Unsupported {
         /// The column's number.
         column: usize,
-        /// Its type.
+        /// The column's type.
         found: Type,
-        /// What it is used for, such as `sum`.
+        /// What the column is used for, such as `sum`.
         purpose: &'static str,
     },
     /// A batch has more or fewer columns than the query's input.
     #[non_exhaustive]
     ColumnCount {
-        /// How many the input has.
+        /// The number of columns in the query's input.
         expected: usize,
-        /// How many the batch has.
+        /// The number of columns in the batch.
         found: usize,
     },
     /// A column is not as long as the first.
@@ -37,9 +37,9 @@ pub enum Invalid {
     Length {
         /// The column's number.
         column: usize,
-        /// The rows of the first column.
+        /// The number of rows in the first column.
         expected: usize,
-        /// The rows of this one.
+        /// The number of rows in this column.
         found: usize,
     },
     /// A column does not have the type that the query gave it.
@@ -58,13 +58,13 @@ pub enum Invalid {
         /// The column's number.
         column: usize,
     },
-    /// Offsets go backwards, or they or string views point outside their data.
+    /// A column's offsets decrease, or its offsets or string views point outside their data.
     #[non_exhaustive]
     Offsets {
         /// The column's number.
         column: usize,
     },
-    /// A code is not the number of a value in its dictionary.
+    /// A dictionary column has a code that is not the index of a value in its dictionary.
     #[non_exhaustive]
     Codes {
         /// The column's number.

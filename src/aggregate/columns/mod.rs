@@ -39,6 +39,53 @@
 //! | Use several threads | [`Aggregator::combine`] and [`Groups::split`] |
 //! | Aggregate in two stages, as across a shuffle | [`PartialAggregator`] and [`GroupBy::merge_states`] |
 
+// # Implementation
+//
+// This folder supplies a table of groups that is filled a column at a time. The engine, in the
+// folder above, decides when that table grows, when its groups move to partitions, and when those
+// spill. The engine sees the table only through the traits of `aggregate::table`.
+//
+// ## Terms
+//
+// - A *batch* is the columns of one call to `push`, or one `Batch` of output.
+// - A *slice* is up to `policy::BATCH` (1024) consecutive rows of a batch, whose keys are looked up
+//   together.
+// - A *tile* is up to 256 rows of a slice, whose states are updated together.
+// - A *streak* is a sequence of consecutive rows with the same key, as in sorted input.
+// - A *state* is what one aggregate keeps for one group. It lives in one of three places: the
+//   group's *row of words* if its size is fixed, a *store* if it is built in and can grow, or a
+//   user's *accumulator* if the function is custom.
+// - A *record* is a group as it is saved in a partition: its key, then tagged *pieces* of state.
+//
+// ## Files
+//
+// Each imports only those listed before it, so this is also the order in which to read them.
+//
+// | File         | Holds                                                                    |
+// |--------------|--------------------------------------------------------------------------|
+// | `data_type`  | `Type`, the type of a column                                             |
+// | `invalid`    | `Invalid`, the error for a bad query or batch                            |
+// | `data`       | Borrowed columns, owned arrays, their checks, and values as bytes        |
+// | `custom`     | The traits of a user's own functions                                     |
+// | `query`      | `GroupBy` and `Function`, which say what to compute                      |
+// | `words`      | States of a fixed size, and the loops that update, merge and read them   |
+// | `plan`       | A checked query, with a place for each state and a source for each array |
+// | `table`      | The table: from keys to groups, and from groups to records and back      |
+// | `aggregator` | The operator that gives results, and spills through the engine           |
+// | `partial`    | The operator that gives partial states, and needs no engine              |
+//
+// ## The path of a batch
+//
+// 1. `Aggregator::push` checks the columns (`data::check`) and cuts them into slices.
+// 2. The engine has `ColumnInput::add_some` add each slice to the table. That finds or adds the
+//    group of every row (`table::keys`), and then updates the stores, the rows of words
+//    (`WordLayout::update`) and the accumulators.
+// 3. When the table is full, the engine enlarges it, or has it save its groups as records
+//    (`table::records`). After `finish`, the engine merges each partition's records into a table
+//    again.
+// 4. `Groups::next_batch` calls `ColumnTable::output`, which decodes the keys into arrays and makes
+//    an array from the states of each aggregate.
+
 mod aggregator;
 mod custom;
 mod data;

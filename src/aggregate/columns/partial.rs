@@ -1,4 +1,5 @@
-//! The first of two stages: one table, which is given out whenever it is full.
+//! The first stage of a two-stage aggregation. It has one table and never spills: when the table is
+//! full, its groups are given to the caller as partial states.
 
 use std::{fmt, ops::Range, sync::Arc};
 
@@ -18,7 +19,8 @@ use crate::{
     },
 };
 
-/// The most rows that one call takes.
+/// The most rows that one call to `push` takes. Each call first checks this many rows, so a larger
+/// number wastes more checks when the table fills early, and a smaller one takes more calls.
 const ROWS_PER_CALL: usize = 16 * BATCH;
 
 impl Builder<(), GroupBy> {
@@ -48,9 +50,10 @@ impl Builder<(), GroupBy> {
 /// The first stage of a [`GroupBy`]: it merges the rows that it can within its memory, and gives
 /// keys and partial states for a [later stage](GroupBy::merge_states) to merge.
 ///
-/// It gives its groups out whenever it is full or is asked to spill, so a key may come many times.
-/// While grouping does not reduce the rows, it passes each straight on as a state. The states are
-/// plain columns, whose types [`Function`](super::Function) lists, and can travel as any others do.
+/// The operator gives its groups out whenever it is full or is asked to spill, so a key may be
+/// given many times. While grouping does not reduce the number of rows, it passes each row straight
+/// on as a state. The states are ordinary columns, whose types [`Function`](super::Function) lists,
+/// and can be sent or stored like any others.
 ///
 /// ```
 /// use memctx::aggregate::columns::{Array, Column, Function, GroupBy, Scalar, Type};
@@ -78,22 +81,24 @@ pub struct PartialAggregator {
     stage: Option<FirstStage>,
     plan: Arc<Plan>,
     holder: Holder,
-    /// How many batches were pushed. The table tells them apart by this number.
+    /// How many calls to `push` there have been. The table uses this number to notice a new batch,
+    /// whose dictionaries may differ.
     batches: u64,
     stats: Stats,
 }
 
 impl PartialAggregator {
-    /// Takes rows of a batch from the row `from` on, and returns the first that it did not take.
+    /// Takes rows of a batch, starting at the row `from`, and returns the number of the first row
+    /// that it did not take.
     ///
-    /// It stops when it has states to give out, and after some thousands of rows. So pull
+    /// The call stops when there are states to give out, or after some thousands of rows. So pull
     /// [`next_batch`](Self::next_batch) until it gives `None`, and then push the rest of the batch.
     ///
     /// # Errors
     ///
-    /// [`Error::Invalid`] if the batch is not well formed, and [`Error::Shortage`] if the next row needs
-    /// memory that neighbours hold. This call has then taken nothing, and the operator can go on. Any
-    /// other error ends the aggregation.
+    /// [`Error::Invalid`] if the batch is not well formed, and [`Error::Shortage`] if the next row
+    /// needs memory that neighbours hold. This call has then taken nothing, and the operator can go
+    /// on. Any other error ends the aggregation.
     ///
     /// # Panics
     ///
@@ -114,7 +119,8 @@ impl PartialAggregator {
             let outcome = stage.add(&self.plan, &mut input);
             next = input.left.rows.start;
             if let Err(Error::Shortage(shortage)) = outcome {
-                // Only a table with no rows is ever short, so this call has taken none.
+                // Only a table with no rows reports a shortage, so this call has taken no rows and
+                // the table can be dropped.
                 self.stage = Some(FirstStage { table: None, ..stage });
                 self.holder.ask(shortage, self.holder.account.used());
                 return Err(self.holder.report(shortage));
@@ -133,7 +139,8 @@ impl PartialAggregator {
         Ok(next)
     }
 
-    /// Makes all the groups that it holds ready to be pulled, as they must be after the last row.
+    /// Makes all the groups that the operator holds ready to be pulled. Call this after the last
+    /// row.
     pub fn flush(&mut self) {
         if let Some(stage) = &mut self.stage {
             stage.make_ready();
@@ -143,7 +150,7 @@ impl PartialAggregator {
     /// Gives up to `most` of the groups that are ready, or `None` if there are none for now.
     ///
     /// If an account above has asked the operator to spill, all its groups are ready, and their
-    /// memory is released after the last.
+    /// memory is released once the last has been pulled.
     ///
     /// # Errors
     ///
@@ -176,7 +183,7 @@ impl PartialAggregator {
         self.holder.flag.is_requested()
     }
 
-    /// Waits until an account above asks for memory. A task that is idle awaits this beside its other
+    /// Waits until an account above asks for memory. An idle task awaits this alongside its other
     /// work, and then pulls the batches.
     pub fn spill_requested(&self) -> impl Future<Output = ()> + Send + Unpin + '_ {
         self.holder.flag.requested()
@@ -186,12 +193,14 @@ impl PartialAggregator {
     ///
     /// # Errors
     ///
-    /// [`Error::Shortage`] if a host's [`Budget`](crate::Budget) refuses, which cannot be waited for.
+    /// [`Error::Shortage`] if a host's [`Budget`](crate::Budget) refuses, which cannot be waited
+    /// for.
     pub async fn wait_for_memory(&mut self) -> Result<(), Error> {
         self.holder.wait().await
     }
 
-    /// What the operator has done so far. Its groups are the rows that it has given out.
+    /// What the operator has done so far. The count of groups is the number of rows that it has
+    /// given out.
     #[must_use]
     pub fn stats(&self) -> Stats {
         Stats { peak: self.holder.account.peak(), ..self.stats }
@@ -214,15 +223,21 @@ impl fmt::Debug for PartialAggregator {
     }
 }
 
+/// The table, and where it is in its cycle of filling up and being given out.
 struct FirstStage {
+    /// `None` until a row needs a table, and again after the table's memory has been released.
     table: Option<ColumnTable>,
-    /// The table's account refuses first, so that only the operator decides when to ask its neighbours.
+    /// The table's own account, a child of the operator's. Its limit is the allowance, so it
+    /// refuses before any account above does, and only the operator decides when to ask neighbours
+    /// to spill.
     memory: Memory,
     hasher: KeyHasher,
+    /// Includes the allowance: the bytes that the table may hold before its growth is reconsidered.
     growth: Growth,
-    /// How many more rows each become a group of their own.
+    /// How many more rows are passed on without a lookup, each as a group of its own.
     rows_to_pass: usize,
-    /// Whether the groups are given out for want of room, and so show whether grouping pays.
+    /// Whether the ready groups come from a table that was full. Only then does their number show
+    /// whether grouping reduces the rows enough to be worthwhile.
     was_full: bool,
     /// The groups that are still to be given out. The table takes no rows until they have been.
     ready: Range<usize>,
@@ -233,7 +248,7 @@ impl FirstStage {
         self.memory.account.parent().expect("the table's account has a parent")
     }
 
-    /// All that the table could hold now.
+    /// The most bytes that the table could hold now: what it has, plus what is available.
     fn total_room(&self) -> usize {
         self.memory.account.used().saturating_add(self.operator_account().available())
     }
@@ -247,6 +262,7 @@ impl FirstStage {
         self.memory.account.set_limit(Limit::hard(growth.allowance));
     }
 
+    /// Marks every group that has rows as ready, unless groups are already being given out.
     fn make_ready(&mut self) {
         if self.ready.is_empty() {
             let with_rows = |table: &mut ColumnTable| table.len() - table.tally().empty_groups;
@@ -254,9 +270,11 @@ impl FirstStage {
         }
     }
 
-    /// Takes rows until there are no more, or the table is full and so made ready.
+    /// Adds rows until none is left, or until the table is full and its groups have been made
+    /// ready.
     fn add(&mut self, plan: &Arc<Plan>, input: &mut ColumnInput<'_, '_>) -> Result<(), Error> {
-        // Set once a row has been refused by a table with no others.
+        // Set once an empty table has refused a row. The row is then tried once more, in a new
+        // table that may use all the available memory.
         let mut stuck = false;
         while !input.left.rows.is_empty() && self.ready.is_empty() {
             let Some(table) = &mut self.table else {
@@ -296,6 +314,8 @@ impl FirstStage {
         Ok(())
     }
 
+    /// The error for a row that even an empty table refused. It is a shortage if the row could fit
+    /// once neighbours have freed memory.
     fn row_too_large(&self, refusal: Option<OutOfMemory>) -> Error {
         let was_cramped = self.growth.allowance < neighbours::lowest_limit(self.operator_account());
         let shortage =
@@ -313,6 +333,9 @@ impl FirstStage {
         }
     }
 
+    /// Raises the allowance of a full table if the policy finds that worthwhile, and otherwise
+    /// makes its groups ready. `state_grew` says that memory was refused to a group that already
+    /// had rows.
     fn grow_or_make_ready(&mut self, state_grew: bool) {
         let (total_room, allowance) = (self.total_room(), self.growth.allowance);
         let table: &mut dyn Room = self.table.as_mut().expect("a table is full");
@@ -335,6 +358,9 @@ impl FirstStage {
         self.was_full = !self.ready.is_empty();
     }
 
+    /// Gives up to `most` ready groups, in about `bytes` at most. After the last of them, decides
+    /// how many rows to pass on, and clears the table, or drops it if it has outgrown its first
+    /// allowance.
     fn output(&mut self, plan: &Plan, most: usize, bytes: usize) -> Result<Option<Batch>, Error> {
         let Some(table) = self.table.as_mut().filter(|_| !self.ready.is_empty()) else {
             return Ok(None);

@@ -1,4 +1,5 @@
-//! A query, checked and turned into states, the passes that change them, and the arrays to output.
+//! Planning: checks a query, and decides where each aggregate keeps its state and how each array of
+//! output is made.
 
 use std::sync::{Arc, atomic::AtomicBool};
 
@@ -10,23 +11,29 @@ use super::{
 };
 use crate::aggregate::Error;
 
+/// All that a table needs to know of a query. An operator's tables share one plan.
 pub(super) struct Plan {
     pub(super) query: GroupBy,
-    /// The types of the columns in a batch.
+    /// The types of the columns in a batch. If the input is partial states, these are the types of
+    /// the keys and then of the states, and so differ from the query's.
     pub(super) types: Vec<Type>,
+    /// The numbers of the key columns in a batch.
     pub(super) keys: Vec<usize>,
     pub(super) key_types: Vec<Type>,
+    /// Whether the input is partial states rather than rows.
     pub(super) takes_states: bool,
+    /// Whether the output is partial states rather than results.
     pub(super) gives_states: bool,
-    /// The bytes of a group's keys and results, as far as they are fixed.
+    /// The bytes of a group's keys and results, counting only those of a fixed size.
     pub(super) least_group_size: usize,
     pub(super) layout: WordLayout,
-    /// Set once a table has needed rows of the full width, so that later ones start with those.
+    /// Set once any table has needed rows of words at their full width. Later tables then start at
+    /// that width, and need not be widened.
     pub(super) was_widened: AtomicBool,
     pub(super) stores: Vec<StorePlan>,
     pub(super) customs: Vec<CustomPlan>,
     pub(super) distincts: Vec<DistinctPlan>,
-    /// What follows the keys in a batch of output.
+    /// The source of each array that follows the keys in a batch of output.
     pub(super) outputs: Vec<Output>,
 }
 
@@ -40,13 +47,13 @@ pub(super) struct StorePlan {
 /// What a store keeps of each group's values.
 #[derive(Clone)]
 pub(super) enum StoreKind {
-    /// One string.
+    /// One string: the least, greatest, first or last.
     One(Pick),
-    /// All the strings, each after this separator.
+    /// All the strings, each preceded by this separator. The first separator is dropped on output.
     Joined(Arc<[u8]>),
     /// All the values, which have this type.
     All(Type),
-    /// The same, with repeats left out as far as memory allows.
+    /// All the non-NULL values of this type, with repeats left out as far as memory allows.
     Different(Type),
 }
 
@@ -60,6 +67,7 @@ impl StoreKind {
     }
 }
 
+/// A custom function, with the columns that it reads and the types that it has declared.
 pub(super) struct CustomPlan {
     pub(super) function: Arc<dyn Custom>,
     pub(super) columns: Vec<usize>,
@@ -68,21 +76,25 @@ pub(super) struct CustomPlan {
     pub(super) saved_types: Vec<Type>,
 }
 
-/// A distinct count, whose values go through the second engine and then add one each to a word.
+/// A distinct count. Its values go to the second engine, which removes repeats. Each value that
+/// remains comes back as a piece of a record, and adds one to a count in its group's row of words.
 pub(super) struct DistinctPlan {
     pub(super) column: usize,
     pub(super) selection: RowSelection,
     pub(super) value_type: Type,
+    /// The index of the count in a row of words.
     pub(super) at: usize,
 }
 
+/// Where an array of output comes from. The numbers are indices in [`Plan::stores`] and
+/// [`Plan::customs`]. A custom function that gives partial states may give several arrays.
 pub(super) enum Output {
     Words(Reader),
     Store(usize),
     Custom(usize),
 }
 
-/// The type of the sum of a type of number.
+/// The type of the result of a sum over `number`s.
 fn sum_type(number: &Type) -> Type {
     match number {
         Type::F32 | Type::F64 => Type::F64,
@@ -92,7 +104,8 @@ fn sum_type(number: &Type) -> Type {
     }
 }
 
-/// The types that hold any partial sum of a type of number.
+/// The types of the columns in which a partial sum of `number`s is given. A partial sum may be
+/// outside the range of the result even though the final sum is within it.
 fn exact_sum_types(number: &Type) -> Vec<Type> {
     match number {
         Type::I64 => vec![Type::I128],
@@ -119,7 +132,7 @@ fn state_types(kind: &FunctionKind, input: &Type) -> Vec<Type> {
     }
 }
 
-/// Checks that a query has each column that it names, and can use it.
+/// Checks that every column that the query names exists, and has a type that suits its use.
 fn check(query: &GroupBy) -> Result<(), Invalid> {
     let require = |column: usize, purpose, fits: fn(&Type) -> bool| match query.types.get(column) {
         Some(found) if fits(found) => Ok(()),
@@ -146,6 +159,7 @@ fn check(query: &GroupBy) -> Result<(), Invalid> {
     Ok(())
 }
 
+/// Whether values of the type can be encoded as bytes, which is so unless some part is opaque.
 fn can_be_spilled(data_type: &Type) -> bool {
     match data_type {
         Type::List(item_type) => can_be_spilled(item_type),
@@ -194,7 +208,8 @@ impl Plan {
         Ok(plan)
     }
 
-    /// Adds a function of values of the type `input`, which reads those or its states in `columns`.
+    /// Plans one function, whose values have the type `input`. `columns` are the columns of a batch
+    /// that hold those values or, in a later stage, the function's partial states.
     fn add(
         &mut self,
         kind: &FunctionKind,
@@ -281,7 +296,7 @@ impl Plan {
         Ok(())
     }
 
-    /// The results of no groups.
+    /// A batch with no rows, which still has an array of the right type for each result.
     pub(super) fn empty_batch(&self) -> Result<Batch, Error> {
         let empty = |data_type: &Type| encoding::decode_all(data_type, 0, &[]);
         let mut columns: Vec<_> = self.key_types.iter().map(empty).collect();
@@ -295,7 +310,7 @@ impl Plan {
         Ok(Batch { columns, len: 0 })
     }
 
-    /// The bytes of an encoded key, if all have the same.
+    /// The size of an encoded key in bytes, if every key column has a fixed width.
     pub(super) fn key_size(&self) -> Option<usize> {
         self.key_types.iter().map(|key| Some(1 + key.width()?)).sum()
     }
@@ -314,12 +329,15 @@ impl Plan {
         self.stores.push(StorePlan { kind, column, selection });
     }
 
+    /// Finds or adds the state that applies `op` to `selection`, and returns its first word's
+    /// index.
     fn state(&mut self, selection: RowSelection, op: StateOp) -> usize {
         let column = selection.column.expect("a state reads a column");
         self.layout.state(selection, op, &self.types[column])
     }
 
-    /// How many values there were: the rows of `selection`, or the sum of its partial counts.
+    /// A counter of a group's values. It counts the rows of `selection` or, if the input is partial
+    /// states, sums the partial counts in that column.
     fn counter(&mut self, selection: RowSelection) -> Counter {
         match self.takes_states {
             true => Counter::at(self.state(selection, StateOp::CheckedAdd)),
@@ -327,7 +345,7 @@ impl Plan {
         }
     }
 
-    /// Adds a sum of `input`, or with a `count` their mean.
+    /// Plans a sum of values of the type `input` or, if `count` is given, their mean.
     fn add_sum(
         &mut self,
         input: &Type,
@@ -346,8 +364,9 @@ impl Plan {
             return self.output(mean.unwrap_or_else(|| readers::float(at, Some(rows))));
         }
 
-        // A word more than the values have cannot overflow, so only a result that does not fit is
-        // an error. Narrow values do without it, as they take billions of rows to fill a word.
+        // A state that is one word wider than the values cannot overflow, so only a final result
+        // that does not fit is an error. Values narrower than a word get no extra word, because it
+        // takes billions of them to overflow one.
         let column = selection.column.expect("a sum reads a column");
         let (op, words) = match self.types[column].width().expect("it has integers") {
             width if wraps => (StateOp::Add(width.div_ceil(8)), width.div_ceil(8)),
@@ -358,6 +377,7 @@ impl Plan {
         let sum = IntegerSum { at, words, is_signed: input.is_signed(), rows };
         let exact = if wraps { vec![sum_type(input)] } else { exact_sum_types(input) };
         if self.takes_states && exact.len() == 2 {
+            // A partial sum of 128-bit integers has a second column, with the bits above 128.
             let high = RowSelection { column: Some(column + 1), filter: None };
             self.layout.fold_into(at + 2, high, StateOp::Add(1), &Type::I64);
         }

@@ -1,4 +1,4 @@
-//! What to compute.
+//! The description of a query: its input types, its keys and its aggregate functions.
 
 use std::{fmt, sync::Arc};
 
@@ -16,6 +16,8 @@ pub struct GroupBy {
     pub(super) types: Vec<Type>,
     pub(super) keys: Vec<usize>,
     pub(super) functions: Vec<Function>,
+    /// Whether the input is partial states, as set by `merge_states`. `types` and the column
+    /// numbers still describe the input of the first stage.
     pub(super) takes_states: bool,
 }
 
@@ -39,22 +41,24 @@ impl GroupBy {
     }
 
     /// Makes this the later stage of the query, whose input is what a
-    /// [`PartialAggregator`](super::PartialAggregator) gives: the keys, and then each aggregate's states.
+    /// [`PartialAggregator`](super::PartialAggregator) gives: the keys, and then each aggregate's
+    /// states.
     ///
-    /// The filters have been applied by then. The states of a key must arrive in the order of their
-    /// rows, if that order matters to an aggregate.
+    /// The first stage has already applied the filters. If the order of rows matters to an
+    /// aggregate, the states of each key must arrive in the order of the rows that they came from.
     pub fn merge_states(mut self) -> Self {
         self.takes_states = true;
         self
     }
 
-    /// Starts on an operator for the query. It is made by [`build`](Builder#method.build-1) or by
-    /// [`build_partial`](Builder::build_partial).
+    /// Returns a builder of operators for the query. Finish with [`build`](Builder#method.build-1)
+    /// or [`build_partial`](Builder::build_partial).
     pub fn builder(&self) -> Builder<(), Self> {
         Builder::new(self.clone())
     }
 
-    /// Whether operators for the two save their groups in the same form.
+    /// Whether the two queries save their groups in the same form, so that their operators can be
+    /// combined.
     pub(super) fn equals(&self, other: &Self) -> bool {
         fn parts(function: &Function) -> (&FunctionKind, &[usize], Option<usize>) {
             (&function.kind, &function.inputs, function.filter)
@@ -93,6 +97,7 @@ pub struct Function {
     pub(super) filter: Option<usize>,
 }
 
+/// What a [`Function`] computes, apart from which columns it reads.
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum FunctionKind {
     Count,
@@ -101,7 +106,8 @@ pub(super) enum FunctionKind {
     },
     CompensatedSum,
     Mean,
-    /// The divisor is the count less `lost`.
+    /// The divisor is the count minus `lost`, the degrees of freedom lost: 1 for a sample and 0 for
+    /// a population.
     Variance {
         lost: u64,
     },
@@ -124,7 +130,7 @@ pub(super) enum Pick {
 #[derive(Clone)]
 pub(super) struct CustomFunction(pub(super) Arc<dyn Custom>);
 
-/// Two functions cannot be compared, but what they save can.
+/// Trait objects cannot be compared, so two functions count as equal if they save the same types.
 impl PartialEq for CustomFunction {
     fn eq(&self, other: &Self) -> bool {
         self.0.saved_types() == other.0.saved_types()
@@ -160,19 +166,23 @@ impl Function {
         Self::of(FunctionKind::CountDistinct, [column])
     }
 
-    /// The sum. One of integers is exact, or else [`Error::Overflow`](crate::aggregate::Error::Overflow).
+    /// The sum. A sum of integers is exact, and fails with
+    /// [`Error::Overflow`](crate::aggregate::Error::Overflow) if it does not fit the type of the
+    /// result.
     ///
-    /// Floats are added in no fixed order, so the last digits of their sum can differ between runs.
+    /// Floats are added in no fixed order, so the last digits of their sum can differ from one
+    /// execution to the next.
     pub fn sum(column: usize) -> Self {
         Self::of(FunctionKind::Sum { wraps: false }, [column])
     }
 
-    /// As [`sum`](Self::sum), but one of integers wraps round in the type of the result.
+    /// As [`sum`](Self::sum), but a sum of integers wraps around in the type of the result.
     pub fn wrapping_sum(column: usize) -> Self {
         Self::of(FunctionKind::Sum { wraps: true }, [column])
     }
 
-    /// A sum of floats that keeps what rounding loses, so its error does not grow with the rows.
+    /// A sum of floats that also tracks its rounding errors, so that its error does not grow with
+    /// the number of rows.
     pub fn compensated_sum(column: usize) -> Self {
         Self::of(FunctionKind::CompensatedSum, [column])
     }

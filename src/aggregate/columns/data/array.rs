@@ -27,7 +27,7 @@ impl Batch {
         self.len == 0
     }
 
-    /// Its arrays, which it has even if it has no rows.
+    /// The batch's arrays. A batch with no rows still has all of them.
     #[must_use]
     pub fn columns(&self) -> &[Array] {
         &self.columns
@@ -96,14 +96,14 @@ pub enum Values {
     F64(Vec<f64>),
     /// Strings, as in [`Column::large_bytes`](super::Column::large_bytes).
     Bytes {
-        /// Where each starts, and then where the last ends.
+        /// The offset at which each row starts, and then the offset at which the last row ends.
         offsets: Vec<i64>,
         /// Their bytes.
         data: Vec<u8>,
     },
     /// Lists, as in [`Column::large_lists`](super::Column::large_lists).
     List {
-        /// Where each starts, and then where the last ends.
+        /// The offset at which each row starts, and then the offset at which the last row ends.
         offsets: Vec<i64>,
         /// Their items.
         items: Box<Array>,
@@ -124,7 +124,7 @@ impl Array {
         Self { values, validity }
     }
 
-    /// Its values. That of a NULL means nothing.
+    /// The array's values. The value in a NULL row means nothing.
     #[must_use]
     pub fn values(&self) -> &Values {
         &self.values
@@ -142,7 +142,8 @@ impl Array {
         (self.values, self.validity)
     }
 
-    /// Booleans are handled as bytes. If `is_bool`, this packs those into bits.
+    /// If `is_bool`, converts an array of bytes into an array of booleans. The operator handles
+    /// booleans as bytes until they are given out.
     pub(in super::super) fn pack_bools_if(mut self, is_bool: bool) -> Self {
         if let (true, Values::U8(bytes)) = (is_bool, &self.values) {
             let bits = BitmapBuilder::pack(bytes.iter().map(|&byte| byte != 0));

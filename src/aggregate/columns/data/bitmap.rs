@@ -1,4 +1,5 @@
-//! A bit for each row: borrowed from the caller, built for the caller, or used within one batch.
+//! Three kinds of bitmap with a bit for each row: [`Bitmap`] is borrowed from the caller,
+//! [`BitmapBuilder`] is built for the caller, and [`RowMask`] is used within one slice.
 
 use crate::aggregate::policy::BATCH;
 
@@ -50,17 +51,19 @@ impl<'a> Bitmap<'a> {
     }
 }
 
-/// Which rows of up to a [`BATCH`] are left out.
+/// Which of up to a [`BATCH`] of rows are left out, because they are NULL or fail a filter.
 #[derive(Clone, Copy)]
 pub struct RowMask {
     left_out: [u64; BATCH / 64],
-    /// How many of those words may not be zero. That is none unless a row is left out.
+    /// The words of `left_out` from this index on are all zero. It is 0 if no row is left out.
     words: usize,
 }
 
 impl RowMask {
+    /// The mask that leaves out no rows.
     pub const NONE: Self = Self { left_out: [0; BATCH / 64], words: 0 };
 
+    /// Whether any row is left out.
     #[inline]
     pub fn any(&self) -> bool {
         self.words > 0
@@ -98,7 +101,8 @@ impl RowMask {
     }
 }
 
-/// A bitmap of known length whose bits start set. It allocates when the first is cleared.
+/// Builds a bitmap of known length whose bits start set. It allocates only when a bit is first
+/// cleared, so an array with no NULLs needs no validity bitmap.
 pub struct BitmapBuilder {
     bytes: Option<Vec<u8>>,
     len: usize,
@@ -115,7 +119,7 @@ impl BitmapBuilder {
             !(1 << (row % 8));
     }
 
-    /// `None` if every bit is set.
+    /// The bitmap's bytes, or `None` if every bit is set.
     pub fn into_validity(self) -> Option<Vec<u8>> {
         self.bytes
     }

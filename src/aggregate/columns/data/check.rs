@@ -1,4 +1,4 @@
-//! Checking columns, so that nothing that reads them afterwards can go out of bounds.
+//! Validation of the caller's columns, so that no later read can go out of bounds.
 
 use super::{
     Column, Data,
@@ -27,8 +27,9 @@ pub fn check_shape(columns: &[Column<'_>], types: &[Type]) -> Result<usize, Inva
     Ok(rows)
 }
 
-/// Checks the contents of `values`, which an error calls `column`. The time follows its rows, and
-/// not the size of a dictionary or of other data that it shares.
+/// Checks the bitmaps, offsets, views and codes of `values`. `column` is the number to report in an
+/// error. The time taken depends on the number of rows, and not on the size of a dictionary or of
+/// other data that the column shares.
 pub fn check_rows(values: &Column<'_>, column: usize) -> Result<(), Invalid> {
     let rows = values.len();
     if matches!(values.validity, Some(bits) if bits.len() < rows)
@@ -50,6 +51,8 @@ pub fn check_rows(values: &Column<'_>, column: usize) -> Result<(), Invalid> {
             check_rows(&items.slice(offsets.range(0).start..offsets.range(rows - 1).end), column)
         }
         Data::Dictionary(codes, dictionary) => {
+            // A dictionary with no more values than the column has rows is checked once, whole.
+            // Otherwise, or if that check fails, only the values that are used are checked.
             let all_are_valid = dictionary.len() <= rows && check_rows(dictionary, column).is_ok();
             present.map(|row| codes.code(row)).try_for_each(|code| match code < dictionary.len() {
                 true if all_are_valid => Ok(()),
@@ -61,7 +64,7 @@ pub fn check_rows(values: &Column<'_>, column: usize) -> Result<(), Invalid> {
     }
 }
 
-/// Whether offsets, of which there are some, never fall and stay within `0..=end`.
+/// Whether `offsets`, which must not be empty, never decrease and stay within `0..=end`.
 fn are_ordered(offsets: Offsets<'_>, end: usize) -> bool {
     fn check<T: Copy + Ord + TryInto<usize>>(offsets: &[T], end: usize) -> bool {
         // With no early exit, the loop is compiled to vector instructions.

@@ -10,8 +10,9 @@ use crate::aggregate::{columns::Type, policy::BATCH};
 
 /// The values of one column for some rows, borrowed in one of Arrow's layouts.
 ///
-/// Making one checks nothing. An operator checks each column that it is given, and refuses a bad
-/// one with [`Invalid`](super::super::Invalid). A column's layout may differ from batch to batch.
+/// Making a column checks nothing. An operator checks each column that it is given, and refuses a
+/// bad one with [`Invalid`](super::super::Invalid). A column's layout may differ from batch to
+/// batch.
 ///
 /// ```
 /// use memctx::aggregate::columns::{Bitmap, Column, Scalar};
@@ -28,6 +29,7 @@ pub struct Column<'a> {
     len: usize,
 }
 
+/// The values of a column in each supported layout. The constructors of [`Column`] describe them.
 #[derive(Clone, Copy, Debug)]
 pub enum Data<'a> {
     Numbers(Numbers<'a>),
@@ -37,11 +39,11 @@ pub enum Data<'a> {
     Strs(&'a [&'a str]),
     Dictionary(Numbers<'a>, &'a Column<'a>),
     Lists(Offsets<'a>, ListItems<'a>),
-    /// The value, and the row of it at which the column starts.
+    /// The caller's value, and the row within it at which this column starts.
     Opaque(&'a (dyn Any + Send + Sync), usize),
 }
 
-/// Where each row starts, and then where the last ends.
+/// The offset at which each row starts, followed by the offset at which the last row ends.
 #[derive(Clone, Copy, Debug)]
 pub enum Offsets<'a> {
     Narrow(&'a [i32]),
@@ -74,7 +76,8 @@ impl Offsets<'_> {
     }
 }
 
-/// What the offsets of lists point into.
+/// The items that the offsets of a column of lists point into. An [`Array`] of lists has no
+/// `Column` of its items to lend, so it lends the array that holds them.
 #[derive(Clone, Copy, Debug)]
 pub enum ListItems<'a> {
     Column(&'a Column<'a>),
@@ -131,7 +134,7 @@ impl<'a> Numbers<'a> {
     }
 }
 
-/// The longest string that lies within its view.
+/// The longest string that Arrow stores inside its view, rather than in a buffer.
 const INLINE_VIEW: usize = 12;
 
 impl<'a> Column<'a> {
@@ -151,7 +154,8 @@ impl<'a> Column<'a> {
         Self::of(Data::Bools(bits), len)
     }
 
-    /// Strings, of which row `i` is `data[offsets[i]..offsets[i + 1]]`: Arrow's `Utf8` and `Binary`.
+    /// Strings, of which row `i` is `data[offsets[i]..offsets[i + 1]]`: Arrow's `Utf8` and
+    /// `Binary`.
     #[must_use]
     pub fn bytes(offsets: &'a [i32], data: &'a [u8]) -> Self {
         let offsets = Offsets::Narrow(offsets);
@@ -180,7 +184,8 @@ impl<'a> Column<'a> {
         Self::of(Data::Strs(values), values.len())
     }
 
-    /// A column of the type of `values`, of which row `i` is their row `codes[i]`.
+    /// A dictionary-encoded column, whose row `i` is row `codes[i]` of `values`. It has the type of
+    /// `values`.
     #[must_use]
     pub fn dictionary<T: Native>(codes: &'a [T], values: &'a Column<'a>) -> Self {
         Self::of(Data::Dictionary(T::wrap(codes), values), codes.len())
@@ -202,15 +207,18 @@ impl<'a> Column<'a> {
         Self::of(Data::Lists(offsets, items), offsets.rows())
     }
 
-    /// `len` rows of anything, such as an Arrow array, for a [`Custom`](super::super::Custom) function.
+    /// `len` rows of anything, such as an Arrow array, for a [`Custom`](super::super::Custom)
+    /// function.
     ///
-    /// It also gives a batch its length where a query reads no column, as `count(*)` alone does.
+    /// An opaque column can also give a batch its length when the query reads no column, as with
+    /// `count(*)` alone.
     #[must_use]
     pub fn opaque(value: &'a (dyn Any + Send + Sync), len: usize) -> Self {
         Self::of(Data::Opaque(value, 0), len)
     }
 
-    /// Makes NULL each row whose bit is not set. The values, views and codes of those may be anything.
+    /// Makes each row NULL whose bit in `validity` is clear. The values, views and codes of NULL
+    /// rows may be anything.
     #[must_use]
     pub fn with_validity(self, validity: impl Into<Option<Bitmap<'a>>>) -> Self {
         Self { validity: validity.into(), ..self }
@@ -241,11 +249,11 @@ impl<'a> Column<'a> {
         }
     }
 
-    /// Some of its rows.
+    /// The column cut to `rows`. No values are copied.
     ///
     /// # Panics
     ///
-    /// If it does not have them.
+    /// If `rows` is not a range of the column's rows.
     #[must_use]
     #[inline]
     pub fn slice(&self, rows: Range<usize>) -> Self {
@@ -295,7 +303,7 @@ impl<'a> Column<'a> {
             || matches!(self.data, Data::Dictionary(codes, values) if values.is_null(codes.code(row)))
     }
 
-    /// The slice that [`new`](Self::new) was given, if the column was made so and of this type.
+    /// The slice of numbers, if the column was made by [`new`](Self::new) from numbers of type `T`.
     #[must_use]
     #[inline]
     pub fn as_slice<T: Native>(&self) -> Option<&'a [T]> {
@@ -310,8 +318,10 @@ impl<'a> Column<'a> {
     }
 }
 
-/// Reading a column that has been checked. The value of a NULL is anything of the right type.
+/// These methods read a column that has been checked. For a NULL row they give an arbitrary value
+/// of the right type.
 impl<'a> Column<'a> {
+    /// The values, if they are laid out as a plain slice of `T`.
     #[inline]
     pub(super) fn plain<T: Primitive>(&self) -> Option<&'a [T]> {
         if let Data::Numbers(numbers) = self.data { T::unwrap(numbers) } else { None }
@@ -328,7 +338,8 @@ impl<'a> Column<'a> {
         }
     }
 
-    /// Up to a [`BATCH`] of numbers as a slice. Other layouts are first unpacked into `unpacked`.
+    /// The column's numbers, of which there are at most a [`BATCH`], as a slice. A column in
+    /// another layout is first copied into `unpacked`.
     #[inline(always)]
     pub(in super::super) fn numbers<'s, T: Primitive>(
         &'s self,
@@ -359,8 +370,9 @@ impl<'a> Column<'a> {
         }
     }
 
-    /// Calls `visit` with each of `targets` and the row's string: some bytes, and how many of them
-    /// are the string. Where more follow, loads of a fixed size can read it.
+    /// Calls `visit(target, bytes, len)` for each row, with the next of `targets`. The row's string
+    /// is `bytes[..len]`. `bytes` may go on past the string, which lets the caller read a short
+    /// string with a load of fixed size.
     #[inline(always)]
     pub(in super::super) fn for_each_string<T>(
         &self,
@@ -388,13 +400,13 @@ impl<'a> Column<'a> {
         }
     }
 
-    /// If its strings are not empty, are of one length and lie end to end: all the bytes that they
-    /// are among, where the first starts, and that length.
+    /// If the strings lie end to end and all have the same non-zero length, returns the buffer that
+    /// holds them, the offset of the first, and that length.
     pub(in super::super) fn equal_length_strings(&self) -> Option<(&'a [u8], usize, usize)> {
         fn spacing<T: Copy + Eq + Sub<Output = T> + Into<i64>>(at: &[T]) -> Option<(i64, i64)> {
             let len = *at.get(1)? - at[0];
-            // Most columns of uneven strings show it at once. The loop has no early exit, and so is
-            // compiled to vector instructions.
+            // Comparing the total length rules out most other columns at once. The loop has no
+            // early exit, so that it is compiled to vector instructions.
             let total = (at[at.len() - 1] - at[0]).into();
             let pairs = at.iter().zip(&at[1..]);
             (total == len.into() * (at.len() as i64 - 1)
@@ -409,8 +421,9 @@ impl<'a> Column<'a> {
         (len > 0).then_some((data, start as usize, len as usize))
     }
 
-    /// Where its values start and how many bytes they take, if they lie together. This is only for
-    /// prefetching, and so is safe for rows that have not been checked.
+    /// The address and the size in bytes of the values, or a size of zero if they are not
+    /// contiguous. This is only for prefetching, so it may be called on rows that have not been
+    /// checked.
     pub(in super::super) fn memory(&self) -> (*const u8, usize) {
         match self.data {
             Data::Numbers(numbers) | Data::Dictionary(numbers, _) => numbers.memory(),
@@ -423,7 +436,7 @@ impl<'a> Column<'a> {
         }
     }
 
-    /// The bytes of all its strings, if it has strings.
+    /// The total length of the column's strings, or zero for a column of another type.
     pub(in super::super) fn string_bytes(&self) -> usize {
         let mut bytes = 0;
         if self.data_type() == Type::Bytes {
@@ -432,7 +445,8 @@ impl<'a> Column<'a> {
         bytes
     }
 
-    /// Calls `visit` with a row or, if that is a list, with each of its items.
+    /// Calls `visit` with this column and `row` or, if the row is a list, with each item of the
+    /// list.
     #[inline]
     pub(in super::super) fn for_each_value(&self, row: usize, mut visit: impl FnMut(&Self, usize)) {
         match matches!(self.data, Data::Lists(..) | Data::Dictionary(..)).then(|| self.get(row)) {
@@ -446,13 +460,13 @@ impl<'a> Column<'a> {
         Self { data, ..*self }
     }
 
-    /// Leaves the NULLs of up to a [`BATCH`] of rows out of `mask`.
+    /// Marks the NULL rows as left out in `mask`. The column has at most a [`BATCH`] of rows.
     #[inline]
     pub(in super::super) fn mask_nulls(&self, mask: &mut RowMask) {
         self.mask_nulls_of(0..self.len, mask);
     }
 
-    /// As [`mask_nulls`](Self::mask_nulls) of a slice, but quicker than making one.
+    /// Does what `self.slice(rows).mask_nulls(mask)` does, without the cost of slicing the column.
     #[inline]
     pub(in super::super) fn mask_nulls_of(&self, rows: Range<usize>, mask: &mut RowMask) {
         if let Some(bits) = self.validity {
@@ -478,7 +492,8 @@ impl<'a> Column<'a> {
     }
 }
 
-/// The bytes from the start of a view's string on, and its length, unless they are not all there.
+/// Returns the bytes from the start of a row's string to the end of the memory that holds it, and
+/// the string's length. Returns `None` if the view points outside `buffers`.
 #[inline(always)]
 pub(super) fn view<'a>(
     views: &'a [[u8; 16]],

@@ -1,8 +1,12 @@
-//! The bytes that stand for a value in a key, a list or a saved state.
+//! The encoding of values as bytes, for keys, lists and saved states.
 //!
-//! A number or a boolean is a byte that is 1, and then its own bytes, lowest first; a NULL one is as
-//! many zeroes. A string is its length plus one and then its bytes, and a list is its length plus
-//! one and then its items; a NULL one is a zero. So values can follow each other with nothing between.
+//! | Type | A value | NULL |
+//! |---|---|---|
+//! | Number or boolean | The byte 1, then the value in little-endian order | As many zero bytes |
+//! | String | Its length plus one as a varint, then its bytes | One zero byte |
+//! | List | Its length plus one as a varint, then its items | One zero byte |
+//!
+//! A reader that knows a value's type can tell where it ends, so values need no separators.
 
 use super::{Array, BitmapBuilder, Column, Primitive, Scalar, Values, with_number};
 use crate::aggregate::{
@@ -11,7 +15,7 @@ use crate::aggregate::{
     columns::Type,
 };
 
-/// A row of a column of some type, which is not opaque.
+/// One value of a column, ready to be encoded. Its type must not be opaque.
 #[derive(Clone, Copy)]
 pub struct Encoded<'c, 'a> {
     pub column: &'c Column<'a>,
@@ -22,7 +26,8 @@ pub struct Encoded<'c, 'a> {
 }
 
 impl Encoded<'_, '_> {
-    /// Through `dyn`, so that lists of lists do not make ever more types.
+    /// `out` is a trait object because this recurses for lists of lists. A generic closure would
+    /// need a new instance of the function at each depth, without end.
     fn encode_list(self, item_type: &Type, mut out: &mut dyn FnMut(&[u8])) {
         let Scalar::List(items) = self.column.get(self.row) else { return out(&[0]) };
         Varint(items.len() + 1).encode(&mut out);
@@ -101,6 +106,7 @@ impl Encode for EncodedRow<'_, '_> {
     }
 }
 
+/// Removes the length of a string or a list from the front of `bytes`. Returns `None` for a NULL.
 #[inline(always)]
 fn split_length(bytes: &mut &[u8]) -> Option<usize> {
     let length;
@@ -108,7 +114,7 @@ fn split_length(bytes: &mut &[u8]) -> Option<usize> {
     length.checked_sub(1)
 }
 
-/// Takes a value from the front of `bytes`.
+/// Advances `bytes` past one value.
 pub fn skip(data_type: &Type, bytes: &mut &[u8]) {
     let size = match (data_type, data_type.width()) {
         (_, Some(width)) => 1 + width,
@@ -120,7 +126,7 @@ pub fn skip(data_type: &Type, bytes: &mut &[u8]) {
     *bytes = &bytes[size..];
 }
 
-/// Makes an array of one value from the front of each of `rows`, and leaves them what follows.
+/// Makes an array from the first value of each of `rows`, and advances each past that value.
 pub fn decode_each(data_type: &Type, rows: &mut [&[u8]]) -> Array {
     decode(data_type, rows.len(), rows, usize::MAX)
 }
@@ -130,7 +136,8 @@ pub fn decode_all(data_type: &Type, len: usize, bytes: &[u8]) -> Array {
     decode(data_type, len, &mut [bytes], 0)
 }
 
-/// Takes each row from the front of `sources[row & mask]`.
+/// Decodes `len` values, each from the front of `sources[row & mask]`. So a `mask` of all ones
+/// gives each row its own source, and a `mask` of zero reads every row from the first source.
 fn decode(data_type: &Type, len: usize, sources: &mut [&[u8]], mask: usize) -> Array {
     fn numbers<T: Primitive>(len: usize, sources: &mut [&[u8]], mask: usize) -> Array {
         Array::of_numbers((0..len).map(|row| {
@@ -150,7 +157,8 @@ fn decode(data_type: &Type, len: usize, sources: &mut [&[u8]], mask: usize) -> A
 }
 
 fn decode_strings(len: usize, sources: &mut [&[u8]], mask: usize) -> Array {
-    /// A string of up to this length is copied with what follows it, in one load and one store.
+    /// A string of up to this length is copied together with the bytes after it, in one vector load
+    /// and one store. The next string overwrites the excess.
     const PADDED: usize = 16;
     let (mut validity, mut offsets) = (BitmapBuilder::all_set(len), vec![0; len + 1]);
     let (mut data, mut end) = (vec![0; (len + 1) * PADDED], 0);

@@ -1,4 +1,4 @@
-//! The types of columns, and the Rust numbers that stand for them.
+//! The Rust number types that columns hold, and dispatch from a [`Type`] to one of them.
 
 use std::ops::Range;
 
@@ -6,7 +6,7 @@ use super::{Array, BitmapBuilder, Values};
 use crate::aggregate::{Fixed, columns::Type};
 
 impl Type {
-    /// The bytes of a value, if all have the same. A boolean has one.
+    /// The size of a value in bytes, if the type has a fixed size. A boolean takes one byte.
     pub(in super::super) fn width(&self) -> Option<usize> {
         with_number!(self, T => Some(size_of::<T>()), _ => None)
     }
@@ -16,7 +16,8 @@ impl Type {
     }
 }
 
-/// Evaluates an expression with `$T` as the Rust type of a [`Type`]: `u8` for booleans.
+/// Evaluates `$number` with `$T` as the Rust type of a [`Type`], which is `u8` for booleans. For a
+/// type that is not a number or a boolean, evaluates `$other`.
 macro_rules! with_number {
     ($type:expr, $T:ident => $number:expr, _ => $other:expr) => {
         with_number!(@arms $type, $T, $number, $other, I8 i8, I16 i16, I32 i32, I64 i64, I128 i128,
@@ -41,7 +42,7 @@ pub(in super::super) use with_number;
 /// The integers and floats that columns are made of. The trait is sealed.
 pub trait Native: Primitive {}
 
-/// The private half of [`Native`].
+/// The methods behind [`Native`]. Users cannot name this trait, which is what seals `Native`.
 pub trait Primitive: Fixed + Default + Sync {
     const TYPE: Type;
     const IS_SIGNED: bool;
@@ -50,17 +51,20 @@ pub trait Primitive: Fixed + Default + Sync {
     fn wrap(values: &[Self]) -> Numbers<'_>;
     fn unwrap(numbers: Numbers<'_>) -> Option<&[Self]>;
     fn into_values(values: Vec<Self>) -> Values;
-    /// The bits as they are in memory, and zeroes above them.
+    /// The number's bit pattern, extended with zeroes.
     fn bits(self) -> u128;
-    /// Ignores the bits that do not fit.
+    /// The number whose bit pattern is the low bits of `bits`.
     fn with_bits(bits: u128) -> Self;
-    /// The value of an integer, of which only the largest `u128`s wrap.
+    /// The value of an integer. Only a `u128` above `i128::MAX` wraps around.
     fn integer(self) -> i128;
     fn float(self) -> f64;
 }
 
 macro_rules! numbers {
-    ($($variant:ident $native:ident $unsigned:ty, signed: $is_signed:literal, float: $is_float:literal;)*) => {
+    ($(
+        $variant:ident $native:ident $unsigned:ty,
+        signed: $is_signed:literal, float: $is_float:literal;
+    )*) => {
         /// A slice of any native type.
         #[derive(Clone, Copy, Debug)]
         pub enum Numbers<'a> {
@@ -108,7 +112,8 @@ macro_rules! numbers {
                 }
             }
 
-            /// A dictionary's code. One that cannot be an index is too large for any dictionary.
+            /// The dictionary code in `row`. A code that is negative, too large or a float becomes
+            /// `usize::MAX`, which no dictionary has.
             #[inline]
             pub fn code(self, row: usize) -> usize {
                 match self {
@@ -180,7 +185,7 @@ numbers! {
 }
 
 impl Array {
-    /// Collects numbers, of which `None` is NULL.
+    /// Collects numbers into an array, with a NULL for each `None`.
     #[inline]
     pub(in super::super) fn of_numbers<T: Primitive>(
         numbers: impl ExactSizeIterator<Item = Option<T>>,

@@ -10,7 +10,8 @@ use super::{Column, RowMask};
 /// queries an allocation for each slice, and takes more stack. The exact value is arbitrary.
 pub const INLINE_COLUMNS: usize = 4;
 
-/// Up to a [`BATCH`](crate::aggregate::policy::BATCH) of the rows of some columns.
+/// A range of up to [`BATCH`](crate::aggregate::policy::BATCH) rows of the caller's batch.
+/// `columns` are the batch's whole columns. A tile is passed around in this form too.
 #[derive(Clone)]
 pub struct BatchSlice<'c, 'a> {
     pub columns: &'c [Column<'a>],
@@ -18,11 +19,13 @@ pub struct BatchSlice<'c, 'a> {
 }
 
 impl<'a> BatchSlice<'_, 'a> {
+    /// The column with this number, cut to the slice's rows.
     #[inline]
     pub fn column(&self, column: usize) -> Column<'a> {
         self.columns[column].slice(self.rows.clone())
     }
 
+    /// The columns with these numbers, cut to the slice's rows.
     #[inline]
     pub fn select(&self, columns: &[usize]) -> SmallVec<[Column<'a>; INLINE_COLUMNS]> {
         columns.iter().map(|&column| self.column(column)).collect()
@@ -37,6 +40,7 @@ pub struct RowSelection {
 }
 
 impl RowSelection {
+    /// The rows of `slice` that the selection leaves out, numbered from the start of the slice.
     #[inline]
     pub fn mask(self, slice: &BatchSlice<'_, '_>) -> RowMask {
         let mut mask = RowMask::NONE;

@@ -1,7 +1,7 @@
-//! Numbers of any type and layout as words.
+//! Conversion of a column of numbers, of any type and layout, to one 64-bit word for each row.
 //!
-//! These loops are short and are compiled to vector instructions. The longer ones that hash keys and
-//! change states then need one version, and not one for each type.
+//! These loops are short and are compiled to vector instructions. The longer loops that hash keys
+//! and update states then need only a version for words, instead of one for each type.
 
 use super::{Column, Primitive, with_number};
 use crate::{
@@ -9,9 +9,9 @@ use crate::{
     hint::with_wide_instructions,
 };
 
-/// Each method fills `out`, which has a word for each row. That of a NULL may be anything.
+/// Each method fills `out`, which has a word for each row. The word of a NULL row is arbitrary.
 impl Column<'_> {
-    /// Integers of up to 64 bits with their signs extended, or the bits of floats.
+    /// Gives integers of up to 64 bits with their signs extended, or the bit patterns of floats.
     pub(in super::super) fn widen(&self, out: &mut [u64]) {
         self.widen_shifted(0, 0, out);
     }
@@ -33,12 +33,13 @@ impl Column<'_> {
         }
     }
 
-    /// The bits of the nearest `f64`s.
+    /// Gives the bit pattern of the `f64` that is nearest to each number.
     pub(in super::super) fn widen_to_floats(&self, out: &mut [u64]) {
         with_number!(self.data_type(), T => self.map(out, |value: T| value.float().to_bits()),
             _ => unreachable!("the column has numbers"));
     }
 
+    /// Gives `word(value)` for each value. `T` must be the column's number type.
     #[inline(always)]
     pub(in super::super) fn map<T: Primitive>(&self, out: &mut [u64], word: impl Fn(T) -> u64) {
         debug_assert_eq!(out.len(), self.len());

@@ -1,5 +1,9 @@
-//! The accumulators of a table's custom functions, which allocate for themselves and are charged ahead.
-//! Metering is paused while they grow, or their memory would be charged twice.
+//! The accumulators of a table's custom functions.
+//!
+//! An accumulator allocates for itself, so the account cannot refuse its allocations. Instead, an
+//! estimate is charged before each call, and any excess is charged afterwards. Calls are kept small
+//! so that the excess is small. Metering is paused while accumulators grow, because their memory
+//! would otherwise be charged twice.
 
 use std::ops::Range;
 
@@ -19,22 +23,29 @@ use crate::{
     meter::pause,
 };
 
-/// One call may add this many bytes, or an eighth of what is held, at the rate seen so far.
+/// A call gets only as many rows as are expected to add this many bytes. Larger calls cost less for
+/// each row, but need a larger charge ahead and can exceed it by more.
 const BYTES_PER_CALL: usize = 8 << 10;
-/// Large accumulators may instead grow in one call by their size divided by this. The trade-off is that of [`BYTES_PER_CALL`].
+/// Large accumulators may instead grow in one call by their size divided by this. The trade-off is
+/// that of [`BYTES_PER_CALL`].
 const GROWTH_DIVISOR: usize = 8;
-/// The charge before a call is this many times the expected size, because a vector or a hash table may double in any call. A larger factor would spill sooner.
+/// The charge before a call is this many times the expected size, because a vector or a hash table
+/// may double in any call. A larger factor would spill sooner.
 const HEADROOM_FACTOR: usize = 2;
 
 pub(super) struct Accumulators {
-    /// Empty until they are first needed.
+    /// An accumulator for each custom function. This is empty until they are first needed.
     all: Vec<Box<dyn Accumulator>>,
+    /// How many groups the accumulators have been told of.
     groups: usize,
     charge: Reservation,
+    /// The total size that the accumulators reported after the last call.
     size: usize,
-    /// The bytes that a row has lately added.
+    /// An estimate of the bytes that a row adds. It rises at once and at most halves with each
+    /// call, so that it remembers a recent burst of growth.
     bytes_per_row: usize,
-    /// The most rows in the next call. It starts at one, since nothing is known of the rate.
+    /// A bound on the rows in the next call. It starts at one, since nothing is known yet of the
+    /// bytes that a row adds, and doubles with each call.
     rows: usize,
 }
 
@@ -66,7 +77,8 @@ impl Accumulators {
             .max(1)
     }
 
-    /// Charges for a call with `rows`, whose values take `bytes`.
+    /// Charges the account ahead of a call with `rows` rows, whose strings or saved values take
+    /// `bytes`.
     pub(super) fn reserve(&mut self, rows: usize, bytes: usize) -> Result<(), OutOfMemory> {
         let needed = (self.size + bytes)
             .saturating_add(rows.saturating_mul(self.bytes_per_row))
@@ -74,7 +86,8 @@ impl Accumulators {
         self.charge.try_grow(needed.saturating_sub(self.charge.size()))
     }
 
-    /// Charges for what a call with `rows` took. That memory is in use, and so cannot be refused.
+    /// Updates the estimates after a call with `rows` rows, and charges any growth beyond what was
+    /// reserved. That memory is already in use, so the charge is forced.
     fn charge_growth(&mut self, rows: usize) {
         let size = self.all.iter().map(|accumulator| accumulator.size()).sum::<usize>();
         self.bytes_per_row =
@@ -89,7 +102,7 @@ impl Accumulators {
         self.charge.shrink(self.charge.size());
     }
 
-    /// Has each accumulator know of all the table's `groups`.
+    /// Starts the accumulators if need be, and grows each to the table's number of `groups`.
     pub(super) fn grow(&mut self, plan: &Plan, groups: usize) -> Result<(), Error> {
         for custom in &plan.customs[self.all.len()..] {
             self.all.push(pause(|| custom.function.start())?);
@@ -101,6 +114,7 @@ impl Accumulators {
         Ok(())
     }
 
+    /// Gives each accumulator the rows of `slice`, whose groups are `groups`.
     pub(super) fn update(
         &mut self,
         plan: &Plan,
@@ -118,7 +132,8 @@ impl Accumulators {
         Ok(())
     }
 
-    /// Merges saved rows, each given as its function, its group and its encoded values.
+    /// Merges saved states. Each is given as its function's index, its group and its encoded
+    /// values.
     pub(super) fn restore(
         &mut self,
         plan: &Plan,
@@ -142,7 +157,7 @@ impl Accumulators {
         Ok(())
     }
 
-    /// What each accumulator saves of `groups`.
+    /// Returns the arrays that each accumulator saves for `groups`.
     pub(super) fn save(
         &mut self,
         plan: &Plan,

@@ -21,6 +21,7 @@ use crate::{
     },
 };
 
+/// The groups of a query over columns. A group's number indexes both its key and its states.
 pub(in super::super) struct ColumnTable {
     pub(super) keys: AnyKeys,
     pub(super) states: GroupStates,
@@ -40,7 +41,8 @@ impl ColumnTable {
         self.tally = Tally::default();
     }
 
-    /// Makes a batch of the first of `groups`, and of as many more as about `bytes` have room for.
+    /// Makes a batch from the start of `groups`. It has as many groups as fit in about `bytes`, and
+    /// always at least one.
     pub(in super::super) fn output(
         &mut self,
         plan: &Plan,
@@ -67,6 +69,7 @@ impl ColumnTable {
         let mut columns: Vec<_> = plan.key_types.iter().map(decode).collect();
         let mut words = &words[groups.start * *width..groups.end * *width];
         let (full, mut widened) = (plan.layout.full_width(), Vec::new());
+        // Readers expect rows of the full width, so narrow rows are copied and padded with zeroes.
         if *width < full {
             widened.resize(groups.len() * full, 0);
             for at in 0..*width {
@@ -114,7 +117,8 @@ impl Room for ColumnTable {
         &mut self.tally
     }
 
-    /// The keys come last, since it is their capacity that lets groups in.
+    /// The keys are reserved last, because their capacity is what admits new groups. If an earlier
+    /// step is refused, no group can then be added without room for its states.
     fn reserve(&mut self, capacity: usize, spare: usize) -> Result<(), OutOfMemory> {
         self.states.reserve_words(capacity, self.states.width)?;
         self.states.stores.iter_mut().try_for_each(|store| store.reserve_groups(capacity))?;
@@ -174,8 +178,9 @@ impl Table for ColumnTable {
         with_keys!(&self.keys, keys => self.states.save(plan, &keys.index, groups, out))
     }
 
-    /// A table with accumulators is not kept. Clearing frees them, so its empty keys and words could
-    /// fill a smaller allowance and leave the next accumulators room for only a few groups.
+    /// A table with accumulators is not reused. Clearing it frees the accumulators but keeps the
+    /// room for keys and words. That room could fill a smaller allowance, and leave the next
+    /// accumulators enough for only a few groups.
     fn recycle(&mut self, plan: &Arc<Plan>) -> bool {
         self.clear();
         plan.customs.is_empty()

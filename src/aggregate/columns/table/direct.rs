@@ -1,7 +1,8 @@
-//! An array from small integers to groups, in front of the index.
+//! The direct map: an array from small integers to groups, which is a cache in front of the index.
 //!
-//! It only remembers what the index has said, so a number outside its range is merely slower. The
-//! numbers are either the keys themselves, or the codes of one batch's dictionary.
+//! The map only remembers answers that the index has given, so a number outside its range is slower
+//! to look up but never wrong. The numbers are either the keys themselves, or the codes of one
+//! batch's dictionary.
 
 use allocator_api2::vec::Vec;
 
@@ -19,16 +20,22 @@ use crate::{
     hint::with_wide_instructions,
 };
 
-/// In place of a group that is not remembered.
+/// Stands in for the group of a number that the map does not know.
 pub(super) const UNKNOWN: u32 = u32::MAX;
 
-/// The array may take the account's available memory divided by this. The rest is left for groups, which matter more than the speed of a lookup.
+/// The array may take the account's available memory divided by this. The rest is left for groups,
+/// which matter more than the speed of a lookup.
 const MEMORY_DIVISOR: usize = 2;
-/// A dictionary gets an array if its batch has at least this many rows for each of its values. Each code is looked up in the index once anyway, so only its repeats repay the array.
+/// A dictionary gets an array if its batch has at least this many rows for each of its values. Each
+/// code is looked up in the index once anyway, so only its repeats repay the array.
 const MIN_ROWS_PER_CODE: usize = 2;
-/// The keys are scanned for their range again once their number has grown by itself divided by this. Geometric steps keep the scans' total cost linear, and smaller steps follow the range sooner.
+/// The keys are scanned for their range again once their number has grown by itself divided by
+/// this. Geometric steps keep the scans' total cost linear, and smaller steps follow the range
+/// sooner.
 const RESCAN_DIVISOR: usize = 2;
-/// The array extends past each end of the keys' range by the range divided by this, plus [`MIN_MARGIN`]. A wider margin catches more of the keys to come, and takes more memory and cache.
+/// The array extends past each end of the keys' range by the range divided by this, plus
+/// [`MIN_MARGIN`]. A wider margin catches more of the keys to come, and takes more memory and
+/// cache.
 const MARGIN_DIVISOR: i128 = 16;
 /// The margin of even the narrowest range. The exact value is arbitrary.
 const MIN_MARGIN: i128 = 16;
@@ -36,17 +43,21 @@ const MIN_MARGIN: i128 = 16;
 const UNROLL: usize = 8;
 
 pub(super) struct DirectMap {
-    /// The group of each number from `first` on, and then one that is always [`UNKNOWN`].
+    /// The group of each number from `first` on. One more entry follows, which is always
+    /// [`UNKNOWN`] and stands for every number out of range. The vector is empty while the map is
+    /// not in use.
     groups: Vec<u32, Shared>,
     first: u64,
+    /// The group of the NULL key, or [`UNKNOWN`].
     null_group: u32,
-    /// The batch whose codes the numbers are, if they are not keys.
+    /// If the numbers are dictionary codes, the number of the batch that they belong to.
     dictionary: Option<u64>,
-    /// How many groups there were when a range of keys was last looked for.
+    /// How many groups there were when the keys were last scanned for their range.
     groups_at_last_scan: usize,
 }
 
-/// The integers that stand for the values of `column`, with its own validity, if it has any.
+/// The integers by which `column` can be mapped: its dictionary codes or its own values, with the
+/// column's validity. Returns `None` unless they are integers of at most 64 bits.
 fn numbers_of<'a>(column: &Column<'a>) -> Option<Column<'a>> {
     match column.data {
         Data::Dictionary(codes, _) => Some(column.with_data(Data::Numbers(codes))),
@@ -66,7 +77,7 @@ impl DirectMap {
         size_of_val(&*self.groups)
     }
 
-    /// How many numbers it covers.
+    /// How many numbers the array covers.
     fn range(&self) -> usize {
         self.groups.len().saturating_sub(1)
     }
@@ -77,12 +88,14 @@ impl DirectMap {
         }
     }
 
-    /// Drops the array. Another is not planned until the groups have grown by half.
+    /// Drops the array. No other is made for a range of keys until the number of groups has grown
+    /// by half since the last scan.
     pub(super) fn abandon(&mut self) {
         self.reset(0, 0);
     }
 
-    /// Forgets all, and covers `len` numbers if the groups can well spare the memory.
+    /// Replaces the array with an empty one for `len` numbers from `first` on. There is then no
+    /// array if `len` is zero, or if it would take too much of the memory that is left for groups.
     fn reset(&mut self, first: u64, len: usize) {
         let context = self.groups.allocator().clone();
         self.groups = Vec::new_in(context.clone());
@@ -94,7 +107,8 @@ impl DirectMap {
         }
     }
 
-    /// Fills `groups`, and returns how many are [`UNKNOWN`]; or does not apply to `column`.
+    /// Writes the remembered group of each row to `groups`, and returns how many are [`UNKNOWN`].
+    /// Returns `None` if there is no array, or if `column` cannot be mapped.
     pub(super) fn translate(
         &mut self,
         column: &Column<'_>,
@@ -167,7 +181,9 @@ impl DirectMap {
         }
     }
 
-    /// Covers the range of the keys so far, if they are integers, lie close, and have grown in number.
+    /// Builds an array over the range of the keys so far, if they are integers that lie close
+    /// together and the array does not cover them yet. Does nothing until the number of `groups`
+    /// has grown enough since the last scan. `key` gives a group's encoded key.
     pub(super) fn cover_key_range<'k>(
         &mut self,
         column: &Column<'_>,
@@ -199,7 +215,7 @@ impl DirectMap {
         if self.dictionary.take().is_none() && covered < self.range() as i128 {
             return;
         }
-        // The keys so far are a sample, and the ends of their range may not be in it.
+        // The keys so far are only a sample, so later keys may lie a little outside their range.
         let margin = (most - least) / MARGIN_DIVISOR + MIN_MARGIN;
         self.reset((least - margin) as u64, (most - least + 2 * margin) as usize);
         (0..groups).for_each(|group| self.remember(decode(key(group)), group as u32));

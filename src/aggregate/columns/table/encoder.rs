@@ -1,7 +1,7 @@
-//! The keys of a batch as byte strings, made a column at a time.
+//! Encoding the keys of a slice as byte strings, one key column at a time.
 //!
 //! A key is the [encoding](super::super::data::encoding) of its values, one after the other. If
-//! every key is short, each is packed in two words. Otherwise they are written out in a buffer.
+//! every key is short, each is packed in two words. Otherwise the keys are written to a buffer.
 
 use std::ops::Range;
 
@@ -17,31 +17,39 @@ use crate::{
     },
 };
 
-/// How many keys are written out at a time, and the bytes that they may take unless one is longer.
+/// The most keys that are written to the buffer at a time. More keys overlap more cache misses in
+/// the lookup that follows, and take more stack.
 pub(super) const BUFFERED_KEYS: usize = 128;
+/// The most bytes that the buffered keys take, unless a single key is longer. A larger buffer fits
+/// more long keys at a time, but takes level 1 cache, and memory from groups.
 const BUFFER_BYTES: usize = 12 << 10;
-/// A small buffer is allocated this many times as large as needed, and an oversized one is kept while it is at most this many times too large. More slack reallocates less often, and takes memory from groups.
+/// A small buffer is allocated this many times as large as needed, and an oversized one is kept
+/// while it is at most this many times too large. More slack reallocates less often, and takes
+/// memory from groups.
 const BUFFER_SLACK: usize = 2;
-/// The room after each written key, so that short values are copied in one load and one store.
+/// The spare bytes after each key in the buffer. They let a value of up to this size be copied with
+/// one vector load and one store, without overwriting the next key.
 const PADDING: usize = 16;
-/// For how many batches keys are not packed after one had a long key.
-const BATCHES_AFTER_LONG_KEY: u8 = 32;
+/// For how many slices packing is not tried after a key was too long. A longer pause wastes fewer
+/// attempts on long keys, but is slower to notice that keys are short again.
+const SLICES_AFTER_LONG_KEY: u8 = 32;
 
 pub(super) struct KeyEncoder {
     buffer: Vec<u8, Shared>,
-    batches_until_packing: u8,
+    slices_until_packing: u8,
 }
 
 impl KeyEncoder {
     pub(super) fn new(context: &Shared) -> Self {
-        Self { buffer: Vec::new_in(context.clone()), batches_until_packing: 0 }
+        Self { buffer: Vec::new_in(context.clone()), slices_until_packing: 0 }
     }
 
     pub(super) fn bytes(&self) -> usize {
         self.buffer.len()
     }
 
-    /// Packs the key of each row, unless one is too long or lately was.
+    /// Packs the key of each row into `room`. Returns `None` if a key is too long, or if one was in
+    /// a recent slice.
     pub(super) fn pack<'k>(
         &mut self,
         columns: &[Column<'_>],
@@ -49,21 +57,21 @@ impl KeyEncoder {
         room: &'k mut Option<[ShortKey; BATCH]>,
         rows: usize,
     ) -> Option<&'k mut [ShortKey]> {
-        if self.batches_until_packing > 0 {
-            self.batches_until_packing -= 1;
+        if self.slices_until_packing > 0 {
+            self.slices_until_packing -= 1;
             return None;
         }
         let (keys, mut common_len) = (&mut room.insert([[0; _]; _])[..rows], Some(0));
         for (column, data_type) in columns.iter().zip(types) {
             if !pack_column(column, data_type, keys, &mut common_len) {
-                self.batches_until_packing = BATCHES_AFTER_LONG_KEY;
+                self.slices_until_packing = SLICES_AFTER_LONG_KEY;
                 return None;
             }
         }
         Some(keys)
     }
 
-    /// Writes out one key.
+    /// Writes one key to the buffer, and returns its bytes.
     pub(super) fn write_one(&mut self, key: impl Encode) -> Result<&[u8], OutOfMemory> {
         let size = key.size();
         self.make_room(size)?;
@@ -71,7 +79,8 @@ impl KeyEncoder {
         Ok(&self.buffer[..size])
     }
 
-    /// The buffer does not stay larger than usual, or it would crowd out groups.
+    /// Makes the buffer at least `size` bytes long. A buffer that grew for a very long key is
+    /// shrunk again, because it would take memory from groups.
     fn make_room(&mut self, size: usize) -> Result<(), OutOfMemory> {
         let len = self.buffer.len();
         if len < size || (len > BUFFER_BYTES && len > BUFFER_SLACK * size) {
@@ -84,7 +93,8 @@ impl KeyEncoder {
         Ok(())
     }
 
-    /// Writes out the keys of at least one of `rows`, from the first on, and puts them in `keys`.
+    /// Writes the keys of the first of `rows` to the buffer: as many as fit, and at least one.
+    /// Returns the part of `keys` that now points to them.
     pub(super) fn write<'k, 'o>(
         &'k mut self,
         columns: &[Column<'_>],
@@ -93,6 +103,7 @@ impl KeyEncoder {
         keys: &'o mut [PaddedKey<'k>; BUFFERED_KEYS],
     ) -> Result<&'o [PaddedKey<'k>], OutOfMemory> {
         let (first, most) = (rows.start, rows.len().min(BUFFERED_KEYS));
+        // Each key takes `fixed` bytes, plus its entry in `sizes` for strings of varying length.
         let (mut fixed, mut sizes) = (PADDING, [0; BUFFERED_KEYS]);
         for (column, data_type) in columns.iter().zip(types) {
             let column = column.slice(first..first + most);
@@ -122,7 +133,7 @@ impl KeyEncoder {
     }
 }
 
-/// Writes each row's value in `out` at its place in `ends`, and moves that past it.
+/// Writes each row's value to `out` at the row's offset in `ends`, and advances that offset.
 fn write_column(column: &Column<'_>, data_type: &Type, out: &mut [u8], ends: &mut [usize]) {
     let mut nulls = RowMask::NONE;
     column.mask_nulls(&mut nulls);

@@ -1,4 +1,4 @@
-//! Rows of columns on their way into a table.
+//! Adding a slice of input to a table, or passing it on to partitions.
 
 use std::sync::Arc;
 
@@ -21,16 +21,20 @@ use crate::aggregate::{
     table::{Full, Source, Table, count_changes},
 };
 
-/// If streaks average more than this many rows, the next lookup hashes only the first key of each streak. For shorter streaks, finding their ends and giving up prefetching costs more than it saves.
+/// If streaks average more than this many rows, the next lookup hashes only the first key of each
+/// streak. For shorter streaks, finding their ends and giving up prefetching costs more than it
+/// saves.
 const LOOKUP_STREAK: usize = 4;
 
-/// Up to a [`BATCH`] of rows that have been checked.
+/// A slice of checked input, and how much of it the table has taken.
 pub struct ColumnInput<'c, 'a> {
-    /// Those that are still to be taken.
+    /// The rows that are still to be taken.
     pub left: BatchSlice<'c, 'a>,
-    /// Names the caller's batch.
+    /// The number of the caller's batch, by which the table notices that a dictionary may have
+    /// changed.
     batch_number: u64,
-    /// Set while no row could be taken. The keys of later rows must not use up the memory then.
+    /// Set while memory is refused even for the first row. Rows are then tried singly, so that the
+    /// keys of later rows do not use up the memory that the first row's state needs.
     one_at_a_time: bool,
 }
 
@@ -40,7 +44,9 @@ impl<'c, 'a> ColumnInput<'c, 'a> {
         Self { left, batch_number, one_at_a_time: false }
     }
 
-    /// Adds up to `most` rows to `table`, each as a group of its own if it should `append` them.
+    /// Adds up to `most` rows to `table`, and removes them from `self.left`. With `append`, each
+    /// row becomes a new group without a lookup. An error says why the next row was not taken; the
+    /// rows before it have been added.
     pub fn add_some(
         &mut self,
         plan: &Plan,
@@ -83,10 +89,13 @@ impl<'c, 'a> ColumnInput<'c, 'a> {
         }
         let taken = |result: &LookupResult| result.as_ref().err().map_or(rows, |full| full.0);
         slice.rows.end = slice.rows.start + taken(&result);
+        // Stores are updated first, because they can be refused memory part of the way through. The
+        // other states then take only the rows that the stores took.
         if !plan.stores.is_empty() {
             result =
                 states.update_stores(plan, &slice, &groups[..slice.rows.len()], before).and(result);
             slice.rows.end = slice.rows.start + taken(&result);
+            // The lookup may have added groups for rows that a store then refused.
             let reached = groups[..slice.rows.len()].iter().max().map_or(0, |&last| last + 1);
             tally.empty_groups = after - (before - tally.empty_groups).max(reached as usize);
         }
@@ -103,6 +112,8 @@ impl<'c, 'a> ColumnInput<'c, 'a> {
             }
             tally.rows += groups.len() as u64;
             tally.has_runs = changes < groups.len() / LOOKUP_STREAK;
+            // Count how often rows return to the older half of the groups. The policy estimates the
+            // number of distinct keys from that.
             if after > before && before >= MANY_GROUPS {
                 let old = before as u32 / 2;
                 tally.returns.add(
@@ -118,8 +129,8 @@ impl<'c, 'a> ColumnInput<'c, 'a> {
 }
 
 impl GroupStates {
-    /// Adds each row to all the stores or, if one is refused memory, to none. The groups before
-    /// `old` had rows already.
+    /// Adds each row to all the stores or, if one of them is refused memory, stops and adds that
+    /// row to none. Groups numbered below `old` existed before this slice.
     fn update_stores(
         &mut self,
         plan: &Plan,

@@ -1,9 +1,13 @@
-//! A batch of keys to group numbers.
+//! From the key columns of a slice to group numbers.
 //!
-//! There are three ways to find a key's group, and each batch takes the quickest that its data
-//! allows: through an array for small integers and dictionary codes, packed in two words if every
-//! key is short, or else written out in a buffer. All three end in the same index, so they can follow
-//! each other freely.
+//! There are three ways to find a key's group, and each slice takes the quickest that its data
+//! allows:
+//!
+//! 1. A single column of small integers or dictionary codes goes through a [`DirectMap`].
+//! 2. If every key is short, each is packed in two words and hashed.
+//! 3. Otherwise the keys are written to a buffer and hashed as padded keys.
+//!
+//! All three get their group numbers from the same index, so each slice can take a different way.
 
 use super::{
     direct::{DirectMap, UNKNOWN},
@@ -20,17 +24,21 @@ use crate::{
     },
 };
 
-/// If the direct map misses at most one row in this many, the missed keys are looked up one at a time. With more misses it is quicker to hash the whole slice, which costs less for each key.
+/// If the direct map misses at most one row in this many, the missed keys are looked up one at a
+/// time. With more misses it is quicker to hash the whole slice, which costs less for each key.
 const FEW_UNKNOWN_DIVISOR: usize = 4;
-/// A direct map is considered only if more than one row in this many had a key that was already known. A larger number builds the map sooner, and more often in vain.
+/// A direct map is considered only if more than one row in this many had a key that was already
+/// known. A larger number builds the map sooner, and more often in vain.
 const MIN_REPEATS_DIVISOR: usize = 16;
 
-/// Keys are packed in two words, or in four if they have a fixed size that needs and fits those.
+/// A table's keys. The index keeps a key inline in two words, or in four if all keys have a fixed
+/// size that is too large for two words and fits in four.
 pub(super) enum AnyKeys {
     Narrow(Keys<2>),
     Wide(Keys<4>),
 }
 
+/// Evaluates `$body` with `$keys` bound to the [`Keys`] of either width.
 macro_rules! with_keys {
     ($any:expr, $keys:ident => $body:expr) => {
         match $any {
@@ -41,6 +49,7 @@ macro_rules! with_keys {
 }
 pub(super) use with_keys;
 
+/// The index of a table's keys, and the two helpers that prepare and avoid lookups in it.
 pub(super) struct Keys<const W: usize> {
     pub(super) index: KeyIndex<W>,
     pub(super) encoder: KeyEncoder,
@@ -69,7 +78,8 @@ impl<const W: usize> Keys<W> {
         self.direct.clear();
     }
 
-    /// Fills `groups`, which is as long as the key `columns`, and adds the keys that are new.
+    /// Writes the group of each row of the key `columns` to `groups`, and adds the keys that are
+    /// new.
     pub(super) fn look_up(
         &mut self,
         columns: &[Column<'_>],
@@ -101,13 +111,13 @@ impl<const W: usize> Keys<W> {
         } else {
             self.look_up_by_hash(columns, types, hints, groups)?;
             match unknown {
-                // Sorted keys have left the array's range behind them.
+                // The input seems sorted and has moved past the map's range, so it will not return.
                 Some(_) if hints.has_streaks && self.index.len() > before => self.direct.abandon(),
                 Some(_) => self.direct.learn(column, groups),
                 None => {}
             }
         }
-        // An array pays only if keys come back.
+        // A direct map is worth building only if keys repeat, other than in streaks.
         if !hints.has_streaks
             && self.index.len() - before < groups.len() - groups.len() / MIN_REPEATS_DIVISOR
         {
@@ -123,6 +133,7 @@ impl<const W: usize> Keys<W> {
         Ok(self.index.group(key, self.index.hasher.hash::<Bytes<W>>(key), || Ok(()))? as u32)
     }
 
+    /// As [`look_up`](Self::look_up), without the direct map.
     fn look_up_by_hash(
         &mut self,
         columns: &[Column<'_>],

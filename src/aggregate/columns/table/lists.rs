@@ -1,4 +1,7 @@
-//! Lists and concatenations. Each is one byte string, which may be cut anywhere when it is saved.
+//! The store for lists, concatenations and partial distinct counts.
+//!
+//! Each group's state is one byte string, of encoded values or of separators and strings. Merging
+//! just appends bytes, so a saved state can be cut into pieces anywhere.
 
 use std::ops::Range;
 
@@ -20,13 +23,15 @@ use crate::{
     },
 };
 
-/// The longest value, with its group, whose repeats are looked for.
+/// The longest encoded pair of a group and a value that is checked for repeats. A larger bound
+/// removes more repeats, but each pair is copied to the stack and kept a second time in the index.
 const LONGEST_SEEN: usize = 256;
 
 pub(super) struct Lists {
     kind: StoreKind,
     ropes: Ropes,
-    /// The groups and values in the lists, if those leave out repeats.
+    /// The pairs of a group and a value that have been added. Only [`StoreKind::Different`] uses
+    /// this.
     seen: Index<Bytes, (), Shared>,
 }
 
@@ -36,7 +41,7 @@ impl Lists {
     }
 }
 
-/// Whether a group is known to have `value` already. If not, tries to remember that it now has.
+/// Whether `group` is known to have `value` already. If not, remembers the pair if memory allows.
 ///
 /// A repeat that is missed does no harm, since the later stage removes them all.
 fn is_repeat(seen: &mut Index<Bytes, (), Shared>, group: usize, value: impl Encode) -> bool {
@@ -118,6 +123,7 @@ impl StateStore for Lists {
             if self.ropes.len(group).is_none() {
                 validity.clear(row);
             }
+            // Every string is stored after a separator, so the first separator is dropped here.
             let mut skipped =
                 if let StoreKind::Joined(separator) = &self.kind { separator.len() } else { 0 };
             self.ropes.for_each_part(group, |part| {
@@ -141,7 +147,8 @@ impl StateStore for Lists {
     }
 }
 
-/// The lists whose encoded items lie between `offsets` in `data`.
+/// Decodes lists whose encoded items lie end to end in `data`. `offsets` gives their bounds in
+/// bytes, and is converted to bounds in items.
 fn lists(data_type: &Type, mut offsets: Vec<i64>, data: &[u8]) -> Values {
     let (mut rest, mut items) = (data, 0);
     for offset in &mut offsets {

@@ -1,4 +1,4 @@
-//! The least, greatest, first or last string of each group.
+//! The store for the least, greatest, first or last string of each group.
 
 use std::ops::Range;
 
@@ -13,10 +13,12 @@ use crate::{
     },
 };
 
-/// A group's room grows by at least its size divided by this. A smaller divisor abandons old room less often, and leaves more of the new room unused.
+/// A group's room grows by at least its size divided by this. A smaller divisor abandons old room
+/// less often, and leaves more of the new room unused.
 const GROWTH_DIVISOR: usize = 2;
 
-/// Room in the heap, which a string that fits takes over from the one before.
+/// A group's room in the arena, and the string in it. A new string that fits overwrites the old
+/// one.
 #[derive(Clone, Copy, Default)]
 struct KeptString {
     place: Place,
@@ -42,6 +44,7 @@ impl Picks {
         length.checked_sub(1).map(|len| &self.arena.at(place)[..len])
     }
 
+    /// Whether `string` should replace what the group has.
     #[inline]
     fn prefers(&self, group: usize, string: &[u8]) -> bool {
         self.get(group).is_none_or(|kept| match self.pick {
@@ -52,13 +55,15 @@ impl Picks {
         })
     }
 
+    /// Makes sure that the group has room for `string`, if it would be kept.
     #[inline]
     fn reserve_for(&mut self, group: usize, string: &[u8]) -> Result<(), OutOfMemory> {
         let old = self.kept_strings[group];
         if (old.place != 0 && string.len() <= old.capacity) || !self.prefers(group, string) {
             return Ok(());
         }
-        // The old room is not used again. Growing by half keeps all such room within twice the new.
+        // The arena never reuses the old room. Growing by half each time keeps the total of a
+        // group's abandoned room within twice its new room.
         let capacity = string.len().max(old.capacity + old.capacity / GROWTH_DIVISOR);
         let place = self.arena.allocate(capacity)?;
         if let Some(len) = old.length.checked_sub(1) {
@@ -68,6 +73,7 @@ impl Picks {
         Ok(())
     }
 
+    /// Keeps `string` if it is preferred. Room for it must have been reserved.
     #[inline]
     fn offer(&mut self, group: usize, string: &[u8]) {
         if self.prefers(group, string) {

@@ -4,7 +4,8 @@
 /// words share kind 0.
 const KINDS: usize = 4;
 
-/// What a piece of a record belongs to, which its first number says.
+/// What a piece of a record holds: a row of words at its narrow or its full width, or state for the
+/// store, custom function or distinct count that has this index in the plan.
 pub enum PieceTag {
     NarrowWords,
     FullWords,
@@ -14,7 +15,7 @@ pub enum PieceTag {
 }
 
 impl PieceTag {
-    /// The tag of a row of words, which may have more than a narrow one.
+    /// The tag of a row of words. `has_more` says that the row is wider than a narrow one.
     #[inline(always)]
     pub fn of_words(has_more: bool) -> Self {
         if has_more { Self::FullWords } else { Self::NarrowWords }

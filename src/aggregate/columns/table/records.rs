@@ -1,7 +1,8 @@
-//! The states of a table for columns, to and from records.
+//! Saving a table's groups as records, and merging records back into a table.
 //!
-//! Each piece of a record starts with a [`PieceTag`]. The first has the group's row of words. Records
-//! that have nothing else take the quicker ways of [`word_records`](super::word_records).
+//! Each piece of a record starts with a [`PieceTag`]. The first piece holds the group's row of
+//! words, if the query has any. Records with no other piece take the quicker paths in
+//! [`word_records`](super::word_records).
 
 use std::ops::Range;
 
@@ -25,12 +26,15 @@ use crate::aggregate::{
     table::{Full, Packed, Tally},
 };
 
-/// How many saved rows are gathered before they are merged, an aggregate at a time.
+/// How many saved rows are gathered before they are merged, one aggregate at a time. More rows
+/// spread the setup of each loop further, and take more stack.
 const MAX_GATHERED: usize = 256;
-/// The most bytes that accumulators are asked to save at once, unless one group has more.
+/// Roughly the most bytes that accumulators are asked to save at once, unless one group has more.
+/// More would take fewer calls, but the saved arrays are not charged to the account.
 const SAVED_BYTES: usize = 32 << 10;
 
 impl GroupStates {
+    /// Writes each of `groups` to its partition as a record.
     pub(super) fn save<const W: usize>(
         &mut self,
         plan: &Plan,
@@ -77,6 +81,8 @@ impl GroupStates {
         Ok(())
     }
 
+    /// Merges `records` into the table until none is left or the table is full. What has been
+    /// merged is removed from `records`, even if that is only some pieces of a record.
     pub(super) fn merge<const W: usize>(
         &mut self,
         plan: &Plan,
@@ -99,6 +105,9 @@ impl GroupStates {
         result
     }
 
+    /// Finds each record's group and goes through its pieces, counting whole records in `merged`.
+    /// Rows of words and custom states collect in `gathered`, whose remainder the caller must
+    /// merge.
     #[inline(always)]
     fn gather<'r, const W: usize>(
         &mut self,
@@ -110,7 +119,8 @@ impl GroupStates {
         let hasher = index.hasher.clone();
         let max_rows = MAX_GATHERED.min(self.unpacked.len() / plan.layout.full_width().max(1));
         while let Some(mut record) = records.first::<Bytes<W>>() {
-            // The bytes that follow a key or a piece let it be read in loads of a fixed size.
+            // A key or a piece is padded with the bytes that follow it in the buffer, so that it
+            // can be read with loads of a fixed size.
             let bytes = records.rest().0;
             let padded = |part: &[u8]| &bytes[part.as_ptr().addr() - bytes.as_ptr().addr()..];
             let key = Packed::prefix(padded(record.key), record.key.len());
@@ -145,6 +155,7 @@ impl GroupStates {
         Ok(())
     }
 
+    /// Handles a piece that is not a row of words. `groups` is how many groups the table has.
     #[inline(never)]
     fn merge_piece<'r>(
         &mut self,
@@ -177,6 +188,7 @@ impl GroupStates {
         Ok(())
     }
 
+    /// Merges and empties `gathered`. `groups` is how many groups the table has.
     #[inline(never)]
     fn merge_gathered(
         &mut self,
@@ -201,8 +213,9 @@ struct Gathered<'r> {
     /// The group of each unpacked row of words.
     groups: [u32; MAX_GATHERED],
     rows: usize,
-    /// What accumulators saved, and how many bytes that is.
+    /// Custom states, each as its function's index, its group and its encoded values.
     saved: SmallVec<[(usize, u32, &'r [u8]); MAX_GATHERED]>,
+    /// The total size of the encoded values in `saved`.
     bytes: usize,
     /// How many groups are known to have states.
     grown: usize,

@@ -1,8 +1,9 @@
 //! The loops that find the groups of encoded keys in the index.
 //!
-//! Most keys of a batch already have a group. So a first pass only reads the index and verifies a
-//! guess for each key, with its state in registers and its cache misses overlapped. A second pass
-//! takes the few that are left in turn, and adds those that are new.
+//! Most keys of a slice already have a group. So a first pass only reads the index: it guesses each
+//! key's group from its hash, and compares the keys to verify the guess. As that pass changes
+//! nothing, its variables stay in registers and its cache misses overlap. A second pass does a full
+//! lookup for each of the few keys that are left, and adds those that are new.
 
 use super::{
     encoder::BUFFERED_KEYS,
@@ -18,6 +19,7 @@ use crate::{
     },
 };
 
+/// The index from encoded keys to group numbers. A key that fits is kept inline in `W` words.
 pub(super) type KeyIndex<const W: usize> = Index<Bytes<W>, (), Shared>;
 
 /// What is known of the rows before they are looked up.
@@ -25,13 +27,14 @@ pub(super) type KeyIndex<const W: usize> = Index<Bytes<W>, (), Shared>;
 pub(super) struct LookupHints {
     /// Whether each row is to get a group of its own.
     pub(super) append: bool,
-    /// Whether most rows of the last batch had the key of the row before.
+    /// Whether most rows of the previous slice had the same key as the row before them.
     pub(super) has_streaks: bool,
-    /// Names the caller's batch, within which a dictionary stays the same, and counts its rows.
+    /// The number of the caller's batch, and how many rows it has. A column's dictionary stays the
+    /// same within one batch.
     pub(super) batch: (u64, usize),
 }
 
-/// How many rows got a group, and why the next did not.
+/// `Ok` if every row was taken. Otherwise, how many rows were, and why the next was not.
 pub(super) type LookupResult = Result<(), (usize, Full)>;
 
 /// Finds or adds the group of each of up to a [`BATCH`] of keys.
@@ -53,7 +56,8 @@ pub(super) fn resolve_short<const W: usize>(
     Ok(())
 }
 
-/// Fills in the groups of nearly all the keys that have one, and returns the rows of the others.
+/// The first pass. Fills in the groups of nearly all the keys that are in the index. Returns the
+/// rows of the other keys, which may be new or may just have been guessed wrongly.
 #[inline(never)]
 pub(super) fn find_existing<'r, const W: usize>(
     index: &KeyIndex<W>,
@@ -66,6 +70,8 @@ pub(super) fn find_existing<'r, const W: usize>(
     let hash = |key| hasher.hash::<Bytes<W>>(short_keys::probe(key));
     let mut len = 0;
     if index.len() >= UNCACHED_GROUPS {
+        // The index has outgrown the cache, so each step is done for all the keys and prefetches
+        // what the next step reads.
         let hashes = &mut [0; BATCH][..keys.len()];
         for (slot, key) in hashes.iter_mut().zip(keys) {
             *slot = hash(key);
@@ -120,8 +126,9 @@ pub(super) fn resolve_padded<'k, const W: usize>(
     Ok(())
 }
 
-/// Gives each key a new group if it should `append` them. Otherwise looks up only the first of each
-/// run. `streak_len` says how many keys are the same as the first.
+/// Handles the keys in order, with no first pass. With `append`, each key gets a new group.
+/// Otherwise only the first key of each streak is looked up. `probe` converts a key to the index's
+/// form, and `streak_len` says how many keys at the start of its argument equal the first.
 #[inline(never)]
 fn resolve_in_turn<'k, const W: usize, K>(
     index: &mut KeyIndex<W>,

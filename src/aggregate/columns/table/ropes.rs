@@ -1,4 +1,5 @@
-//! A byte string for each group, which grows at its end and never moves.
+//! Ropes: a byte string for each group, kept as a linked list of segments in an arena. A string
+//! grows at its end, and its bytes never move.
 
 use allocator_api2::vec::Vec;
 
@@ -11,21 +12,27 @@ use crate::{
     },
 };
 
-/// What starts each segment of a string: where the next is, or zero, and how many bytes it can hold.
+/// The start of each segment: the place of the next segment, or zero if there is none, and this
+/// segment's capacity in bytes.
 type SegmentHeader = (Place, u64);
-/// No segment is longer, unless one addition is.
+/// The most bytes in a segment, unless one reservation needs more, and in a part given out for
+/// saving. A larger bound means fewer headers, but more unused room at the end of a long string.
 const MAX_SEGMENT: usize = 4 << 10;
-/// A new segment has room for the string's length so far divided by this. A smaller divisor makes fewer segments, and leaves more room unused.
+/// A new segment has room for the string's length so far divided by this. A smaller divisor makes
+/// fewer segments, and leaves more room unused.
 const GROWTH_DIVISOR: usize = 2;
 
-/// All of a string's segments are full up to `tail`. One more may follow that, reserved and empty.
+/// One group's string. Every segment before `tail` is full. `tail` may be followed by one more
+/// segment, which is reserved and still empty.
 #[derive(Clone, Copy, Default)]
 struct Rope {
-    /// Zero until something, even of no bytes, has been appended.
+    /// The first segment. It is zero until the first append, even one of no bytes, which tells a
+    /// group with no value from a group with an empty string.
     head: Place,
     tail: Place,
-    /// The bytes in the tail, and in all.
+    /// How many bytes of the tail segment are used.
     filled: usize,
+    /// The length of the whole string.
     len: usize,
 }
 
@@ -87,7 +94,7 @@ impl Ropes {
         Ok(())
     }
 
-    /// Appends bytes for which there is room.
+    /// Appends bytes for which [`reserve`](Self::reserve) has made room.
     #[inline]
     pub(super) fn append(&mut self, group: usize, mut bytes: &[u8]) {
         let mut rope = self.ropes[group];
@@ -116,7 +123,9 @@ impl Ropes {
         (rope.head != 0).then_some(rope.len)
     }
 
-    /// Calls `visit` with the string in parts of a few KiB at most, and at least once if there is one.
+    /// Calls `visit` with each part of a group's string, in order. A part has at most
+    /// [`MAX_SEGMENT`] bytes. An empty string has one empty part, and a group with no string has
+    /// none.
     pub(super) fn for_each_part(&self, group: usize, mut visit: impl FnMut(&[u8])) {
         let Rope { head: mut segment, mut len, .. } = self.ropes[group];
         if segment != 0 && len == 0 {

@@ -1,4 +1,7 @@
-//! Packing keys into two words each, a column at a time.
+//! Packing short keys into two words each, one key column at a time.
+//!
+//! A short key has its encoded values in the first 15 bytes, padded with zeroes, and its length in
+//! the last byte. Such keys are hashed and compared as two words, with no loop over their bytes.
 
 use std::hint::select_unpredictable;
 
@@ -11,13 +14,14 @@ use crate::{
     hint::with_wide_instructions,
 };
 
-/// The longest key that is packed. The byte after it has the length.
+/// The most bytes in a short key. This is also the index of the byte that holds its length.
 const MAX_SHORT_LEN: usize = Packed::<2>::SHORT;
 
-/// The bytes from the start of a key on, and how many of them are the key.
+/// A key of any length, as `(bytes, len)`. The key is `bytes[..len]`. Any bytes after it are
+/// padding, which lets the key be read with loads of a fixed size.
 pub(super) type PaddedKey<'k> = (&'k [u8], usize);
 
-/// A key in the words of a [`Packed`].
+/// A short key, as the little-endian bytes of the two words of a [`Packed`].
 pub(super) type ShortKey = [u8; 16];
 
 /// The form in which an index of `W` words looks up `key`.
@@ -37,12 +41,13 @@ pub(super) fn differences(a: &ShortKey, b: &ShortKey) -> u64 {
     bits as u64 | (bits >> 64) as u64
 }
 
+/// Views a short key as a padded one.
 #[inline(always)]
 pub(super) fn padded(key: &ShortKey) -> PaddedKey<'_> {
     (key, usize::from(key[MAX_SHORT_LEN]) % 16)
 }
 
-/// Packs each of `keys` into `short`. False if one is too long.
+/// Packs each of `keys` into `short`. Returns false if any key is too long.
 pub(super) fn from_padded(keys: &[PaddedKey<'_>], short: &mut [ShortKey]) -> bool {
     for (&(bytes, len), short) in keys.iter().zip(short) {
         if len > MAX_SHORT_LEN {
@@ -54,7 +59,7 @@ pub(super) fn from_padded(keys: &[PaddedKey<'_>], short: &mut [ShortKey]) -> boo
     true
 }
 
-/// The bits of the first `bytes` of a key, which are at most [`MAX_SHORT_LEN`].
+/// A mask of the first `bytes` bytes of a key, where `bytes` is at most [`MAX_SHORT_LEN`].
 #[inline(always)]
 fn low_bytes(bytes: usize) -> u128 {
     const MASKS: [u128; 16] = {
@@ -68,9 +73,10 @@ fn low_bytes(bytes: usize) -> u128 {
     MASKS[bytes % 16]
 }
 
-/// Appends a column's value to each key. False if one becomes too long.
+/// Appends each row's value in `column` to its key. Returns false if any key becomes too long.
 ///
-/// `common_len` is the length of the keys if all have the same, which makes the loops simpler.
+/// `common_len` is the length of the keys so far, if all have the same, which allows simpler loops.
+/// It is updated for the next column.
 pub(super) fn pack_column(
     column: &Column<'_>,
     data_type: &Type,
@@ -104,7 +110,8 @@ pub(super) fn pack_column(
     }
 }
 
-/// Appends the first `size` bytes of `value`, whose others are zero. Returns the key's new length.
+/// Appends the low `size` bytes of `value`, whose other bytes must be zero. Returns the key's new
+/// length. If that is above [`MAX_SHORT_LEN`], the key is garbage and must be discarded.
 #[inline(always)]
 fn append(key: &mut ShortKey, value: u128, size: usize) -> usize {
     let len = usize::from(key[MAX_SHORT_LEN]);
@@ -147,7 +154,7 @@ fn pack_words(
         );
     }
     if longest <= MAX_SHORT_LEN {
-        // NULLs were packed as zeroes, and now lose the byte that marks a value.
+        // Each NULL was packed as the number zero. Clear its first byte, which marks it as a value.
         nulls.for_each_left_out(|row| {
             keys[row][usize::from(keys[row][MAX_SHORT_LEN]) - 1 - width] = 0
         });
@@ -155,8 +162,8 @@ fn pack_words(
     longest
 }
 
-/// Appends strings, and returns the length of the longest key. If the column is the `first`, the
-/// keys are empty and need no shift.
+/// Appends strings, and returns the length of the longest key. `first` says that the keys are still
+/// empty, so that the strings need not be shifted into place.
 fn pack_strings(column: &Column<'_>, nulls: &RowMask, keys: &mut [ShortKey], first: bool) -> usize {
     #[inline(always)]
     fn encoded(bytes: &[u8], len: usize) -> u128 {
@@ -200,8 +207,9 @@ fn pack_strings(column: &Column<'_>, nulls: &RowMask, keys: &mut [ShortKey], fir
     longest
 }
 
-/// Appends strings of `len` bytes, which lie end to end in `data` from `start`, to keys that have
-/// `before` bytes. A load from the right place before each string puts it in position with no shift.
+/// Appends strings of `len` bytes, which lie end to end in `data` from `start`, to keys that all
+/// have `before` bytes. Each load starts `before + 1` bytes before its string, which puts the
+/// string at the right position in the key with no shift.
 fn pack_equal_length_strings(
     data: &[u8],
     start: usize,
@@ -217,15 +225,17 @@ fn pack_equal_length_strings(
         }
         *key = longer;
     }
-    /// So many strings share one check of bounds.
+    /// How many strings share one bounds check. More save checks, but need a longer window of
+    /// `data`, and so leave more strings at its end to be copied.
     const UNROLL: usize = 4;
     let (lead, after) = (before + 1, before + 1 + len);
+    // A mask of the bytes that the string takes in the key.
     let new = low_bytes(after) ^ low_bytes(lead);
-    // The string's length, and the change to the key's.
+    // XOR with `marks` writes the string's length prefix, and changes the key's length to `after`.
     let marks =
         (len as u128 + 1) << (8 * before) | ((before ^ after) as u128) << (8 * MAX_SHORT_LEN);
     let bits = [new, marks].map(u128::to_le_bytes);
-    // Near the ends of `data` there is no room for such loads.
+    // Near the ends of `data` such a load would be out of bounds, so those strings are copied.
     let append_copies = |keys: &mut [ShortKey], first: usize| {
         for (key, string) in keys.iter_mut().zip(data[start + first * len..].chunks(len)) {
             let mut loaded = [0; 16];

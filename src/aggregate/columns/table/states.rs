@@ -20,26 +20,30 @@ use crate::{
     },
 };
 
-/// How many words of saved rows are unpacked before they are merged, unless one row has more.
+/// How many words of saved rows are unpacked before they are merged, unless one row has more. A
+/// larger buffer spreads the setup of each merge loop over more rows, and takes memory from groups.
 const UNPACKED_WORDS: usize = 512;
-/// A table reserves one extra row of words for this many groups, for input rows that pass it when it is full. A smaller number lets more rows pass in one call, and leaves less memory for groups.
+/// A table reserves one extra row of words for this many groups, for input rows that pass it when
+/// it is full. A smaller number lets more rows pass in one call, and leaves less memory for groups.
 const GROUPS_PER_PASSING_ROW: usize = 32;
 
-/// All that a table keeps of its groups but their keys.
+/// Everything that a table keeps for its groups, except their keys.
 pub(super) struct GroupStates {
-    /// A row for each group, and one more that belongs to none.
+    /// A row of words for each group, followed by a scratch row that belongs to no group.
     pub(super) words: Vec<u64, Shared>,
-    /// The layout's narrow width or its full one.
+    /// The number of words in a row: the layout's narrow width or its full width.
     pub(super) width: usize,
     /// How many groups there is room for.
     pub(super) capacity: usize,
     pub(super) stores: std::vec::Vec<Box<dyn StateStore>>,
     pub(super) accumulators: Accumulators,
-    /// Room for rows of words on their way from and to records.
+    /// A buffer for rows of words that have been read from records and not yet merged.
     pub(super) unpacked: Vec<u64, Shared>,
+    /// A buffer for one packed row of words on its way into a record.
     pub(super) packed: Vec<u8, Shared>,
 }
 
+/// How many extra rows of words a table with room for `capacity` groups keeps for passing rows.
 pub(super) fn passing_rows(capacity: usize) -> usize {
     (capacity / GROUPS_PER_PASSING_ROW).min(BATCH)
 }
@@ -81,8 +85,8 @@ impl GroupStates {
         self.stores.iter_mut().for_each(|store| store.grow(groups));
     }
 
-    /// Makes room for rows of `width` words: one for each of `capacity` groups, the one that belongs
-    /// to none, and some for rows that pass a full table.
+    /// Reserves rows of `width` words: one for each of `capacity` groups, the scratch row, and some
+    /// for input rows that pass a full table.
     pub(super) fn reserve_words(
         &mut self,
         capacity: usize,
@@ -96,12 +100,12 @@ impl GroupStates {
         self.width < plan.layout.full_width()
     }
 
-    /// The tag of the rows of words that it saves.
+    /// The tag with which this table's rows of words are saved.
     pub(super) fn tag(&self, plan: &Plan) -> PieceTag {
         PieceTag::of_words(self.width > plan.layout.narrow_width())
     }
 
-    /// Makes sure that the rows are wide enough to take `slice`.
+    /// Widens the rows of words if they are narrow and `slice` has a left-out row to count.
     #[inline]
     pub(super) fn widen_for(
         &mut self,
@@ -114,7 +118,8 @@ impl GroupStates {
         Ok(())
     }
 
-    /// Gives the rows, which are narrow, their full width.
+    /// Widens the narrow rows to their full width, in place. The last row is moved first, so that
+    /// no row is overwritten before it has moved.
     #[cold]
     pub(super) fn widen(&mut self, plan: &Plan) -> Result<(), OutOfMemory> {
         let (narrow, full) = (self.width, plan.layout.full_width());

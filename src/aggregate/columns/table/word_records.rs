@@ -1,4 +1,5 @@
-//! Records of groups that have nothing but a row of words, which are written and merged in batches.
+//! Quick paths for queries whose groups have only a row of words. Each record is then a key and one
+//! piece, so many records can be written or merged in one tight loop.
 
 use std::ops::Range;
 
@@ -26,13 +27,14 @@ use crate::{
     hint::with_wide_instructions,
 };
 
-/// A record is built in place if its key and its only piece are no longer than these, so that each
-/// has a length of one byte.
+/// A record is built directly in its partition if its key is no longer than this, and its only
+/// piece no longer than the next constant. Each of the two lengths then takes one byte.
 const MAX_IN_PLACE_KEY: usize = 64;
 const MAX_IN_PLACE_PIECE: usize = 62;
 
-/// Evaluates an expression with `$WIDTH` as a constant that is `$width`, or zero for a wide row. The
-/// loops over a few words are then unrolled.
+/// Evaluates `$body` with the constant `$WIDTH` equal to `$width` if that is 1 to 4, and otherwise
+/// zero, which means that the width is known only at run time. A constant width lets the compiler
+/// unroll the loops over a row, at the cost of a copy of the code for each width.
 macro_rules! with_width {
     ($width:expr, $WIDTH:ident => $body:expr) => {
         with_width!(@arms $width, $WIDTH, $body, 1 2 3 4)
@@ -52,6 +54,7 @@ macro_rules! with_width {
 }
 
 impl GroupStates {
+    /// Writes each of `groups` to its partition as a record.
     pub(super) fn save_words<const W: usize>(
         &mut self,
         plan: &Plan,
@@ -67,8 +70,9 @@ impl GroupStates {
         }
     }
 
-    /// Takes the first rows of `slice`, and returns how many. Those whose keys are in the table go to
-    /// their groups. Each of the others gets a row of words after theirs, and is written as a record.
+    /// Takes rows from the start of `slice`, and returns how many. A row whose key is in the table
+    /// is added to its group. Each other row passes the table: it gets a temporary row of words
+    /// after those of the groups, which is then written as a record.
     pub(super) fn pass_words<const W: usize>(
         &mut self,
         plan: &Plan,
@@ -116,7 +120,8 @@ impl GroupStates {
         written.or_else(|(done, refusal)| if done > 0 { Ok(done) } else { Err(refusal.into()) })
     }
 
-    /// Writes up to a [`BATCH`] of keys, each with its row of words from the row `first` on.
+    /// Writes a record for each of up to a [`BATCH`] of keys. Their rows of words are consecutive,
+    /// and start at row `first`.
     #[inline(never)]
     fn write_short<const W: usize>(
         &mut self,
@@ -154,7 +159,9 @@ impl GroupStates {
         write_records::<_, 0>(keys, |&key| key, &hashes, rows, &mut self.packed, out);
     }
 
-    /// Merges records up to the first that is not short, or has not just a row of this table's width.
+    /// Merges records, and stops at the first that the quick path cannot read: one with a long key
+    /// or piece, with several pieces, or with anything but a row of words that fits this table's
+    /// width.
     pub(super) fn merge_words<const W: usize>(
         &mut self,
         plan: &Plan,
@@ -180,7 +187,7 @@ impl GroupStates {
             plan.layout.merge(&mut self.words, width, &groups[..taken], &self.unpacked)?;
             tally.rows += taken as u64;
             if let Err((_, full)) = result {
-                // The record that was not taken starts with the byte before its key.
+                // Resume at the record that was not taken, which starts with its key's length byte.
                 *records = Records::new(&bytes[bytes.len() - keys[taken].0.len() - 1..]);
                 return Err(full);
             }
@@ -193,8 +200,8 @@ impl GroupStates {
     }
 }
 
-/// Gives each key its group if it has one, and else the next number after all the groups. Moves the
-/// keys of the latter to the front, and returns how many they are.
+/// Gives each key its group if it is in the index, and otherwise the next unused number after all
+/// the groups. Moves the keys that are not in the index to the front, and returns their number.
 fn separate_new_keys<const W: usize>(
     index: &KeyIndex<W>,
     keys: &mut [ShortKey],
@@ -216,7 +223,8 @@ fn separate_new_keys<const W: usize>(
     new
 }
 
-/// Writes each key with a row of `width` words, in a piece that has `tag`. `packed` has room for one.
+/// Writes a record for each key, with one piece that holds `tag` and a row of `width` words.
+/// `packed` is a buffer for one packed row.
 #[inline(never)]
 fn write_records<'k, K, const WIDTH: usize>(
     keys: &'k [K],
@@ -250,6 +258,7 @@ fn write_records<'k, K, const WIDTH: usize>(
                         hash,
                         #[inline(always)]
                         |record| {
+                            // The record is: key length, key, piece header, tag, packed row.
                             record[0] = len as u8;
                             match (
                                 bytes.first_chunk::<16>(),
@@ -273,8 +282,8 @@ fn write_records<'k, K, const WIDTH: usize>(
     );
 }
 
-/// Takes records from the front of `bytes`, into `keys` and into rows of `width` words. Returns how
-/// many, and the bytes after them.
+/// Reads records from the front of `bytes` into `keys`, and unpacks their words into `rows`, which
+/// have `width` words each. Returns how many records it read, and the bytes after them.
 #[inline(never)]
 fn read_records<'r, const WIDTH: usize>(
     plan: &Plan,

@@ -1,4 +1,8 @@
-//! The loops that change one state each, which are chosen when a query is planned.
+//! The operations on states of a fixed size, and the loops that apply each to one state.
+//!
+//! A [`StateOp`] and the type of its input select the loops when the query is planned. A [`Fold`]
+//! adds a tile of input to a state, and a [`Merge`] adds saved copies of the state. Both are built
+//! from a step function, which updates one state with one value and returns whether it overflowed.
 
 use super::{
     ranks::rank,
@@ -30,34 +34,38 @@ impl From<Overflow> for Full {
     }
 }
 
-/// Takes words that start at a state, the width of a row, the targets, and a column of the rows.
+/// A loop that adds a tile of input to one state. Its arguments are the table's words from that
+/// state of group zero on, the width of a row, the tile's groups, the tile, and a column's number.
 pub(super) type Fold =
     fn(&mut [u64], usize, Targets<'_>, &BatchSlice<'_, '_>, usize) -> Result<(), Overflow>;
-/// Takes words that start at a state, the width of a row, groups, and a saved row for each.
+/// A loop that merges saved copies of one state. Its arguments are the table's words from that
+/// state of group zero on, the width of a row, the group of each saved row, and the saved rows from
+/// the same state on.
 pub(super) type Merge = fn(&mut [u64], usize, &[u32], &[u64]) -> Result<(), Overflow>;
 
 /// What a state does with each value.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum StateOp {
-    /// Adds integers in one word, and notices an overflow.
+    /// Adds integers in one word, and reports an overflow.
     CheckedAdd,
-    /// Adds integers in so many words, lowest first, and wraps.
+    /// Adds integers in this many words, lowest first, and wraps around on overflow.
     Add(usize),
     FloatAdd,
-    /// Keeps a sum, and the sum of what its roundings lost.
+    /// Keeps a sum of floats, and the sum of its rounding errors.
     CompensatedAdd,
     /// Keeps the count, the mean, and the sum of squared deviations.
     Moments,
-    /// The same, from three columns of them.
+    /// Keeps the same state as `Moments`, but reads partial states from three columns.
     MergeMoments,
-    /// The least or the greatest is kept as its [`rank`]. The first or the last is kept after a word
-    /// that says whether there is one.
+    /// Keeps one value. A minimum or a maximum is kept as its [`rank`]. A first or a last value is
+    /// kept after a flag word, which is non-zero once there is a value.
     Pick(Pick),
 }
 
+/// The operations that the loops of [`lanes`](super::lanes) can do.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum LaneKind {
-    /// Adds signed integers, and notices an overflow.
+    /// Adds signed integers, and reports an overflow.
     CheckedSum,
     WrappingSum,
     FloatSum,
@@ -86,7 +94,8 @@ fn update_each<V, const N: usize>(
             overflowed |= step(state_at(words, width, group), value);
         }
     }
-    // Within a run the state stays in registers, and no step waits for the store of the last.
+    // There are streaks only if the loop above was skipped. Within a streak the state stays in
+    // registers, so no step waits for the previous step's store.
     for (group, rows) in targets.streaks() {
         let target = state_at(words, width, group);
         let mut state = *target;
@@ -123,7 +132,8 @@ macro_rules! fold_wide {
     };
 }
 
-/// A [`Merge`] that calls `$step` with each saved state, and how many words that has.
+/// Expands to the state's number of words, `$N`, and a [`Merge`] that calls `$step` with each saved
+/// state.
 macro_rules! merge {
     ($N:literal, $step:expr) => {
         ($N, |words, width, groups, saved| {
@@ -135,7 +145,7 @@ macro_rules! merge {
 }
 
 impl StateOp {
-    /// The kind of lane that can do this to a type, if any.
+    /// The kind of lane that applies this operation to `data_type`, if there is one.
     pub(super) fn lane(self, data_type: &Type) -> Option<LaneKind> {
         match self {
             Self::FloatAdd => Some(LaneKind::FloatSum),
@@ -147,7 +157,7 @@ impl StateOp {
         }
     }
 
-    /// The loop for what is not a [`lane`](Self::lane).
+    /// The loop for an operation that has no [`lane`](Self::lane) for `data_type`.
     pub(super) fn fold(self, data_type: &Type) -> Fold {
         match (self, data_type) {
             (Self::CompensatedAdd, _) => {
@@ -170,6 +180,7 @@ impl StateOp {
         }
     }
 
+    /// The loop for an operation on 128-bit integers.
     fn fold_wide<T: Primitive>(self) -> Fold {
         match self {
             Self::Add(2) => fold_wide!(T, |sum, value| add::<2>(sum, extend(value))),
@@ -186,7 +197,7 @@ impl StateOp {
         }
     }
 
-    /// How many words the state takes, and how two are merged.
+    /// How many words the state takes, and the loop that merges saved copies of it.
     pub(super) fn state(self, data_type: &Type) -> (usize, Merge) {
         let is_wide = data_type.width() > Some(8);
         match self {
@@ -217,7 +228,7 @@ fn split<const N: usize>(number: u128) -> [u64; N] {
     std::array::from_fn(|at| number.unbounded_shr(64 * at as u32) as u64)
 }
 
-/// The number in up to two words.
+/// The number held in the first one or two of `words`, lowest first.
 #[inline(always)]
 pub(super) fn join(words: &[u64]) -> u128 {
     u128::from(words[0]) | words.get(1).map_or(0, |&high| u128::from(high) << 64)
@@ -256,7 +267,7 @@ fn float_add([sum]: &mut [u64; 1], [value]: [u64; 1]) -> bool {
     false
 }
 
-/// Knuth's two-sum finds the exact error of an addition, with no branch.
+/// Adds `value` by Knuth's two-sum, which finds the exact rounding error without a branch.
 #[inline(always)]
 fn compensated_add(state: &mut [u64; 2], value: f64) -> bool {
     let [sum, lost] = state.map(f64::from_bits);
@@ -278,7 +289,7 @@ fn add_to_moments([count, mean, squares]: &mut [u64; 3], value: f64) -> bool {
     false
 }
 
-/// The formula of Chan, Golub and LeVeque.
+/// Merges two sets of moments by the formula of Chan, Golub and LeVeque.
 #[inline(always)]
 fn merge_moments(state: &mut [u64; 3], other: [u64; 3]) -> bool {
     if state[0] == 0 || other[0] == 0 {
@@ -294,6 +305,7 @@ fn merge_moments(state: &mut [u64; 3], other: [u64; 3]) -> bool {
     overflowed
 }
 
+/// The [`Fold`] for a checked sum of unsigned integers.
 fn add_unsigned(
     words: &mut [u64],
     width: usize,
@@ -303,12 +315,14 @@ fn add_unsigned(
 ) -> Result<(), Overflow> {
     let values = &mut [0; TILE_ROWS][..targets.groups.len()];
     tile.column(column).widen(values);
-    // What lies under the NULLs may be anything, and must not overflow the row that they are sent to.
+    // The values of NULL rows may be anything, and must not overflow the scratch row that they go
+    // to.
     let selection = RowSelection { column: Some(column), filter: None };
     selection.mask(tile).for_each_left_out(|row| values[row] = 0);
     update_each(words, width, targets, values.iter().map(|&value| [value]), checked_add::<u64>)
 }
 
+/// The [`Fold`] for partial moments, which are in the column `first` and the two after it.
 fn merge_moment_columns(
     words: &mut [u64],
     width: usize,
@@ -330,6 +344,7 @@ fn max<const N: usize>(best: &mut [u64; N], rank: [u64; N]) -> bool {
     false
 }
 
+/// The state of a first or a last that holds a 128-bit `value`: the flag word, then the value.
 #[inline(always)]
 fn with_flag<T: Primitive>(value: T) -> [u64; 3] {
     let [low, high] = split(value.bits());

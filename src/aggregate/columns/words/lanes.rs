@@ -1,7 +1,8 @@
 //! The commonest states, several of which are changed in one loop over the rows.
 //!
-//! A lane is a state of one word that an input of zero leaves as it is. So a row that the lane
-//! leaves out needs no branch, and the lanes of a loop can each leave out different rows.
+//! A *lane* is a state of one word that an input of zero leaves unchanged: a sum, or a greatest
+//! rank. A row that the lane leaves out just gets an input of zero. So the loop needs no branch,
+//! and each of its lanes can leave out different rows.
 
 use super::{
     kernels::{LaneKind, Overflow},
@@ -14,23 +15,28 @@ use crate::{
     hint::prefetch,
 };
 
-/// The most lanes of each kind in one loop, which keeps their places in registers.
+/// The most integer sums in one loop. The next two constants limit the other kinds. More lanes in a
+/// loop mean fewer passes over the rows, but their offsets must stay in registers, and [`loop_for`]
+/// needs a compiled loop for each combination.
 const MAX_SUMS: usize = 2;
 const MAX_FLOATS: usize = 2;
 const MAX_RANKS: usize = 2;
+/// Ranks have loops of their own, so the widest loop has only sums and floats.
 const MAX_LANES: usize = MAX_SUMS + MAX_FLOATS;
-/// So many rows share one turn of a loop, and one check for addresses to prefetch.
+/// How many rows share one iteration of a loop, and one check for addresses to prefetch. More rows
+/// save loop overhead, and make each of the compiled loops longer.
 const UNROLL: usize = 4;
 
 #[derive(Clone, Copy)]
 pub(super) struct Lane {
     pub(super) kind: LaneKind,
     pub(super) selection: RowSelection,
-    /// Its word in a group's row.
+    /// The index of the lane's word in a group's row.
     pub(super) at: usize,
 }
 
 impl Lane {
+    /// Fills `out` with the lane's input for each row of `tile`, which is zero for a row left out.
     fn read(self, tile: &BatchSlice<'_, '_>, out: &mut [u64]) {
         let column = tile.column(self.selection.column.expect("a lane reads a column"));
         match self.kind {
@@ -42,7 +48,7 @@ impl Lane {
     }
 }
 
-/// Room for the inputs of one loop.
+/// A buffer for one tile of input to each lane of a loop.
 pub(super) struct LaneInputs([[u64; TILE_ROWS]; MAX_LANES]);
 
 impl LaneInputs {
@@ -51,9 +57,11 @@ impl LaneInputs {
     }
 }
 
+/// All the lanes of a query, by kind.
 #[derive(Default)]
 pub(super) struct Lanes {
-    /// The word that counts a group's rows. It needs no input, and joins the first loop.
+    /// The index of the word that counts a group's rows. It needs no input, and is updated by the
+    /// first loop.
     pub(super) count: Option<usize>,
     sums: Vec<Lane>,
     floats: Vec<Lane>,
@@ -69,8 +77,8 @@ impl Lanes {
         }
     }
 
-    /// Adds up to a [`TILE_ROWS`] of rows to the rows of `words` that `targets` gives them, and
-    /// prefetches one of `to_prefetch` with each.
+    /// Adds the rows of `tile` to the lanes of the groups in `targets`. With each row it prefetches
+    /// one address of `to_prefetch`.
     pub(super) fn update(
         &self,
         words: &mut [u64],
@@ -94,6 +102,7 @@ impl Lanes {
         let (mut sums, mut floats) = (self.sums.chunks(MAX_SUMS), self.floats.chunks(MAX_FLOATS));
         let (mut ranks, mut count) = (self.ranks.chunks(MAX_RANKS), self.count);
         loop {
+            // The count, sums and floats go first, a few in each loop. The ranks follow.
             let kinds = match (count, sums.next(), floats.next()) {
                 (None, None, None) => [&[][..], &[], ranks.next().unwrap_or_default()],
                 (_, sums, floats) => [sums.unwrap_or_default(), floats.unwrap_or_default(), &[]],
@@ -114,12 +123,14 @@ impl Lanes {
     }
 }
 
+/// An instance of [`update`].
 type LaneLoop =
     fn(&mut [u64], usize, &[u32], LaneOffsets, &[[u64; TILE_ROWS]; MAX_LANES], &[*const u8]) -> u8;
-/// The word of each lane of a loop, and then that of the count.
+/// The index in a row of each lane of a loop. The last element is the index of the count.
 type LaneOffsets = [usize; MAX_LANES + 1];
 
-/// The loop for a count or none, and so many sums, floats and ranks.
+/// The loop that updates the count if `counts`, and the numbers of sums, floats and ranks in
+/// `lanes`. Returns `None` if there is nothing to update.
 fn loop_for(counts: bool, lanes: [usize; 3]) -> Option<LaneLoop> {
     macro_rules! loops {
         ($([$sums:literal, $floats:literal])*) => {
@@ -136,7 +147,8 @@ fn loop_for(counts: bool, lanes: [usize; 3]) -> Option<LaneLoop> {
     loops!([0, 1] [0, 2] [1, 0] [1, 1] [1, 2] [2, 0] [2, 1] [2, 2])
 }
 
-/// Returns a bit for each sum that wrapped round as a signed number.
+/// Adds one tile of `inputs` to the lanes at `offsets`. Returns a bit for each integer sum, which
+/// is set if the sum overflowed as a signed number.
 fn update<const COUNTS: bool, const SUMS: usize, const FLOATS: usize, const RANKS: usize>(
     words: &mut [u64],
     width: usize,
@@ -145,7 +157,7 @@ fn update<const COUNTS: bool, const SUMS: usize, const FLOATS: usize, const RANK
     inputs: &[[u64; TILE_ROWS]; MAX_LANES],
     to_prefetch: &[*const u8],
 ) -> u8 {
-    // Checked here, these need no check for each row.
+    // This assertion lets the compiler drop the bounds checks for each row.
     assert!(groups.len() <= TILE_ROWS && offsets.iter().all(|&offset| offset < width));
     let (mut wrapped, last_start) = (0, words.len().checked_sub(width).expect("there is a row"));
     let mut add = |row: usize, group: u32| {

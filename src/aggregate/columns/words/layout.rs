@@ -16,22 +16,25 @@ use crate::aggregate::{
     policy::UNCACHED_GROUPS,
 };
 
-/// What the words of a row are, and how rows of input change them.
+/// The states in a group's row of words, and the loops by which input changes them.
 ///
-/// A row ends with counts of the rows that each selection left out. Less those, the one count of all
-/// rows serves every aggregate. They are all zero until a NULL or a filter leaves a row out, so until
-/// then a table has *narrow* rows, which lack them.
+/// Most aggregates need to know how many values a group has had. Instead of a count for each
+/// aggregate, a row has one count of all the group's input rows, and ends with a count of the rows
+/// that each selection left out. The difference is the selection's count.
+///
+/// The left-out counts are all zero until a NULL or a filter leaves a row out. Until then a table
+/// has *narrow* rows, which omit those counts. Rows that include them have the *full* width.
 #[derive(Default)]
 pub struct WordLayout {
     narrow_width: usize,
     /// The selections whose left-out rows are counted, from the last word of a row backwards.
     counted: Vec<RowSelection>,
     lanes: Lanes,
-    /// The states that are not lanes.
+    /// The states that are not lanes: the rows that each reads, its index in a row, and its loop.
     folds: Vec<(RowSelection, usize, Fold)>,
-    /// Where each state starts that aggregates may share.
+    /// The index of each state that aggregates can share, as a sum and a mean of one column do.
     shared: Vec<(RowSelection, StateOp, usize)>,
-    /// Where each state of a narrow row starts, and how two of its kind are merged.
+    /// The index of each state of a narrow row, and the loop that merges saved copies of it.
     states: Vec<(usize, Merge)>,
 }
 
@@ -44,6 +47,7 @@ impl WordLayout {
         self.narrow_width + self.counted.len()
     }
 
+    /// Appends a state to the narrow row, and returns the index of its first word.
     fn add(&mut self, op: StateOp, data_type: &Type) -> usize {
         let (words, merge) = op.state(data_type);
         self.states.push((self.narrow_width, merge));
@@ -51,12 +55,12 @@ impl WordLayout {
         self.narrow_width - words
     }
 
-    /// Adds a word that merges as a count does.
+    /// Adds a word that is merged by addition, and returns its index. No loop updates it yet.
     pub fn add_count(&mut self) -> usize {
         self.add(StateOp::Add(1), &Type::U64)
     }
 
-    /// How many rows `selection` has in a group.
+    /// Returns the counter of a group's rows in `selection`, and adds any words that it needs.
     pub fn counter(&mut self, selection: RowSelection) -> Counter {
         let all_rows = RowSelection { column: None, filter: None };
         let count = self.lanes.count.unwrap_or_else(|| self.add_count());
@@ -67,7 +71,8 @@ impl WordLayout {
         Counter { count, left_out: self.counted.iter().position(|&counted| counted == selection) }
     }
 
-    /// Where the state of `op` over `selection` starts. Aggregates that need the same one share it.
+    /// Returns the index of the state that applies `op` to `selection`. The state is added unless
+    /// another aggregate already has the same one.
     pub fn state(&mut self, selection: RowSelection, op: StateOp, data_type: &Type) -> usize {
         let known = self.shared.iter().find(|state| (state.0, state.1) == (selection, op));
         known.map(|state| state.2).unwrap_or_else(|| {
@@ -78,7 +83,8 @@ impl WordLayout {
         })
     }
 
-    /// Has `selection` change words that another state started.
+    /// Adds a loop that applies `op` to the rows of `selection`, and updates the existing words at
+    /// `at`. A partial state that comes in two columns has two such loops.
     pub fn fold_into(&mut self, at: usize, selection: RowSelection, op: StateOp, data_type: &Type) {
         match op.lane(data_type) {
             Some(kind) => self.lanes.add(Lane { kind, selection, at }),
@@ -86,16 +92,16 @@ impl WordLayout {
         }
     }
 
-    /// Whether narrow rows cannot take `slice`.
+    /// Whether a counted selection leaves out a row of `slice`, which narrow rows cannot record.
     pub fn needs_full_width(&self, slice: &BatchSlice<'_, '_>) -> bool {
         self.counted.iter().any(|selection| selection.mask(slice).any())
     }
 
-    /// Adds each row of `slice` to the row of `words` that `groups` gives it. With `has_streaks`, it
-    /// looks for neighbours that share a group.
+    /// Adds each input row of `slice` to the states of its group in `groups`. With `has_streaks`,
+    /// looks in each tile for streaks that are long enough to add as a whole.
     ///
-    /// The last row of `words` belongs to no group. Rows that a fold leaves out are sent there, so
-    /// that its loop needs no branch.
+    /// The last row of `words` is a scratch row, which belongs to no group. Input rows that a fold
+    /// leaves out are sent there, so that the fold's loop needs no branch.
     pub fn update(
         &self,
         words: &mut [u64],
@@ -116,6 +122,7 @@ impl WordLayout {
             let streak_ends =
                 if has_streaks { streaks::find(groups, &mut streak_ends) } else { &[] };
             let targets = Targets { groups, streak_ends };
+            // States are worth prefetching only if they miss the cache, and change with most rows.
             let to_prefetch = match words.len() / width.max(1) >= UNCACHED_GROUPS && !has_streaks {
                 true => lookahead.states(words, width, &all_groups[first - slice.rows.start..]),
                 false => lookahead.input(),

@@ -1,17 +1,21 @@
-//! A row of words as it is in a record. Most counts and sums are small, so each word keeps only the
-//! bytes that it needs. Two words share a byte that gives their lengths.
+//! The compact form of a row of words in a record.
+//!
+//! Most counts and sums are small, so each word is zigzag-encoded and stored without its high zero
+//! bytes. Each pair of words is preceded by one byte that holds their two lengths, four bits each.
 
 /// The room that [`pack`] needs for `width` words.
 pub const fn packed_size(width: usize) -> usize {
     8 * width + width.div_ceil(2)
 }
 
-/// Packs `words` into the front of `out`, and returns their length. Bytes after them may change.
+/// Packs `words` into the front of `out`, and returns the packed length. Bytes of `out` beyond that
+/// length may be overwritten.
 #[inline(always)]
 pub fn pack(words: &[u64], out: &mut [u8]) -> usize {
     let mut end = 0;
     let mut put = |word: u64, out: &mut [u8], skip: usize| {
-        // With the sign in the lowest bit, a small negative number is short too.
+        // Zigzag encoding moves the sign to the lowest bit, so small negative numbers are short
+        // too.
         let folded = word << 1 ^ (word as i64 >> 63) as u64;
         let (start, len) = (end + skip, (71 - folded.leading_zeros() as usize) / 8);
         out[start..start + 8].copy_from_slice(&folded.to_le_bytes());
@@ -30,7 +34,8 @@ pub fn pack(words: &[u64], out: &mut [u8]) -> usize {
     end
 }
 
-/// Fills `words` from the front of `packed`. That is quickest if eight more bytes follow them.
+/// Unpacks `words` from the front of `packed`. This is quickest if at least eight more bytes follow
+/// the packed row, because each word can then be read with one load.
 #[inline(always)]
 pub fn unpack(packed: &[u8], words: &mut [u64]) {
     const MASKS: [u64; 16] = {

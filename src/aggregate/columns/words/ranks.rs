@@ -6,13 +6,15 @@ use crate::aggregate::columns::{
     query::Pick,
 };
 
-/// Whether a rank is never zero, so that a state of zero says that it has no value.
+/// Whether the ranks of numbers of `width` bytes start at one, so that a state of zero means no
+/// value. Only numbers narrower than a word leave room for that.
 pub(super) const fn ranks_from_one(width: usize) -> bool {
     width < 8
 }
 
-/// An unsigned number that is greater for a value that `pick` prefers. So one operation serves for
-/// the least and the greatest of every type, and a new state, which is zero, loses to any value.
+/// Maps a value to an unsigned number that is greater the more `pick` prefers the value. So an
+/// unsigned maximum computes both the minimum and the maximum of every type, and a new state, which
+/// is zero, is never preferred to a value.
 #[inline(always)]
 pub(super) fn rank<T: Primitive>(value: T, pick: Pick) -> u128 {
     let (all, sign) = (u128::MAX >> (128 - 8 * T::SIZE), 1 << (8 * T::SIZE - 1));
@@ -40,7 +42,7 @@ pub(super) fn widen_to_ranks(column: &Column<'_>, pick: Pick, out: &mut [u64]) {
     }
 }
 
-/// The value that has a [`rank`].
+/// The inverse of [`rank`].
 #[inline(always)]
 pub(super) fn unrank<T: Primitive>(rank: u128, pick: Pick) -> T {
     let (all, sign) = (u128::MAX >> (128 - 8 * T::SIZE), 1 << (8 * T::SIZE - 1));

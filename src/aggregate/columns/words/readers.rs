@@ -1,4 +1,4 @@
-//! Turning the rows of words of some groups into an array of results or of partial states.
+//! Readers, which turn the rows of words of some groups into an array of results or partial states.
 
 use super::{
     kernels::{Overflow, join},
@@ -13,10 +13,11 @@ use crate::aggregate::{
     },
 };
 
-/// Takes rows of words at their full width, and the width of a row.
+/// Makes an array with a value for each row of words. Its arguments are the rows, which must have
+/// the full width, and that width.
 pub type Reader = Box<dyn Fn(&[u64], usize) -> Result<Array, Overflow> + Send + Sync>;
 
-/// A reader that gives each group what `read` makes of its row, where `None` is NULL.
+/// Makes a reader that calls `read` with each group's row. `read` returns `None` for NULL.
 fn checked<T: Primitive>(
     read: impl Fn(&[u64]) -> Result<Option<T>, Overflow> + Send + Sync + 'static,
 ) -> Reader {
@@ -33,19 +34,21 @@ fn checked<T: Primitive>(
     })
 }
 
+/// As [`checked`], for a `read` that cannot overflow.
 fn reader<T: Primitive>(read: impl Fn(&[u64]) -> Option<T> + Send + Sync + 'static) -> Reader {
     checked(move |row| Ok(read(row)))
 }
 
-/// A count that is one word, less another.
+/// Where a row of words keeps a count: the word at `count`, minus a count of left-out rows if any.
 #[derive(Clone, Copy)]
 pub struct Counter {
     pub count: usize,
-    /// This one is numbered from the end of the row.
+    /// The index of the count of left-out rows, numbered backwards from the row's last word.
     pub left_out: Option<usize>,
 }
 
 impl Counter {
+    /// A count that is just the word at `count`.
     pub fn at(count: usize) -> Self {
         Self { count, left_out: None }
     }
@@ -65,17 +68,18 @@ pub fn count(counter: Counter) -> Reader {
     reader(move |row| Some(counter.get(row)))
 }
 
-/// A sum of integers, in one to three words.
+/// Where a row of words keeps a sum of integers, which takes one to three words, lowest first.
 #[derive(Clone, Copy)]
 pub struct IntegerSum {
     pub at: usize,
     pub words: usize,
     pub is_signed: bool,
+    /// Counts the values in the sum. A sum of no values is NULL.
     pub rows: Counter,
 }
 
 impl IntegerSum {
-    /// The low 128 bits, and the rest.
+    /// The low 128 bits of the sum, and the signed bits above them.
     #[inline(always)]
     fn get(self, row: &[u64]) -> (u128, i64) {
         let words = &row[self.at..self.at + self.words];
@@ -94,7 +98,8 @@ impl IntegerSum {
         }
     }
 
-    /// The sum in an integer type of 64 or 128 bits.
+    /// Reads the sum as `data_type`, an integer type of 64 or 128 bits. A sum that does not fit is
+    /// an overflow unless it `wraps`.
     pub fn reader(self, data_type: &Type, wraps: bool) -> Reader {
         match data_type {
             Type::I64 => self.narrowed::<i64>(wraps),
@@ -114,7 +119,7 @@ impl IntegerSum {
         })
     }
 
-    /// The bits above the low 128.
+    /// Reads the bits above the low 128, which are the second column of a partial sum.
     pub fn high(self) -> Reader {
         reader(move |row| self.rows.any(row).then(|| self.get(row).1))
     }
@@ -124,7 +129,7 @@ impl IntegerSum {
     }
 }
 
-/// The float in a word, which is NULL if `rows` counts none.
+/// Reads the float at `at`, or NULL if `rows` is given and counts no rows.
 pub fn float(at: usize, rows: Option<Counter>) -> Reader {
     reader(move |row| rows.is_none_or(|rows| rows.any(row)).then(|| f64::from_bits(row[at])))
 }
@@ -133,27 +138,32 @@ pub fn float_mean(at: usize, count: Counter) -> Reader {
     reader(move |row| count.any(row).then(|| f64::from_bits(row[at]) / count.get(row) as f64))
 }
 
-/// What the roundings of a compensated sum lost, to which `add_sum` adds the sum.
+/// Reads a compensated sum. With `add_sum` this gives the result, which is the sum plus its
+/// rounding error. Otherwise it gives the error alone, as the second column of a partial state.
 pub fn compensated(at: usize, rows: Counter, add_sum: bool) -> Reader {
     reader(move |row| {
         let [sum, lost] = [row[at], row[at + 1]].map(f64::from_bits);
-        // The error of an infinite sum is NaN, and is no part of it.
+        // The error of an infinite sum is NaN, which must not turn the result into NaN.
         let lost = if lost.is_finite() { lost } else { 0.0 };
         rows.any(row).then_some(if add_sum { sum + lost } else { lost })
     })
 }
 
+/// Reads a variance from the moments at `at`. Its divisor is the count minus `lost`, and it is NULL
+/// unless that is positive.
 pub fn variance(at: usize, lost: u64) -> Reader {
     reader(move |row| {
         (row[at] > lost).then(|| f64::from_bits(row[at + 2]) / (row[at] - lost) as f64)
     })
 }
 
-/// Whether the state of `pick` cannot tell by itself that it has no value.
+/// Whether `pick` needs a counter to tell that a group has no value. That is so for a minimum or a
+/// maximum of 64 bits or more, where zero is both the empty state and a valid rank.
 pub fn needs_counter(pick: Pick, data_type: &Type) -> bool {
     matches!(pick, Pick::Min | Pick::Max) && !data_type.width().is_some_and(ranks_from_one)
 }
 
+/// Reads a minimum, maximum, first or last number. `rows` is given if it [`needs_counter`].
 pub fn picked(at: usize, pick: Pick, data_type: &Type, rows: Option<Counter>) -> Reader {
     let read = with_number!(data_type, T => reader(move |row| {
         let words = T::SIZE.div_ceil(8);

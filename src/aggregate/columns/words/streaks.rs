@@ -1,4 +1,5 @@
-//! Neighbouring rows that share a group, as in sorted input. They are found and added many at a time.
+//! Streaks: consecutive rows with the same group, as in sorted input. Vector instructions find the
+//! end of a streak and add up its values, and its group's state is then written once.
 
 use super::{
     kernels::{LaneKind, Overflow},
@@ -6,11 +7,13 @@ use super::{
 };
 use crate::hint::with_wide_instructions;
 
-/// So many items are compared or added in one step, which is compiled to vector instructions.
+/// How many items are compared or added in one step, which is compiled to vector instructions. A
+/// longer step is quicker on long streaks, but leaves more items for the scalar loop at the end.
+/// [`float_sum`] is written for this value.
 const VECTOR_LEN: usize = 8;
 
-/// How many of `items`, of which there are some, are the same as the first. `differences` gives zero
-/// for two that are the same.
+/// How many items at the start of `items`, which must not be empty, equal the first. `differences`
+/// returns zero for two equal items.
 #[inline(always)]
 pub fn streak_len<T>(items: &[T], differences: impl Fn(&T, &T) -> u64) -> usize {
     let differences = |item| differences(item, &items[0]);
@@ -21,7 +24,8 @@ pub fn streak_len<T>(items: &[T], differences: impl Fn(&T, &T) -> u64) -> usize 
     whole + items[whole..].iter().take_while(|item| differences(item) == 0).count()
 }
 
-/// Where each run of one group ends, or nothing if there are more runs than `ends` has room for.
+/// Returns the row after the end of each streak in `groups`. Returns nothing if there are more
+/// streaks than `ends` has room for, since they are then too short to be worth using.
 pub(super) fn find<'e>(groups: &[u32], ends: &'e mut [u16]) -> &'e [u16] {
     let mut end = 0;
     for streak in 0..ends.len() {
@@ -34,12 +38,12 @@ pub(super) fn find<'e>(groups: &[u32], ends: &'e mut [u16]) -> &'e [u16] {
     &[]
 }
 
-/// Adds the length of each run to its group's count.
+/// Adds the length of each streak to its group's count.
 pub(super) fn count(words: &mut [u64], width: usize, targets: Targets<'_>) {
     targets.streaks().for_each(|(group, rows)| words[group as usize * width] += rows.len() as u64);
 }
 
-/// Adds the `inputs` of one lane.
+/// Adds each streak of one lane's `inputs` to its group's state. `words` starts at that lane.
 pub(super) fn fold_lane(
     kind: LaneKind,
     words: &mut [u64],
@@ -69,8 +73,9 @@ pub(super) fn fold_lane(
     )
 }
 
-/// The sum of a chunk's signed words. Each is made unsigned, and its halves are summed apart, so
-/// that no step can overflow.
+/// The exact sum of up to a tile of signed words. Each word is made unsigned by adding 2^63, and
+/// the high and low halves are summed separately so that neither sum can overflow. The added
+/// amounts are subtracted at the end.
 #[inline(always)]
 fn exact_sum(inputs: &[u64]) -> i128 {
     let (mut low, mut high) = (0, 0);
@@ -81,7 +86,7 @@ fn exact_sum(inputs: &[u64]) -> i128 {
     (i128::from(high) << 32) + i128::from(low) - ((inputs.len() as i128) << 63)
 }
 
-/// Keeps several sums, so that no addition waits for the one before.
+/// Sums floats in several independent partial sums, so that no addition waits for the one before.
 #[inline(always)]
 fn float_sum(inputs: &[u64]) -> f64 {
     let ((vectors, rest), mut sums) = (inputs.as_chunks::<VECTOR_LEN>(), [0.0; VECTOR_LEN]);
