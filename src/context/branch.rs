@@ -13,8 +13,8 @@ use std::{alloc::Layout, fmt, hint, marker::PhantomData, ptr::NonNull};
 
 use super::{
     Context, Family,
-    allocator::Chunks,
     chunks::{bytes_to_zero, copy_contents},
+    handle::AllocatorCore,
     misuse,
 };
 use crate::{
@@ -132,33 +132,34 @@ impl<'a> Branch<'a, '_> {
 
     /// A chunk for values that are not going to be resized, which may be packed.
     #[inline(always)]
-    pub(super) fn place(&self, layout: Layout) -> Result<NonNull<u8>, OutOfMemory> {
-        self.cut(layout, End::for_values(layout), false).ok_or_else(|| self.context.refusal())
+    pub(super) fn allocate_for_values(&self, layout: Layout) -> Result<NonNull<u8>, OutOfMemory> {
+        self.allocate_chunk(layout, End::for_values(layout), false)
+            .ok_or_else(|| self.context.refusal_error())
     }
 
     #[inline(always)]
-    fn cut(&self, layout: Layout, end: End, zeroed: bool) -> Option<NonNull<u8>> {
-        let chunk = self.cut_in_block(layout, end, zeroed)?;
-        Some(self.context.node.stand_ins.begin(chunk, layout, zeroed))
+    fn allocate_chunk(&self, layout: Layout, end: End, zeroed: bool) -> Option<NonNull<u8>> {
+        let chunk = self.allocate_real_chunk(layout, end, zeroed)?;
+        Some(self.context.node.stand_ins.create(chunk, layout, zeroed))
     }
 
     #[inline(always)]
-    fn cut_in_block(&self, layout: Layout, end: End, zeroed: bool) -> Option<NonNull<u8>> {
+    fn allocate_real_chunk(&self, layout: Layout, end: End, zeroed: bool) -> Option<NonNull<u8>> {
         if layout.size() == 0 {
             return Some(layout.dangling_ptr());
         }
         let chunk = self.context.state().take_for(self.number, layout, end).or_else(|| {
             hint::cold_path();
-            self.cut_from_new_block(layout)
+            self.allocate_from_new_block(layout)
         })?;
         // SAFETY: the kind has just given the chunk.
         Some(unsafe { self.context.hand_out(chunk, layout, bytes_to_zero(layout, zeroed)) })
     }
 
     #[inline(never)]
-    fn cut_from_new_block(self, layout: Layout) -> Option<usize> {
+    fn allocate_from_new_block(self, layout: Layout) -> Option<usize> {
         let cx = self.context;
-        cx.obtain(layout, Mode::Strict, |attempt| {
+        cx.obtain_or_record_refusal(layout, Mode::Strict, |attempt| {
             cx.state().refill_for(self.number, cx.store(), layout, attempt)
         })
     }
@@ -169,11 +170,11 @@ impl<'a> Branch<'a, '_> {
     ///
     /// `chunk` is a real chunk of this branch, has `layout`, and is not used again.
     #[inline(never)]
-    unsafe fn free_in_block(self, chunk: usize, layout: Layout) {
+    unsafe fn free_real_chunk(self, chunk: usize, layout: Layout) {
         if layout.size() > 0 {
             // SAFETY: the caller's promise, and invariant 3.
             unsafe {
-                self.context.take_back(chunk, layout);
+                self.context.mark_freed(chunk, layout);
                 self.context.state().put_for(self.number, chunk, layout);
             }
         }
@@ -183,7 +184,7 @@ impl<'a> Branch<'a, '_> {
     ///
     /// `chunk` is a real chunk of this branch and has the layout `old`.
     #[inline(always)]
-    unsafe fn resize_in_block(
+    unsafe fn resize_real_chunk(
         &self,
         chunk: usize,
         (old, new): (Layout, Layout),
@@ -191,33 +192,33 @@ impl<'a> Branch<'a, '_> {
     ) -> Option<NonNull<u8>> {
         let cx = self.context;
         #[cfg(feature = "checks")]
-        cx.node.live.expect(cx.name(), chunk, old);
+        cx.node.live_chunks.assert_live(cx.name(), chunk, old);
         let may_stay = old.size() > 0 && new.size() > 0 && chunk & (new.align() - 1) == 0;
         // SAFETY: the caller's promise, and invariant 3. The copy is between two live chunks.
         unsafe {
             if may_stay && cx.state().resize_for(self.number, chunk, old, new) {
-                return Some(cx.relabel(chunk, chunk, old, new, bytes_to_zero(new, zeroed)));
+                return Some(cx.finish_resize(chunk, chunk, old, new, bytes_to_zero(new, zeroed)));
             }
-            let moved = self.cut_in_block(new, End::Front, zeroed)?;
+            let moved = self.allocate_real_chunk(new, End::Front, zeroed)?;
             copy_contents(chunk, moved, old.size().min(new.size()));
-            self.free_in_block(chunk, old);
+            self.free_real_chunk(chunk, old);
             Some(moved)
         }
     }
 }
 
-impl Chunks for Branch<'_, '_> {
+impl AllocatorCore for Branch<'_, '_> {
     #[inline(always)]
     fn new_chunk(&self, layout: Layout, zeroed: bool) -> Option<NonNull<u8>> {
-        self.context.remember_if_refused(self.cut(layout, End::Front, zeroed))
+        self.context.remember_if_refused(self.allocate_chunk(layout, End::Front, zeroed))
     }
 
     #[inline(always)]
     unsafe fn free(&self, chunk: NonNull<u8>, layout: Layout) {
         // SAFETY: the caller's promise.
         unsafe {
-            let chunk = self.context.node.stand_ins.end(self.context.name(), chunk, layout);
-            self.free_in_block(chunk, layout);
+            let chunk = self.context.node.stand_ins.free(self.context.name(), chunk, layout);
+            self.free_real_chunk(chunk, layout);
         }
     }
 
@@ -232,7 +233,7 @@ impl Chunks for Branch<'_, '_> {
         let cx = self.context;
         // SAFETY: the caller's promise.
         cx.remember_if_refused(unsafe {
-            let resize = |chunk| self.resize_in_block(chunk, layouts, zeroed);
+            let resize = |chunk| self.resize_real_chunk(chunk, layouts, zeroed);
             cx.node.stand_ins.resize(cx.name(), chunk, layouts, zeroed, resize)
         })
     }
@@ -257,7 +258,7 @@ impl Drop for OpenBranch<'_> {
         let (cx, branches) = (self.context, self.context.state().branches());
         // Only a coroutine with a stack of its own can leave an inner branch open.
         if !branches.is_innermost(&self.mark) {
-            misuse::fail(cx.name(), format_args!("a branch has ended before one inside it"));
+            misuse::abort(cx.name(), format_args!("a branch has ended before one inside it"));
         }
         if !self.has_succeeded {
             // SAFETY: the branch is the innermost, and by invariants 1 and 2 it is not used again.

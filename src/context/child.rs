@@ -1,6 +1,7 @@
 //! The handle that owns a subtree.
 
 use std::{
+    borrow::Cow,
     fmt,
     marker::PhantomData,
     mem::ManuallyDrop,
@@ -9,7 +10,7 @@ use std::{
 };
 
 use super::{Context, tree};
-use crate::{Account, AllocSet, Kind, OutOfMemory, kind::Tie, name::Name};
+use crate::{Account, AllocSet, Kind, Limit, OutOfMemory, kind::Tie, name::Name};
 
 /// Owns a context below another, and dereferences to that [`Context`]. Dropping it deletes the
 /// context and its descendants.
@@ -34,10 +35,44 @@ pub struct Child<'p, K: Kind = AllocSet> {
     parent: PhantomData<&'p ()>,
 }
 
+impl<K: Kind> Context<K> {
+    /// Creates a context below this one, charged to the same account.
+    ///
+    /// # Errors
+    ///
+    /// If its first block, of 512 bytes, is refused.
+    #[inline]
+    pub fn child<C: Kind>(
+        &self,
+        name: impl Into<Cow<'static, str>>,
+        kind: C,
+    ) -> Result<Child<'_, C>, OutOfMemory> {
+        Child::new(self, Name::new(name), kind, None)
+    }
+
+    /// Creates a context below this one, with an account of its own below this one's.
+    ///
+    /// The account has the context's name, and counts it and all its descendants.
+    ///
+    /// # Errors
+    ///
+    /// If its first block, of 512 bytes, is refused.
+    pub fn tracked_child<C: Kind>(
+        &self,
+        name: impl Into<Cow<'static, str>>,
+        kind: C,
+        limit: Limit,
+    ) -> Result<Child<'_, C>, OutOfMemory> {
+        let name = Name::new(name);
+        let account = Account::create(name.clone(), limit, self.account());
+        Child::new(self, name, kind, Some(account))
+    }
+}
+
 impl<'p, K: Kind> Child<'p, K> {
     /// A child that owns `account`, or with none inherits its parent's.
     #[inline(always)]
-    pub(super) fn new<P: Kind>(
+    fn new<P: Kind>(
         parent: &'p Context<P>,
         name: Name,
         kind: K,
@@ -52,8 +87,9 @@ impl<'p, K: Kind> Child<'p, K> {
                 Some(_) => (ManuallyDrop::new(account), Tie::Tracked),
                 None => (ptr::read(&store.header.account), Tie::Inherited),
             };
-            let context = Context::write(home, name, kind, account, ptr::read(&store.pool), tie);
-            tree::link(&parent.node, context.cast());
+            let context =
+                Context::write_to_home(home, name, kind, account, ptr::read(&store.pool), tie);
+            tree::link_child(&parent.node, context.cast());
             Ok(Self { context, parent: PhantomData })
         }
     }

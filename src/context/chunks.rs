@@ -6,7 +6,7 @@
 
 use std::{alloc::Layout, hint, ptr::NonNull};
 
-use super::{Context, shortage};
+use super::{Context, retry};
 use crate::{
     Kind, OutOfMemory, Reason,
     account::{Denial, Mode},
@@ -22,44 +22,44 @@ impl<K: Kind> Context<K> {
         mode: Mode,
         zeroed: bool,
     ) -> Option<NonNull<u8>> {
-        let chunk = self.allocate_in_block(layout, mode, zeroed)?;
-        Some(self.node.stand_ins.begin(chunk, layout, zeroed))
+        let chunk = self.allocate_real_chunk(layout, mode, zeroed)?;
+        Some(self.node.stand_ins.create(chunk, layout, zeroed))
     }
 
     /// A chunk for values that are not going to be resized, which the kind may pack.
     #[inline(always)]
-    pub(super) fn place(&self, layout: Layout) -> Result<NonNull<u8>, OutOfMemory> {
+    pub(super) fn allocate_for_values(&self, layout: Layout) -> Result<NonNull<u8>, OutOfMemory> {
         let state = self.state();
         // SAFETY: the layout suits.
-        let at_hand = state.suits(layout).then(|| unsafe { state.take_for_values(layout) });
-        let chunk = self.hand_out_or_allocate(at_hand.flatten(), layout, Mode::Strict, false);
-        Ok(self.node.stand_ins.begin(chunk.ok_or_else(|| self.refusal())?, layout, false))
+        let found = state.suits(layout).then(|| unsafe { state.take_for_values(layout) });
+        let chunk = self.hand_out_or_allocate(found.flatten(), layout, Mode::Strict, false);
+        Ok(self.node.stand_ins.create(chunk.ok_or_else(|| self.refusal_error())?, layout, false))
     }
 
     /// The fast path of [`Self::allocate_chunk`] by itself. It neither charges nor releases.
     #[inline(always)]
-    pub(super) fn allocate_at_hand(&self, layout: Layout, zeroed: bool) -> Option<NonNull<u8>> {
-        let chunk = self.take_at_hand(layout)?;
+    pub(super) fn allocate_fast(&self, layout: Layout, zeroed: bool) -> Option<NonNull<u8>> {
+        let chunk = self.try_kind_fast_path(layout)?;
         // SAFETY: the kind has just given the chunk.
         let chunk = unsafe { self.hand_out(chunk, layout, bytes_to_zero(layout, zeroed)) };
-        Some(self.node.stand_ins.begin(chunk, layout, zeroed))
+        Some(self.node.stand_ins.create(chunk, layout, zeroed))
     }
 
     #[inline(always)]
-    fn allocate_in_block(&self, layout: Layout, mode: Mode, zeroed: bool) -> Option<NonNull<u8>> {
-        self.hand_out_or_allocate(self.take_at_hand(layout), layout, mode, zeroed)
+    fn allocate_real_chunk(&self, layout: Layout, mode: Mode, zeroed: bool) -> Option<NonNull<u8>> {
+        self.hand_out_or_allocate(self.try_kind_fast_path(layout), layout, mode, zeroed)
     }
 
-    /// `at_hand` is what the kind has just given for `layout`.
+    /// `found` is what the kind has just given for `layout`.
     #[inline(always)]
     fn hand_out_or_allocate(
         &self,
-        at_hand: Option<usize>,
+        found: Option<usize>,
         layout: Layout,
         mode: Mode,
         zeroed: bool,
     ) -> Option<NonNull<u8>> {
-        let Some(chunk) = at_hand else {
+        let Some(chunk) = found else {
             hint::cold_path();
             return self.allocate_slow(layout, mode, zeroed);
         };
@@ -68,7 +68,7 @@ impl<K: Kind> Context<K> {
     }
 
     #[inline(always)]
-    fn take_at_hand(&self, layout: Layout) -> Option<usize> {
+    fn try_kind_fast_path(&self, layout: Layout) -> Option<usize> {
         // SAFETY: the layout suits.
         self.state().suits(layout).then(|| unsafe { self.state().take(layout) }).flatten()
     }
@@ -113,7 +113,7 @@ impl<K: Kind> Context<K> {
         mode: Mode,
         zeroed: bool,
     ) -> Option<NonNull<u8>> {
-        let (chunk, not_zero) = self.obtain(
+        let (chunk, maybe_nonzero_len) = self.obtain_or_record_refusal(
             layout,
             mode,
             #[inline(always)]
@@ -130,7 +130,9 @@ impl<K: Kind> Context<K> {
             },
         )?;
         // SAFETY: the chunk is new.
-        Some(unsafe { self.hand_out(chunk, layout, bytes_to_zero(layout, zeroed).min(not_zero)) })
+        Some(unsafe {
+            self.hand_out(chunk, layout, bytes_to_zero(layout, zeroed).min(maybe_nonzero_len))
+        })
     }
 
     /// Makes a chunk the user's, and zeroes its first `to_zero` bytes.
@@ -147,7 +149,7 @@ impl<K: Kind> Context<K> {
         to_zero: usize,
     ) -> NonNull<u8> {
         #[cfg(feature = "checks")]
-        self.node.live.add(self.name(), chunk, layout);
+        self.node.live_chunks.add(self.name(), chunk, layout);
         // SAFETY: the caller's promise.
         unsafe {
             let chunk = raw::pointer::<u8>(chunk);
@@ -161,16 +163,24 @@ impl<K: Kind> Context<K> {
     /// Tries to get memory for `layout` until nothing spare is left. If that fails, records the
     /// refusal.
     #[inline(always)]
-    pub(super) fn obtain<'s, T>(
+    pub(super) fn obtain_or_record_refusal<'s, T>(
         &'s self,
         layout: Layout,
         mode: Mode,
         try_once: impl Fn(&Attempt) -> Result<T, Denial<'s>>,
     ) -> Option<T> {
         let cut_up = move || self.state().suits(layout) && self.state().cut_up_free_chunk(layout);
-        shortage::obtain(layout.size(), mode, try_once, cut_up, || self.release_any_spare())
+        retry::obtain(layout.size(), mode, try_once, cut_up, || self.release_any_spare())
             .map_err(|refusal| self.node.refusal.set(Some(refusal)))
             .ok()
+    }
+
+    /// Returns the blocks that it keeps empty for later.
+    ///
+    /// It does this itself before it refuses a request. Call it to leave the room to others.
+    pub fn release_spare(&self) {
+        large::shed(self.store());
+        self.state().shed(self.store());
     }
 
     /// Releases the spare blocks, and tells whether there were any.
@@ -183,8 +193,8 @@ impl<K: Kind> Context<K> {
 
     /// The error for the failure just recorded.
     #[cold]
-    pub(super) fn refusal(&self) -> OutOfMemory {
-        self.last_refusal().unwrap_or_else(|| self.overflow())
+    pub(super) fn refusal_error(&self) -> OutOfMemory {
+        self.last_refusal().unwrap_or_else(|| self.record_overflow())
     }
 
     /// If `chunk` is `None`, leaves the failure just recorded where `?` on a collection's error
@@ -193,7 +203,7 @@ impl<K: Kind> Context<K> {
     pub(super) fn remember_if_refused(&self, chunk: Option<NonNull<u8>>) -> Option<NonNull<u8>> {
         #[cold]
         fn remember(context: &Context<impl Kind>) {
-            context.refusal().remember();
+            context.refusal_error().remember();
         }
         if chunk.is_none() {
             remember(self);
@@ -203,7 +213,7 @@ impl<K: Kind> Context<K> {
 
     /// Records, and returns, the failure of a request too large to have a layout.
     #[cold]
-    pub(super) fn overflow(&self) -> OutOfMemory {
+    pub(super) fn record_overflow(&self) -> OutOfMemory {
         let refusal = Denial::new(Reason::Overflow).announce(usize::MAX);
         self.node.refusal.set(Some(refusal.clone()));
         OutOfMemory::new(self.node.name.clone(), refusal)
@@ -218,7 +228,7 @@ impl<K: Kind> Context<K> {
 
     /// Whether freeing a chunk of `layout` is sure to release nothing.
     #[inline(always)]
-    pub(super) fn frees_in_place(&self, layout: Layout) -> bool {
+    pub(super) fn frees_without_release(&self, layout: Layout) -> bool {
         !K::__State::PUT_RELEASES && self.state().suits(layout)
     }
 
@@ -229,10 +239,10 @@ impl<K: Kind> Context<K> {
     pub(super) unsafe fn free_chunk(&self, chunk: NonNull<u8>, layout: Layout) {
         // SAFETY: the caller's promise.
         unsafe {
-            let chunk = self.node.stand_ins.end(self.name(), chunk, layout);
+            let chunk = self.node.stand_ins.free(self.name(), chunk, layout);
             match K::__State::PUT_IS_RARE {
                 true => self.free_out_of_line(chunk, layout),
-                false => self.free_in_block(chunk, layout),
+                false => self.free_real_chunk(chunk, layout),
             }
         }
     }
@@ -243,17 +253,17 @@ impl<K: Kind> Context<K> {
     #[inline(never)]
     unsafe fn free_out_of_line(&self, chunk: usize, layout: Layout) {
         // SAFETY: the caller's promise.
-        unsafe { self.free_in_block(chunk, layout) }
+        unsafe { self.free_real_chunk(chunk, layout) }
     }
 
     /// # Safety
     ///
     /// As for [`Self::free_chunk`].
     #[inline(always)]
-    unsafe fn free_in_block(&self, chunk: usize, layout: Layout) {
+    unsafe fn free_real_chunk(&self, chunk: usize, layout: Layout) {
         // SAFETY: the caller's promise, and the route is the one that gave the chunk.
         unsafe {
-            self.take_back(chunk, layout);
+            self.mark_freed(chunk, layout);
             if self.state().suits(layout) {
                 self.state().put(self.store(), chunk, layout);
             } else {
@@ -281,12 +291,12 @@ impl<K: Kind> Context<K> {
     /// As for [`Self::free_chunk`].
     #[inline(always)]
     #[cfg_attr(not(feature = "checks"), allow(unused_variables))]
-    pub(super) unsafe fn take_back(&self, chunk: usize, layout: Layout) {
+    pub(super) unsafe fn mark_freed(&self, chunk: usize, layout: Layout) {
         // SAFETY: the caller's promise.
         #[cfg(feature = "checks")]
         unsafe {
-            self.node.live.remove(self.name(), chunk, layout);
-            super::checks::wipe(chunk, layout.size());
+            self.node.live_chunks.remove(self.name(), chunk, layout);
+            super::live_chunks::wipe(chunk, layout.size());
         }
     }
 
@@ -306,7 +316,7 @@ impl<K: Kind> Context<K> {
     ) -> Option<NonNull<u8>> {
         // SAFETY: the caller's promise.
         unsafe {
-            let resize = |chunk| self.resize_in_block(chunk, old, new, mode, zeroed);
+            let resize = |chunk| self.resize_real_chunk(chunk, old, new, mode, zeroed);
             self.node.stand_ins.resize(self.name(), chunk, (old, new), zeroed, resize)
         }
     }
@@ -315,7 +325,7 @@ impl<K: Kind> Context<K> {
     ///
     /// As for [`Self::resize_chunk`].
     #[inline(always)]
-    unsafe fn resize_in_block(
+    unsafe fn resize_real_chunk(
         &self,
         addr: usize,
         old: Layout,
@@ -324,7 +334,7 @@ impl<K: Kind> Context<K> {
         zeroed: bool,
     ) -> Option<NonNull<u8>> {
         #[cfg(feature = "checks")]
-        self.node.live.expect(self.name(), addr, old);
+        self.node.live_chunks.assert_live(self.name(), addr, old);
         // SAFETY: the caller's promise, and the tests just before `resize`.
         unsafe {
             if self.state().suits(old)
@@ -332,7 +342,7 @@ impl<K: Kind> Context<K> {
                 && addr & (new.align() - 1) == 0
                 && self.state().resize(addr, old, new)
             {
-                Some(self.relabel(addr, addr, old, new, bytes_to_zero(new, zeroed)))
+                Some(self.finish_resize(addr, addr, old, new, bytes_to_zero(new, zeroed)))
             } else {
                 self.resize_slow(addr, old, new, mode, zeroed)
             }
@@ -356,29 +366,37 @@ impl<K: Kind> Context<K> {
         // SAFETY: the caller's promise. `large` is given only a live chunk that it gave, and the
         // copy is between two live chunks that both hold that much.
         unsafe {
-            let relabel = |to, not_zero| {
-                self.relabel(chunk, to, old, new, bytes_to_zero(new, zeroed).min(not_zero))
+            let finish_resize = |to, maybe_nonzero_len| {
+                self.finish_resize(
+                    chunk,
+                    to,
+                    old,
+                    new,
+                    bytes_to_zero(new, zeroed).min(maybe_nonzero_len),
+                )
             };
-            let resize = |attempt: &_| large::resize(self.store(), chunk, new, attempt, relabel);
+            let resize =
+                |attempt: &_| large::resize(self.store(), chunk, new, attempt, finish_resize);
             let is_shrink = new.size() <= old.size();
             if may_stay {
-                match self.obtain(new, mode, resize) {
+                match self.obtain_or_record_refusal(new, mode, resize) {
                     Some(Some(resized)) => return Some(resized),
                     None if !is_shrink => return None,
                     _ => {}
                 }
             }
-            let Some(moved) = self.allocate_in_block(new, mode, zeroed) else {
+            let Some(moved) = self.allocate_real_chunk(new, mode, zeroed) else {
                 // Even the system's refusal does not fail a shrink that can stay where it is.
-                return (may_stay && is_shrink).then(|| self.relabel(chunk, chunk, old, new, 0));
+                return (may_stay && is_shrink)
+                    .then(|| self.finish_resize(chunk, chunk, old, new, 0));
             };
             copy_contents(chunk, moved, old.size().min(new.size()));
             if is_shrink && is_large(old) {
                 // The point of shrinking is to hold less, so the block does not stay as a spare.
-                self.take_back(chunk, old);
+                self.mark_freed(chunk, old);
                 large::give(self.store(), chunk);
             } else {
-                self.free_in_block(chunk, old);
+                self.free_real_chunk(chunk, old);
             }
             Some(moved)
         }
@@ -392,7 +410,7 @@ impl<K: Kind> Context<K> {
     /// That is so, and `zero_to` is within `new`.
     #[inline(always)]
     #[cfg_attr(not(feature = "checks"), allow(unused_variables))]
-    pub(super) unsafe fn relabel(
+    pub(super) unsafe fn finish_resize(
         &self,
         from: usize,
         to: usize,
@@ -401,7 +419,7 @@ impl<K: Kind> Context<K> {
         zero_to: usize,
     ) -> NonNull<u8> {
         #[cfg(feature = "checks")]
-        self.node.live.remove(self.name(), from, old);
+        self.node.live_chunks.remove(self.name(), from, old);
         // SAFETY: the caller's promise.
         unsafe {
             let chunk = self.hand_out(to, new, 0);

@@ -11,20 +11,20 @@ use allocator_api2::{alloc::Allocator, vec::Vec};
 use crate::{OutOfMemory, VecExt};
 
 /// Text up to this long is formatted on the stack, and then placed like any other string.
-const SHORT: usize = 256;
+const STACK_BUFFER_LEN: usize = 256;
 
 /// The text so far. It is in `short` until that overflows, and from then on all of it is in `long`.
-pub(super) struct Formatted<A: Allocator> {
-    short: [u8; SHORT],
+pub(super) struct FormatBuffer<A: Allocator> {
+    short: [u8; STACK_BUFFER_LEN],
     len: usize,
     long: Vec<u8, A>,
     refusal: Option<OutOfMemory>,
 }
 
-impl<A: Allocator> Formatted<A> {
+impl<A: Allocator> FormatBuffer<A> {
     #[inline(always)]
     pub(super) fn new_in(allocator: A) -> Self {
-        Self { short: [0; SHORT], len: 0, long: Vec::new_in(allocator), refusal: None }
+        Self { short: [0; STACK_BUFFER_LEN], len: 0, long: Vec::new_in(allocator), refusal: None }
     }
 
     /// Formats `arguments`. A refusal is an error even if a `Display` has ignored it.
@@ -59,7 +59,7 @@ impl<A: Allocator> Formatted<A> {
     }
 }
 
-impl<A: Allocator> fmt::Write for Formatted<A> {
+impl<A: Allocator> fmt::Write for FormatBuffer<A> {
     fn write_str(&mut self, text: &str) -> fmt::Result {
         match self.short[self.len..].get_mut(..text.len()) {
             _ if self.refusal.is_some() => {}

@@ -7,7 +7,7 @@
 //!
 //! # Invariants
 //!
-//! 1. While `is_locked` is set there is one [`Guard`], and nothing else touches `value`.
+//! 1. While `is_locked` is set there is one [`BackoffGuard`], and nothing else touches `value`.
 
 use std::{
     cell::UnsafeCell,
@@ -20,68 +20,68 @@ use std::{
 use crate::sync::{self, AtomicBool, Mutex, Ordering};
 
 /// The first waiter spins for twice as long each time, this many times: some microseconds in all.
-const SPINS: u32 = 8;
+const SPIN_ROUNDS: u32 = 8;
 /// The holder is then in a system call, or is not running. The waiter sleeps, for twice as long
 /// each time, from the first of these to the second.
 const FIRST_SLEEP: Duration = Duration::from_micros(20);
 const LONGEST_SLEEP: Duration = Duration::from_millis(1);
 
-pub(super) struct Lock<T> {
+pub(super) struct BackoffLock<T> {
     is_locked: AtomicBool,
     value: UnsafeCell<T>,
     /// Held by the first waiter.
-    line: Mutex<()>,
+    waiters: Mutex<()>,
 }
 
 // SAFETY: invariant 1.
-unsafe impl<T: Send> Sync for Lock<T> {}
+unsafe impl<T: Send> Sync for BackoffLock<T> {}
 
-impl<T> Lock<T> {
+impl<T> BackoffLock<T> {
     pub(super) fn new(value: T) -> Self {
-        Self { is_locked: AtomicBool::new(false), value: value.into(), line: Mutex::new(()) }
+        Self { is_locked: AtomicBool::new(false), value: value.into(), waiters: Mutex::new(()) }
     }
 
     #[inline(always)]
-    pub(super) fn lock(&self) -> Guard<'_, T> {
-        if !self.try_set() {
+    pub(super) fn lock(&self) -> BackoffGuard<'_, T> {
+        if !self.try_lock() {
             self.wait();
         }
-        Guard { is_locked: &self.is_locked, value: &self.value }
+        BackoffGuard { is_locked: &self.is_locked, value: &self.value }
     }
 
     #[inline(always)]
-    fn try_set(&self) -> bool {
+    fn try_lock(&self) -> bool {
         self.is_locked.compare_exchange(false, true, Ordering::Acquire, Ordering::Relaxed).is_ok()
     }
 
     #[cold]
     #[inline(never)]
     fn wait(&self) {
-        let _first_in_line = sync::lock(&self.line);
+        let _first_waiter = sync::lock(&self.waiters);
         let (mut spins, mut sleep) = (0, FIRST_SLEEP);
         loop {
             #[cfg(memctx_loom)]
             loom::thread::yield_now();
-            if spins < SPINS {
+            if spins < SPIN_ROUNDS {
                 (0..1 << spins).for_each(|_| hint::spin_loop());
                 spins += 1;
             } else {
                 thread::sleep(sleep);
                 sleep = LONGEST_SLEEP.min(2 * sleep);
             }
-            if !self.is_locked.load(Ordering::Relaxed) && self.try_set() {
+            if !self.is_locked.load(Ordering::Relaxed) && self.try_lock() {
                 return;
             }
         }
     }
 }
 
-pub(super) struct Guard<'a, T> {
+pub(super) struct BackoffGuard<'a, T> {
     is_locked: &'a AtomicBool,
     value: &'a UnsafeCell<T>,
 }
 
-impl<T> Deref for Guard<'_, T> {
+impl<T> Deref for BackoffGuard<'_, T> {
     type Target = T;
 
     #[inline(always)]
@@ -91,7 +91,7 @@ impl<T> Deref for Guard<'_, T> {
     }
 }
 
-impl<T> DerefMut for Guard<'_, T> {
+impl<T> DerefMut for BackoffGuard<'_, T> {
     #[inline(always)]
     fn deref_mut(&mut self) -> &mut T {
         // SAFETY: invariant 1.
@@ -99,7 +99,7 @@ impl<T> DerefMut for Guard<'_, T> {
     }
 }
 
-impl<T> Drop for Guard<'_, T> {
+impl<T> Drop for BackoffGuard<'_, T> {
     #[inline(always)]
     fn drop(&mut self) {
         self.is_locked.store(false, Ordering::Release);

@@ -11,7 +11,7 @@ use std::{
 
 /// An allocator may not unwind, so misuse ends the process.
 #[cold]
-pub(super) fn fail(context: &str, problem: fmt::Arguments<'_>) -> ! {
+pub(super) fn abort(context: &str, problem: fmt::Arguments<'_>) -> ! {
     let message = format_args!("memctx: in context {context:?}: {problem}");
     // A panic that cannot unwind reaches the panic hook, which is the only output on WebAssembly.
     if cfg!(panic = "abort") {
@@ -28,8 +28,8 @@ pub(super) fn fail(context: &str, problem: fmt::Arguments<'_>) -> ! {
 pub(super) fn bad_chunk(context: &str, chunk: usize, real: Option<Layout>, given: Layout) -> ! {
     let describe = |layout: Layout| format!("size {}, alignment {}", layout.size(), layout.align());
     let Some(real) = real.map(describe) else {
-        fail(context, format_args!("double free or foreign pointer: {chunk:#x} is not live"))
+        abort(context, format_args!("double free or foreign pointer: {chunk:#x} is not live"))
     };
     let given = describe(given);
-    fail(context, format_args!("wrong layout: chunk {chunk:#x} has {real}, not {given}"))
+    abort(context, format_args!("wrong layout: chunk {chunk:#x} has {real}, not {given}"))
 }

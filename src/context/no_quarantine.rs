@@ -9,12 +9,12 @@ pub(super) struct StandIns {}
 
 impl StandIns {
     #[inline(always)]
-    pub(super) fn begin(&self, chunk: NonNull<u8>, _: Layout, _: bool) -> NonNull<u8> {
+    pub(super) fn create(&self, chunk: NonNull<u8>, _: Layout, _: bool) -> NonNull<u8> {
         chunk
     }
 
     #[inline(always)]
-    pub(super) unsafe fn end(&self, _: &str, chunk: NonNull<u8>, _: Layout) -> usize {
+    pub(super) unsafe fn free(&self, _: &str, chunk: NonNull<u8>, _: Layout) -> usize {
         chunk.addr().get()
     }
 
@@ -31,5 +31,5 @@ impl StandIns {
     }
 
     #[inline(always)]
-    pub(super) unsafe fn end_all(&self, _: Range<usize>) {}
+    pub(super) unsafe fn free_all(&self, _: Range<usize>) {}
 }

@@ -23,15 +23,8 @@ use std::{
 
 use allocator_api2::alloc::{AllocError, Allocator};
 
-use super::{Context, Overdraft, Root};
+use super::{Context, Family, Overdraft, Root};
 use crate::{AllocSet, Kind};
-
-/// Names a type for any lifetime and allocator: the data in an [`Owned`], or what a
-/// [`Branch`](crate::Branch) returns.
-pub trait Family: 'static {
-    /// The data, whose references into the context last for `'a` and whose collections use `A`.
-    type Of<'a, A: Allocator + Copy + 'a>;
-}
 
 type Data<'a, F, K> = <F as Family>::Of<'a, Arena<'a, K>>;
 
@@ -107,7 +100,7 @@ impl<F: Family, K: Kind> Owned<F, K> {
         make: impl for<'a> FnOnce(Arena<'a, K>) -> F::Of<'a, Arena<'a, K>>,
     ) -> Self {
         // SAFETY: the root is stored beside the data.
-        let data = make(unsafe { Arena::of(&root) });
+        let data = make(unsafe { Arena::with_erased_lifetime(&root) });
         Self { data: Erased(MaybeUninit::new(data)), root }
     }
 
@@ -121,7 +114,7 @@ impl<F: Family, K: Kind> Owned<F, K> {
         make: impl for<'a> FnOnce(Arena<'a, K>) -> Result<F::Of<'a, Arena<'a, K>>, E>,
     ) -> Result<Self, E> {
         // SAFETY: the root is stored beside the data, and `E` cannot name the lifetime.
-        let data = make(unsafe { Arena::of(&root) })?;
+        let data = make(unsafe { Arena::with_erased_lifetime(&root) })?;
         Ok(Self { data: Erased(MaybeUninit::new(data)), root })
     }
 
@@ -132,7 +125,7 @@ impl<F: Family, K: Kind> Owned<F, K> {
         read: impl for<'a> FnOnce(Arena<'a, K>, &'s F::Of<'a, Arena<'a, K>>) -> R,
     ) -> R {
         // SAFETY: invariants 1 and 3.
-        unsafe { read(Arena::of(&self.root), self.data.0.assume_init_ref()) }
+        unsafe { read(Arena::with_erased_lifetime(&self.root), self.data.0.assume_init_ref()) }
     }
 
     /// Calls `change` with the context and the data. What it returns may borrow from either.
@@ -142,7 +135,7 @@ impl<F: Family, K: Kind> Owned<F, K> {
         change: impl for<'a> FnOnce(Arena<'a, K>, &'s mut F::Of<'a, Arena<'a, K>>) -> R,
     ) -> R {
         // SAFETY: invariants 1 and 3.
-        unsafe { change(Arena::of(&self.root), self.data.0.assume_init_mut()) }
+        unsafe { change(Arena::with_erased_lifetime(&self.root), self.data.0.assume_init_mut()) }
     }
 
     /// The context, for its account, its reports and its last refusal.
@@ -180,7 +173,7 @@ impl<K: Kind> Arena<'_, K> {
     ///
     /// The arena goes only to a closure as in invariant 1, for the data that is kept with `root`.
     #[inline]
-    unsafe fn of(root: &Root<K>) -> Arena<'static, K> {
+    unsafe fn with_erased_lifetime(root: &Root<K>) -> Arena<'static, K> {
         // SAFETY: the context does not move with its root, and outlives the data by invariant 3.
         let context = unsafe { &*ptr::from_ref::<Context<K>>(root) };
         Arena { context, invariant: PhantomData }

@@ -7,7 +7,7 @@
 //!
 //! # Invariants
 //!
-//! 1. The two maps of a [`Book`] are each other's inverse, and every stand-in in them is a live
+//! 1. The two maps of a [`StandInMaps`] are each other's inverse, and every stand-in in them is a live
 //!    allocation of `System` with the recorded layout.
 //! 2. No borrow of the book lasts while a kind runs, since that can reach the context again.
 
@@ -24,10 +24,10 @@ use super::misuse;
 use crate::{meter, raw};
 
 /// A context's stand-ins. The box lets it fit in the context's header.
-pub(super) struct StandIns(Box<RefCell<Book>>);
+pub(super) struct StandIns(Box<RefCell<StandInMaps>>);
 
 #[derive(Default)]
-struct Book {
+struct StandInMaps {
     by_chunk: BTreeMap<usize, (usize, Layout)>,
     chunk_of: BTreeMap<usize, usize>,
 }
@@ -40,7 +40,7 @@ impl Default for StandIns {
 
 impl StandIns {
     /// What the user gets for a new `chunk`.
-    pub(super) fn begin(&self, chunk: NonNull<u8>, layout: Layout, zeroed: bool) -> NonNull<u8> {
+    pub(super) fn create(&self, chunk: NonNull<u8>, layout: Layout, zeroed: bool) -> NonNull<u8> {
         if layout.size() == 0 {
             return chunk;
         }
@@ -59,13 +59,18 @@ impl StandIns {
     /// # Safety
     ///
     /// `stand_in` is not used again.
-    pub(super) unsafe fn end(&self, context: &str, stand_in: NonNull<u8>, layout: Layout) -> usize {
+    pub(super) unsafe fn free(
+        &self,
+        context: &str,
+        stand_in: NonNull<u8>,
+        layout: Layout,
+    ) -> usize {
         if layout.size() == 0 {
             return stand_in.addr().get();
         }
         let chunk = self.forget(context, stand_in, layout);
         // SAFETY: invariant 1 and the caller's promise.
-        unsafe { free(stand_in.addr().get(), layout) };
+        unsafe { free_stand_in(stand_in.addr().get(), layout) };
         chunk
     }
 
@@ -84,18 +89,18 @@ impl StandIns {
         resize: impl FnOnce(usize) -> Option<NonNull<u8>>,
     ) -> Option<NonNull<u8>> {
         if old.size() == 0 {
-            return Some(self.begin(resize(stand_in.addr().get())?, new, zeroed));
+            return Some(self.create(resize(stand_in.addr().get())?, new, zeroed));
         }
         let (addr, chunk) = (stand_in.addr().get(), self.forget(context, stand_in, old));
         let Some(resized) = resize(chunk) else {
             self.record(chunk, addr, old);
             return None;
         };
-        let moved = self.begin(resized, new, zeroed);
+        let moved = self.create(resized, new, zeroed);
         // SAFETY: the caller's promise, and invariant 1 until the stand-in was forgotten.
         unsafe {
             moved.copy_from_nonoverlapping(raw::pointer(addr), old.size().min(new.size()));
-            free(addr, old);
+            free_stand_in(addr, old);
         }
         Some(moved)
     }
@@ -105,20 +110,20 @@ impl StandIns {
     /// # Safety
     ///
     /// None of them is used again.
-    pub(super) unsafe fn end_all(&self, chunks: Range<usize>) {
-        let Book { by_chunk, chunk_of } = &mut *self.0.borrow_mut();
+    pub(super) unsafe fn free_all(&self, chunks: Range<usize>) {
+        let StandInMaps { by_chunk, chunk_of } = &mut *self.0.borrow_mut();
         for (_, (stand_in, layout)) in by_chunk.extract_if(chunks, |_, _| true) {
             chunk_of.remove(&stand_in);
             // SAFETY: invariant 1 and the caller's promise.
-            unsafe { free(stand_in, layout) };
+            unsafe { free_stand_in(stand_in, layout) };
         }
     }
 
     fn record(&self, chunk: usize, stand_in: usize, layout: Layout) {
-        let mut book = self.0.borrow_mut();
+        let mut maps = self.0.borrow_mut();
         let earlier = meter::pause(|| {
-            book.chunk_of.insert(stand_in, chunk);
-            book.by_chunk.insert(chunk, (stand_in, layout))
+            maps.chunk_of.insert(stand_in, chunk);
+            maps.by_chunk.insert(chunk, (stand_in, layout))
         });
         debug_assert!(earlier.is_none(), "a kind has handed out a live chunk");
     }
@@ -126,8 +131,8 @@ impl StandIns {
     /// Takes a stand-in out of the book, and returns its chunk. Unless it is there with `layout`,
     /// this ends the process.
     fn forget(&self, context: &str, stand_in: NonNull<u8>, layout: Layout) -> usize {
-        let (mut book, addr) = (self.0.borrow_mut(), stand_in.addr().get());
-        match book.chunk_of.remove(&addr).and_then(|chunk| book.by_chunk.remove_entry(&chunk)) {
+        let (mut maps, addr) = (self.0.borrow_mut(), stand_in.addr().get());
+        match maps.chunk_of.remove(&addr).and_then(|chunk| maps.by_chunk.remove_entry(&chunk)) {
             Some((chunk, (_, real))) if real == layout => chunk,
             other => {
                 // SAFETY: the user has promised that this is a live chunk. If it has been freed,
@@ -142,7 +147,7 @@ impl StandIns {
 /// # Safety
 ///
 /// `stand_in` has just left the book, where it had `layout`, and is not used again.
-unsafe fn free(stand_in: usize, layout: Layout) {
+unsafe fn free_stand_in(stand_in: usize, layout: Layout) {
     // SAFETY: the caller's promise and invariant 1.
     unsafe { System.dealloc(raw::pointer(stand_in).as_ptr(), layout) }
 }

@@ -2,12 +2,12 @@
 
 use std::{borrow::Cow, fmt, mem::ManuallyDrop, ops::Deref, panic::UnwindSafe, ptr::NonNull};
 
-use super::{Context, Shared, tree};
+use super::{Context, tree};
 use crate::{Account, AllocSet, Kind, OutOfMemory, Pool, account::or_panic, kind::Tie, name::Name};
 
 /// Owns a tree of contexts, and dereferences to the [`Context`] at its top.
 ///
-/// It can be sent to another thread with all its descendants, but not shared: [`Shared`] can.
+/// It can be sent to another thread with all its descendants, but not shared: [`Shared`](crate::Shared) can.
 ///
 /// ```
 /// use memctx::{Account, Bump, Limit, Root};
@@ -54,7 +54,7 @@ impl<K: Kind> Root<K> {
     ///
     /// `home` is from [`tree::take_home`] with this account and pool.
     #[inline(always)]
-    pub(super) unsafe fn at(
+    unsafe fn from_home(
         home: usize,
         name: Name,
         kind: K,
@@ -63,7 +63,7 @@ impl<K: Kind> Root<K> {
     ) -> Self {
         let (account, pool) = (ManuallyDrop::new(account), ManuallyDrop::new(pool));
         // SAFETY: the caller's promise, and the context now owns both handles.
-        Self(unsafe { Context::write(home, name, kind, account, pool, Tie::Root) })
+        Self(unsafe { Context::write_to_home(home, name, kind, account, pool, Tie::Root) })
     }
 
     /// Deletes the descendants, runs the cleanups, and frees every chunk.
@@ -101,10 +101,27 @@ impl<K: Kind> Root<K> {
         // SAFETY: we have `&mut` to the owning handle.
         unsafe { Context::run_and_reset(self, work) }
     }
+}
 
-    /// Puts the tree behind a lock, as an allocator that can be cloned and shared.
-    pub fn into_shared(self) -> Shared<K> {
-        Shared::new(self)
+impl<K: Kind> Context<K> {
+    /// Creates a new tree with this context's account and pool.
+    ///
+    /// It borrows nothing, so it can be stored in a table and dropped singly, and no reset of this
+    /// context deletes it.
+    ///
+    /// # Errors
+    ///
+    /// If its first block, of 512 bytes, is refused.
+    pub fn detached<C: Kind>(
+        &self,
+        name: impl Into<Cow<'static, str>>,
+        kind: C,
+    ) -> Result<Root<C>, OutOfMemory> {
+        let (home, name) = self.take_home_for(Name::new(name), self.account())?;
+        // SAFETY: the block was taken with this account and pool.
+        Ok(unsafe {
+            Root::from_home(home, name, kind, self.account().cloned(), self.pool().clone())
+        })
     }
 }
 
@@ -165,7 +182,7 @@ impl<K: Kind> RootBuilder<K> {
         let Self { name, kind, account, pool } = self;
         let (home, name) = tree::take_home(name, account.as_ref(), &pool, || false)?;
         // SAFETY: the block was taken with this account and pool.
-        Ok(unsafe { Root::at(home, name, kind, account, pool) })
+        Ok(unsafe { Root::from_home(home, name, kind, account, pool) })
     }
 }
 

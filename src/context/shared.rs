@@ -3,7 +3,7 @@
 
 use std::{fmt, panic::AssertUnwindSafe};
 
-use super::{Context, Overdraft, Root, allocator::Handle, lock::Lock};
+use super::{Context, Overdraft, Root, handle::ContextHandle, lock::BackoffLock};
 use crate::{
     Account, AllocSet, Kind, OutOfMemory, Report, meter,
     sync::{Arc, contain},
@@ -33,32 +33,39 @@ use crate::{
 /// std::thread::spawn(move || buffer.bytes.push(1)).join().unwrap();
 /// assert!(memory.try_reset());
 /// ```
-pub struct Shared<K: Kind = AllocSet>(Arc<Inner<K>>);
+pub struct Shared<K: Kind = AllocSet>(Arc<SharedTree<K>>);
 
-struct Inner<K: Kind> {
+struct SharedTree<K: Kind> {
     /// `None` only once it has been taken to be dropped or given back.
-    root: AssertUnwindSafe<Lock<Option<Root<K>>>>,
+    root: AssertUnwindSafe<BackoffLock<Option<Root<K>>>>,
     /// The root's, where it can be read without the lock.
     account: Option<Account>,
 }
 
-impl<K: Kind> Inner<K> {
+impl<K: Kind> SharedTree<K> {
     fn take_root(&self) -> Option<Root<K>> {
         self.root.lock().take()
     }
 }
 
-impl<K: Kind> Drop for Inner<K> {
+impl<K: Kind> Drop for SharedTree<K> {
     fn drop(&mut self) {
         // Dropping an allocator must not unwind.
         contain(|| drop(self.take_root()));
     }
 }
 
+impl<K: Kind> Root<K> {
+    /// Puts the tree behind a lock, as an allocator that can be cloned and shared.
+    pub fn into_shared(self) -> Shared<K> {
+        Shared::new(self)
+    }
+}
+
 impl<K: Kind> Shared<K> {
-    pub(super) fn new(root: Root<K>) -> Self {
+    fn new(root: Root<K>) -> Self {
         let account = root.account().cloned();
-        let inner = Inner { root: AssertUnwindSafe(Lock::new(Some(root))), account };
+        let inner = SharedTree { root: AssertUnwindSafe(BackoffLock::new(Some(root))), account };
         Self(meter::pause(|| Arc::new(inner)))
     }
 
@@ -69,7 +76,7 @@ impl<K: Kind> Shared<K> {
 
     /// Bytes in the blocks of its top context.
     pub fn held(&self) -> usize {
-        self.enter(Context::held)
+        self.with_context(Context::held)
     }
 
     /// A clone of it as an allocator that no limit refuses.
@@ -79,17 +86,17 @@ impl<K: Kind> Shared<K> {
 
     /// Why it last failed to allocate, on any thread.
     pub fn last_refusal(&self) -> Option<OutOfMemory> {
-        self.enter(Context::last_refusal)
+        self.with_context(Context::last_refusal)
     }
 
     /// Returns the blocks that it keeps empty for later, as [`Context::release_spare`] does.
     pub fn release_spare(&self) {
-        self.enter(Context::release_spare);
+        self.with_context(Context::release_spare);
     }
 
     /// A snapshot of its tree.
     pub fn report(&self) -> Report {
-        self.enter(Context::report)
+        self.with_context(Context::report)
     }
 
     /// [Resets](Root::reset) the tree and returns `true`, if this is the only clone.
@@ -116,27 +123,27 @@ impl<K: Kind> Shared<K> {
     }
 }
 
-impl<K: Kind> Handle for Shared<K> {
+impl<K: Kind> ContextHandle for Shared<K> {
     type Kind = K;
 
     #[inline]
-    fn enter<R>(&self, action: impl FnOnce(&Context<K>) -> R) -> R {
-        self.enter_with_shortcut(|_| None, action)
+    fn with_context<R>(&self, action: impl FnOnce(&Context<K>) -> R) -> R {
+        self.with_context_or_shortcut(|_| None, action)
     }
 
     #[inline(always)]
-    fn enter_with_shortcut<R>(
+    fn with_context_or_shortcut<R>(
         &self,
         shortcut: impl FnOnce(&Context<K>) -> Option<R>,
         action: impl FnOnce(&Context<K>) -> R,
     ) -> R {
         let guard = self.0.root.lock();
-        if let Some(result) = shortcut(present(&guard)) {
+        if let Some(result) = shortcut(context_of(&guard)) {
             return result;
         }
         // A waker may use this allocator, so the lock is released before any is called.
         wake::after(|| {
-            let result = action(present(&guard));
+            let result = action(context_of(&guard));
             drop(guard);
             result
         })
@@ -144,7 +151,7 @@ impl<K: Kind> Handle for Shared<K> {
 }
 
 #[inline(always)]
-fn present<K: Kind>(root: &Option<Root<K>>) -> &Context<K> {
+fn context_of<K: Kind>(root: &Option<Root<K>>) -> &Context<K> {
     root.as_ref().expect("the root is taken only from the last handle, which then ends")
 }
 
@@ -164,7 +171,7 @@ impl<K: Kind> From<Root<K>> for Shared<K> {
 impl<K: Kind> fmt::Debug for Shared<K> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         // The formatter is user code, and so does not run under the lock.
-        let (name, held) = self.enter(|context| (context.node.name.clone(), context.held()));
+        let (name, held) = self.with_context(|context| (context.node.name.clone(), context.held()));
         f.debug_struct("Shared")
             .field("name", &&*name)
             .field("held", &held)

@@ -2,7 +2,7 @@
 
 use super::{
     Context,
-    tree::{self, Node},
+    node::{ContextNode, node_at},
 };
 use crate::{
     Account, Kind, Report, ReportEntry, Usage,
@@ -54,10 +54,10 @@ impl<K: Kind> Context<K> {
     }
 }
 
-impl Node {
+impl ContextNode {
     /// Visits this context and its descendants, each before its children and oldest first, with
     /// their depths. `visit` is this crate's code, and does not change the tree.
-    pub(super) fn walk(&self, mut visit: impl FnMut(&Node, usize)) {
+    pub(super) fn walk(&self, mut visit: impl FnMut(&ContextNode, usize)) {
         let mut pending = vec![(self, 0)];
         while let Some((node, depth)) = pending.pop() {
             visit(node, depth);
@@ -66,9 +66,9 @@ impl Node {
     }
 
     /// Newest first. The tree must not change while any is in use.
-    pub(super) fn children(&self) -> impl Iterator<Item = &Node> {
+    pub(super) fn children(&self) -> impl Iterator<Item = &ContextNode> {
         // SAFETY: links point to live contexts.
-        let follow = |link: &Link| link.get().map(|link| unsafe { tree::node(link) });
+        let follow = |link: &Link| link.get().map(|link| unsafe { node_at(link) });
         std::iter::successors(follow(&self.store.header.first_child), move |child| {
             follow(&child.store.header.next_sibling)
         })
@@ -78,7 +78,7 @@ impl Node {
     pub(super) fn visit_free(&self, visit: Visit<'_>) -> usize {
         large::visit_free(&self.store, visit);
         // SAFETY: this context is live, and that is its own kind's function.
-        unsafe { (self.store.header.kind.visit_free)(self.link(), visit) }
+        unsafe { (self.store.header.kind.visit_free)(self.as_link(), visit) }
     }
 
     fn usage(&self) -> Usage {

@@ -2,7 +2,7 @@
 //!
 //! # Invariants
 //!
-//! 1. Every link points to a live [`Node`], and the sibling lists agree with the parent links.
+//! 1. Every link points to a live [`ContextNode`], and the sibling lists agree with the parent links.
 //! 2. That holds whenever user code runs: a cleanup, or a host's budget. Such code has no handle to
 //!    the subtree being torn down, but through a leaked ancestor can add and drop other contexts,
 //!    and can take a report that reads a subtree being reset. So a context is unlinked before any
@@ -13,86 +13,24 @@ use std::{
     cell::Cell,
     hint,
     mem::{self, ManuallyDrop},
-    ops::Range,
     ptr::{self, NonNull},
 };
 
 use super::{
     Context,
-    cleanup::{Cleanups, FirstPanic},
+    cleanup_list::{Cleanups, FirstPanic},
+    node::{ContextNode, node_at},
     quarantine::StandIns,
-    shortage,
+    retry,
 };
 use crate::{
-    Account, AllocSet, Bump, Kind, OutOfMemory, Pool,
+    Account, Kind, OutOfMemory, Pool,
     account::{Mode, Refusal},
-    kind::{HOME_OFFSET, Header, KindInfo, State, Store, Tie},
+    kind::{Header, KindInfo, State, Store, Tie},
     name::Name,
     pool::{BlockSize, MIN_BLOCK},
     raw,
 };
-
-/// The part of a context that does not depend on its kind. It starts with the [`Header`].
-#[repr(C)]
-pub(super) struct Node {
-    pub(super) store: Store,
-    pub(super) name: Name,
-    pub(super) cleanups: Cleanups,
-    pub(super) refusal: Cell<Option<Refusal>>,
-    pub(super) stand_ins: StandIns,
-    #[cfg(feature = "checks")]
-    pub(super) live: super::checks::LiveChunks,
-}
-
-// These two kinds put chunks in the rest of the home block.
-static_assertions::const_assert!(size_of::<Context<AllocSet>>() <= HOME_OFFSET);
-static_assertions::const_assert!(size_of::<Context<Bump>>() <= HOME_OFFSET);
-
-/// # Safety
-///
-/// `header` is of a context that is live for `'a`, on this thread.
-#[inline(always)]
-pub(super) unsafe fn node<'a>(header: NonNull<Header>) -> &'a Node {
-    // SAFETY: the caller's promise, and a node starts with its header.
-    unsafe { header.cast().as_ref() }
-}
-
-impl Node {
-    /// A link to this node that does not derive from `self`.
-    #[inline(always)]
-    pub(super) fn link(&self) -> NonNull<Header> {
-        // SAFETY: a reference is not null.
-        unsafe { raw::pointer(ptr::from_ref(self).addr()) }
-    }
-
-    /// Most nodes have nothing, and testing that inline is quicker than calling their drop.
-    #[inline(always)]
-    fn has_anything_to_drop(&mut self) -> bool {
-        const { assert!(!mem::needs_drop::<Store>() && !mem::needs_drop::<Cleanups>()) };
-        cfg!(any(feature = "checks", memctx_asan))
-            || matches!(self.name, Name::Owned(_))
-            || self.refusal.get_mut().is_some()
-    }
-
-    /// Tells the checks and the sanitizer that the chunks at these addresses are freed in bulk.
-    ///
-    /// # Safety
-    ///
-    /// None of those chunks is used again.
-    #[inline(always)]
-    pub(super) unsafe fn end_chunks(&self, addresses: Range<usize>) {
-        #[cfg(feature = "checks")]
-        self.live.wipe_all(addresses.clone());
-        // SAFETY: the caller's promise.
-        unsafe { self.stand_ins.end_all(addresses) };
-    }
-
-    pub(super) fn last_refusal(&self) -> Option<OutOfMemory> {
-        let refusal = self.refusal.take();
-        self.refusal.set(refusal.clone());
-        Some(OutOfMemory::new(self.name.clone(), refusal?))
-    }
-}
 
 /// Takes the home block for a context called `name`. If that is denied and `make_room` makes any,
 /// it tries again.
@@ -104,18 +42,18 @@ pub(super) fn take_home(
     make_room: impl Fn() -> bool,
 ) -> Result<(usize, Name), OutOfMemory> {
     #[inline(never)]
-    fn otherwise(
+    fn take_home_slow(
         account: Option<&Account>,
         pool: &Pool,
         make_room: &dyn Fn() -> bool,
     ) -> Result<usize, Refusal> {
         let try_once = |_: &_| Store::take_home(account, pool);
-        shortage::obtain(MIN_BLOCK, Mode::Strict, try_once, || false, make_room)
+        retry::obtain(MIN_BLOCK, Mode::Strict, try_once, || false, make_room)
     }
     // Nothing here unwinds. Without a drop to prepare for, the name stays in registers.
     let name = ManuallyDrop::new(name);
     let home = Store::take_home_at_hand(account, pool)
-        .map_or_else(|| otherwise(account, pool, &make_room), Ok);
+        .map_or_else(|| take_home_slow(account, pool, &make_room), Ok);
     let name = ManuallyDrop::into_inner(name);
     match home {
         Ok(home) => Ok((home, name)),
@@ -150,7 +88,7 @@ impl<K: Kind> Context<K> {
     /// `home` is from [`Store::take_home`] with this account and pool, which the context owns or
     /// borrows as `tie` says.
     #[inline(always)]
-    pub(super) unsafe fn write(
+    pub(super) unsafe fn write_to_home(
         home: usize,
         name: Name,
         kind: K,
@@ -170,7 +108,7 @@ impl<K: Kind> Context<K> {
             (&raw mut (*node).refusal).write(Cell::new(None));
             (&raw mut (*node).stand_ins).write(StandIns::default());
             #[cfg(feature = "checks")]
-            (&raw mut (*node).live).write(Default::default());
+            (&raw mut (*node).live_chunks).write(Default::default());
             let state = &raw mut (*context.as_ptr()).state;
             (&raw mut (*state).0).write(K::__State::new(kind, &(*node).store));
             context
@@ -220,7 +158,7 @@ impl<K: Kind> Context<K> {
     unsafe fn reset_with_dependants(&self) {
         let mut panic = FirstPanic::default();
         // SAFETY: the caller's promise.
-        unsafe { self.reset_chunks(clear(self.node.link(), &mut panic)) };
+        unsafe { self.reset_chunks(clear_subtree(self.node.as_link(), &mut panic)) };
         panic.resume();
     }
 
@@ -243,11 +181,11 @@ impl<K: Kind> Context<K> {
 ///
 /// `child` is live and not linked.
 #[inline(always)]
-pub(super) unsafe fn link(parent: &Node, child: NonNull<Header>) {
+pub(super) unsafe fn link_child(parent: &ContextNode, child: NonNull<Header>) {
     let next = parent.store.header.first_child.replace(Some(child));
     // SAFETY: the caller's promise and invariant 1.
     unsafe {
-        child.as_ref().parent.set(Some(parent.link()));
+        child.as_ref().parent.set(Some(parent.as_link()));
         child.as_ref().next_sibling.set(next);
         if let Some(next) = next {
             next.as_ref().prev_sibling.set(Some(child));
@@ -281,10 +219,10 @@ fn unlink(header: &Header) {
 pub(super) unsafe fn delete(top: NonNull<Header>) {
     // SAFETY: the caller's promise. The reference ends before the memory goes.
     unsafe {
-        let node = node(top);
+        let node = node_at(top);
         unlink(&node.store.header);
         if node.store.header.first_child.get().is_none() && node.cleanups.is_empty() {
-            free(top, 0);
+            free_context(top, 0);
         } else {
             delete_with_dependants(top);
         }
@@ -298,7 +236,7 @@ pub(super) unsafe fn delete(top: NonNull<Header>) {
 unsafe fn delete_with_dependants(top: NonNull<Header>) {
     let mut panic = FirstPanic::default();
     // SAFETY: the caller's promise.
-    unsafe { free(top, clear(top, &mut panic)) };
+    unsafe { free_context(top, clear_subtree(top, &mut panic)) };
     panic.resume();
 }
 
@@ -308,13 +246,13 @@ unsafe fn delete_with_dependants(top: NonNull<Header>) {
 /// # Safety
 ///
 /// No handle to `top`'s descendants, and no chunk of theirs or `top`'s, is used again.
-unsafe fn clear(top: NonNull<Header>, panic: &mut FirstPanic) -> usize {
+unsafe fn clear_subtree(top: NonNull<Header>, panic: &mut FirstPanic) -> usize {
     let (mut current, mut owed) = (top, 0);
     // SAFETY: the caller's promise, and invariant 1. No reference is used after its context's end.
     unsafe {
-        let top_store = &node(top).store;
+        let top_store = &node_at(top).store;
         loop {
-            let node = node(current);
+            let node = node_at(current);
             if let Some(child) = node.store.header.first_child.get() {
                 current = child;
             } else if !node.cleanups.is_empty() {
@@ -324,9 +262,9 @@ unsafe fn clear(top: NonNull<Header>, panic: &mut FirstPanic) -> usize {
             } else if let Some(parent) = node.store.header.parent.get().filter(|_| current != top) {
                 unlink(&node.store.header);
                 if node.store.account() == top_store.account() {
-                    owed += give_blocks(current, &top_store.pool);
+                    owed += return_blocks(current, &top_store.pool);
                 } else {
-                    free(current, 0);
+                    free_context(current, 0);
                 }
                 current = parent;
             } else {
@@ -342,14 +280,14 @@ unsafe fn clear(top: NonNull<Header>, panic: &mut FirstPanic) -> usize {
 ///
 /// The context is unlinked and unreachable, and has no child or cleanup.
 #[inline(always)]
-unsafe fn free(header: NonNull<Header>, owed: usize) {
+unsafe fn free_context(header: NonNull<Header>, owed: usize) {
     // SAFETY: the caller's promise. The handles are copied out before the home block goes, and
     // dropped only if the context owned them.
     unsafe {
-        let store = &node(header).store;
+        let store = &node_at(header).store;
         let tie = store.header.tie;
         let (mut account, mut pool) = (ptr::read(&store.header.account), ptr::read(&store.pool));
-        let held = give_blocks(header, &pool);
+        let held = return_blocks(header, &pool);
         if let Some(account) = &*account {
             account.release(held + owed);
         }
@@ -366,19 +304,19 @@ unsafe fn free(header: NonNull<Header>, owed: usize) {
 ///
 /// # Safety
 ///
-/// As for [`free`]. `pool` is the context's pool, through a handle outside its home block.
+/// As for [`free_context`]. `pool` is the context's pool, through a handle outside its home block.
 #[inline(always)]
-unsafe fn give_blocks(header: NonNull<Header>, pool: &Pool) -> usize {
+unsafe fn return_blocks(header: NonNull<Header>, pool: &Pool) -> usize {
     // SAFETY: the caller's promise.
     unsafe {
-        let held = node(header).store.held();
-        node(header).end_chunks(0..usize::MAX);
+        let held = node_at(header).store.held();
+        node_at(header).end_chunks(0..usize::MAX);
         if held > MIN_BLOCK {
-            give_other_blocks(header);
+            return_other_blocks(header);
         }
-        if header.cast::<Node>().as_mut().has_anything_to_drop() {
+        if header.cast::<ContextNode>().as_mut().has_anything_to_drop() {
             hint::cold_path();
-            header.cast::<Node>().drop_in_place();
+            header.cast::<ContextNode>().drop_in_place();
         }
         pool.give(header.addr().get(), BlockSize::MIN);
         held
@@ -387,9 +325,9 @@ unsafe fn give_blocks(header: NonNull<Header>, pool: &Pool) -> usize {
 
 /// # Safety
 ///
-/// As for [`free`].
+/// As for [`free_context`].
 #[inline(never)]
-unsafe fn give_other_blocks(header: NonNull<Header>) {
+unsafe fn return_other_blocks(header: NonNull<Header>) {
     // SAFETY: the caller's promise.
-    unsafe { node(header).store.give_all(None) };
+    unsafe { node_at(header).store.give_all(None) };
 }

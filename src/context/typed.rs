@@ -2,7 +2,7 @@
 //!
 //! # Invariants
 //!
-//! 1. `place` gives a new chunk that fits its layout. The chunk lasts as long as the references
+//! 1. `allocate_for_values` gives a new chunk that fits its layout. The chunk lasts as long as the references
 //!    that the methods here return: for the borrow of a context, or a branch's first lifetime.
 #![allow(clippy::mut_from_ref)] // Each call returns a new chunk.
 
@@ -10,7 +10,7 @@ use std::{alloc::Layout, fmt, ptr::NonNull, slice, str};
 
 use allocator_api2::vec::Vec;
 
-use super::{Branch, Context, VecExt, format::Formatted};
+use super::{Branch, Context, VecExt, format::FormatBuffer};
 use crate::{
     Kind, OutOfMemory,
     account::{Mode, or_panic},
@@ -19,8 +19,8 @@ use crate::{
 /// The methods that a context and a branch have in common. What they return lasts for the given
 /// lifetime, or with none for the borrow of `self`.
 ///
-/// They call four methods that each type defines: `place`, `context`, `allocator` and `keep_items`.
-macro_rules! placing_methods {
+/// They call four methods that each type defines: `allocate_for_values`, `context`, `allocator` and `leak_items`.
+macro_rules! alloc_methods {
     ($($a:lifetime)?) => {
         /// Moves `value` into the context. It is never dropped.
         ///
@@ -64,7 +64,7 @@ macro_rules! placing_methods {
             &self,
             make: impl FnOnce() -> T,
         ) -> Result<&$($a)? mut T, OutOfMemory> {
-            let mut chunk = self.place(Layout::new::<T>())?.cast::<T>();
+            let mut chunk = self.allocate_for_values(Layout::new::<T>())?.cast::<T>();
             // SAFETY: invariant 1.
             unsafe {
                 chunk.write(make());
@@ -124,13 +124,13 @@ macro_rules! placing_methods {
             &self,
             arguments: fmt::Arguments<'_>,
         ) -> Result<&$($a)? mut str, OutOfMemory> {
-            let mut text = Formatted::new_in(self.allocator());
+            let mut text = FormatBuffer::new_in(self.allocator());
             text.write(arguments)?;
             if let Some(short) = text.as_short() {
                 return self.try_alloc_str(short);
             }
             // SAFETY: formatted text is UTF-8.
-            Ok(unsafe { str::from_utf8_unchecked_mut(self.keep_items(text.into_long())) })
+            Ok(unsafe { str::from_utf8_unchecked_mut(self.leak_items(text.into_long())) })
         }
 
         /// Copies `items` into the context.
@@ -154,7 +154,7 @@ macro_rules! placing_methods {
             &self,
             items: &[T],
         ) -> Result<&$($a)? mut [T], OutOfMemory> {
-            let chunk = self.place(Layout::for_value(items))?.cast::<T>().as_ptr();
+            let chunk = self.allocate_for_values(Layout::for_value(items))?.cast::<T>().as_ptr();
             // SAFETY: invariant 1.
             unsafe {
                 chunk.copy_from_nonoverlapping(items.as_ptr(), items.len());
@@ -212,8 +212,8 @@ macro_rules! placing_methods {
             len: usize,
             mut make: impl FnMut(usize) -> T,
         ) -> Result<&$($a)? mut [T], OutOfMemory> {
-            let layout = Layout::array::<T>(len).map_err(|_| self.context().overflow())?;
-            let chunk = self.place(layout)?.cast::<T>().as_ptr();
+            let layout = Layout::array::<T>(len).map_err(|_| self.context().record_overflow())?;
+            let chunk = self.allocate_for_values(layout)?.cast::<T>().as_ptr();
             // SAFETY: invariant 1. If `make` panics, no reference to the chunk exists.
             unsafe {
                 (0..len).for_each(|index| chunk.add(index).write(make(index)));
@@ -366,7 +366,7 @@ macro_rules! placing_methods {
             let (mut items, mut buffer) = (items.into_iter(), Vec::new_in(self.allocator()));
             buffer.try_reserve_exact(items.size_hint().0)?;
             items.try_for_each(|item| buffer.try_push(item))?;
-            Ok(self.keep_items(buffer))
+            Ok(self.leak_items(buffer))
         }
     };
 }
@@ -389,7 +389,7 @@ macro_rules! placing_methods {
 /// # Ok::<(), memctx::OutOfMemory>(())
 /// ```
 impl<K: Kind> Context<K> {
-    placing_methods!();
+    alloc_methods!();
 
     /// Allocates an uninitialised chunk, valid until the context is reset or dropped.
     ///
@@ -409,7 +409,7 @@ impl<K: Kind> Context<K> {
     /// If the memory is refused.
     #[inline(always)]
     pub fn try_alloc_layout(&self, layout: Layout) -> Result<NonNull<u8>, OutOfMemory> {
-        self.allocate_chunk(layout, Mode::Strict, false).ok_or_else(|| self.refusal())
+        self.allocate_chunk(layout, Mode::Strict, false).ok_or_else(|| self.refusal_error())
     }
 
     #[inline(always)]
@@ -425,7 +425,7 @@ impl<K: Kind> Context<K> {
     /// Leaves the items to the context, and frees the rest of their buffer if that takes no block.
     /// A shrink is never refused, so one that took a block could pass a limit.
     #[inline]
-    fn keep_items<'a, T>(&self, mut buffer: Vec<T, &'a Self>) -> &'a mut [T] {
+    fn leak_items<'a, T>(&self, mut buffer: Vec<T, &'a Self>) -> &'a mut [T] {
         let layout = Layout::array::<T>(buffer.capacity());
         if layout.is_ok_and(|layout| self.shrinks_without_block(layout)) {
             buffer.shrink_to_fit();
@@ -436,7 +436,7 @@ impl<K: Kind> Context<K> {
 
 /// These are the methods of a [`Context`], and what they place is never dropped either.
 impl<'a> Branch<'a, '_> {
-    placing_methods!('a);
+    alloc_methods!('a);
 
     #[inline(always)]
     fn allocator(&self) -> Branch<'a, 'a> {
@@ -445,7 +445,7 @@ impl<'a> Branch<'a, '_> {
 
     /// Leaves the items to the branch. Any of its chunks can shrink where it lies.
     #[inline]
-    fn keep_items<T>(&self, mut buffer: Vec<T, Branch<'a, 'a>>) -> &'a mut [T] {
+    fn leak_items<T>(&self, mut buffer: Vec<T, Branch<'a, 'a>>) -> &'a mut [T] {
         buffer.shrink_to_fit();
         buffer.leak()
     }

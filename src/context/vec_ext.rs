@@ -5,7 +5,7 @@ use allocator_api2::{alloc::Allocator, vec::Vec};
 use crate::OutOfMemory;
 
 mod private {
-    pub trait Sealed {}
+    pub trait SealedVec {}
 }
 
 /// Appends to allocator-api2's `Vec` that return a refusal instead of aborting. It is sealed.
@@ -20,7 +20,7 @@ mod private {
 /// assert_eq!(line, b"a,b\n");
 /// # Ok::<(), memctx::OutOfMemory>(())
 /// ```
-pub trait VecExt<T>: private::Sealed {
+pub trait VecExt<T>: private::SealedVec {
     /// Appends `value`.
     ///
     /// # Errors
@@ -39,7 +39,7 @@ pub trait VecExt<T>: private::Sealed {
         T: Copy;
 }
 
-impl<T, A: Allocator> private::Sealed for Vec<T, A> {}
+impl<T, A: Allocator> private::SealedVec for Vec<T, A> {}
 
 impl<T, A: Allocator> VecExt<T> for Vec<T, A> {
     #[inline]

@@ -1,7 +1,11 @@
 //! Iterating over the characters that are being removed from a string.
 #![forbid(unsafe_code)]
 
-use std::{fmt, iter::FusedIterator, ops::Range};
+use std::{
+    fmt,
+    iter::FusedIterator,
+    ops::{Range, RangeBounds},
+};
 
 use allocator_api2::alloc::Allocator;
 
@@ -16,12 +20,27 @@ pub struct Drain<'a, A: Allocator> {
     unread: Range<usize>,
 }
 
-impl<'a, A: Allocator> Drain<'a, A> {
-    /// `range` is a valid slice of the text.
-    pub(super) fn new(string: &'a mut String<A>, range: Range<usize>) -> Self {
-        Self { string, unread: range.clone(), range }
+impl<A: Allocator> String<A> {
+    /// Iterates over the characters in `range`, and removes them all when the iterator is dropped.
+    ///
+    /// ```
+    /// let cx = memctx::Root::new("input", memctx::AllocSet::new());
+    /// let mut input = memctx::collections::String::from_str_in("π=3.14", &cx);
+    /// assert!(input.drain(..3).eq(['π', '=']));
+    /// assert_eq!(input, "3.14");
+    /// ```
+    ///
+    /// # Panics
+    ///
+    /// If `range` is not a valid slice of the text.
+    #[track_caller]
+    pub fn drain(&mut self, range: impl RangeBounds<usize>) -> Drain<'_, A> {
+        let range = self.checked_range(range);
+        Drain { string: self, unread: range.clone(), range }
     }
+}
 
+impl<A: Allocator> Drain<'_, A> {
     /// The characters that have not been yielded.
     #[inline]
     pub fn as_str(&self) -> &str {

@@ -501,24 +501,6 @@ impl<A: Allocator> String<A> {
         }
     }
 
-    /// Iterates over the characters in `range`, and removes them all when the iterator is dropped.
-    ///
-    /// ```
-    /// let cx = memctx::Root::new("input", memctx::AllocSet::new());
-    /// let mut input = memctx::collections::String::from_str_in("π=3.14", &cx);
-    /// assert!(input.drain(..3).eq(['π', '=']));
-    /// assert_eq!(input, "3.14");
-    /// ```
-    ///
-    /// # Panics
-    ///
-    /// If `range` is not a valid slice of the text.
-    #[track_caller]
-    pub fn drain(&mut self, range: impl RangeBounds<usize>) -> Drain<'_, A> {
-        let range = self.checked_range(range);
-        Drain::new(self, range)
-    }
-
     /// Moves the text from `index` onwards to a new string in the same allocator.
     ///
     /// # Panics
