@@ -21,6 +21,13 @@
 //! # Ok::<(), memctx::OutOfMemory>(())
 //! ```
 
+// The two types here are independent, and each wraps a `Vec<u8, A>`. Read `writer` first, which is
+// the shorter. `string` has the string itself, with its iterator in `string::drain` and its
+// standard traits in `string::traits`.
+//
+// An append goes through `VecExt`, which grows the vector with `try_reserve`. If the context
+// refuses, it saves the reason for the thread, and `?` turns the vector's error into that
+// `OutOfMemory`. A `try_` method returns the error, and its plain form panics with it.
 mod string;
 mod writer;
 

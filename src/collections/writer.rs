@@ -1,4 +1,4 @@
-//! An `io::Write` that reports a refusal.
+//! An `io::Write` that returns an error when its memory is refused, instead of aborting.
 #![forbid(unsafe_code)]
 
 use std::{fmt, io};
@@ -40,7 +40,7 @@ impl<A: Allocator> Writer<A> {
         Self { bytes: Vec::new_in(allocator) }
     }
 
-    /// The bytes that it holds so far.
+    /// The bytes in the writer so far.
     #[inline]
     pub fn as_bytes(&self) -> &[u8] {
         &self.bytes

@@ -1,4 +1,7 @@
-//! The `Allocator` traits, each implemented for every handle from one body.
+//! The `Allocator` traits, implemented for every handle.
+//!
+//! There are up to three such traits, depending on the features: those of allocator-api2 0.2 and
+//! 0.4, and the standard library's. One macro implements each by forwarding to [`AllocatorCore`].
 
 use std::{alloc::Layout, ptr::NonNull};
 
@@ -8,6 +11,7 @@ use super::{
 };
 use crate::Kind;
 
+/// Implements [`ContextHandle`] for types that dereference to their context.
 macro_rules! handle_by_deref {
     ($($handle:ty),*) => {$(
         impl<K: Kind> ContextHandle for $handle {
@@ -28,6 +32,7 @@ fn with_size(chunk: Option<NonNull<u8>>, layout: Layout) -> Option<NonNull<[u8]>
     Some(NonNull::slice_from_raw_parts(chunk?, layout.size()))
 }
 
+/// Implements the `Allocator` trait of the module `$api` for every handle.
 macro_rules! implement {
     ($($api:ident)::+) => {
         implement! {
@@ -39,10 +44,11 @@ macro_rules! implement {
     };
     (@each $api:tt $($handle:ty),*) => { $(implement!(@one $api [K: Kind] $handle);)* };
     (@one [$($api:tt)*] [$($generics:tt)*] $handle:ty) => {
-        // SAFETY: chunks stay valid until the context is reset or dropped, or their branch is
-        // rewound. None of those can happen while this handle or a clone of it exists. The size
-        // returned is the size asked for, so the only layout that fits a chunk is the one that it
-        // has. Nothing here unwinds.
+        // SAFETY: Chunks stay valid until the context is reset or dropped, or their branch is
+        // rewound. By invariant 2 of `context` and invariant 2 of `branch`, none of those can
+        // happen while this handle or a clone of it exists. The size returned is the size asked
+        // for, so the only layout that fits a chunk is the one that it has. Nothing here unwinds
+        // (invariant 4 of `context`).
         unsafe impl<$($generics)*> $($api)*::Allocator for $handle {
             #[inline(always)]
             fn allocate(&self, layout: Layout) -> Result<NonNull<[u8]>, $($api)*::AllocError> {
@@ -50,13 +56,17 @@ macro_rules! implement {
             }
 
             #[inline]
-            fn allocate_zeroed(&self, layout: Layout) -> Result<NonNull<[u8]>, $($api)*::AllocError> {
+            fn allocate_zeroed(
+                &self,
+                layout: Layout,
+            ) -> Result<NonNull<[u8]>, $($api)*::AllocError> {
                 with_size(self.new_chunk(layout, true), layout).ok_or($($api)*::AllocError)
             }
 
             #[inline(always)]
             unsafe fn deallocate(&self, chunk: NonNull<u8>, layout: Layout) {
-                // SAFETY: the trait's contract.
+                // SAFETY: The trait requires a live chunk of this allocator that `layout` fits, and
+                // only the layout that a chunk has fits it.
                 unsafe { self.free(chunk, layout) }
             }
 
@@ -73,7 +83,8 @@ macro_rules! implement {
             old: Layout,
             new: Layout,
         ) -> Result<NonNull<[u8]>, $($api)*::AllocError> {
-            // SAFETY: the trait's contract.
+            // SAFETY: The trait requires a live chunk of this allocator that `old` fits, and a
+            // `new` whose size is on the side of `old` that `is_shrink` says.
             let chunk = unsafe { self.resize(chunk, (old, new), $is_shrink, $zeroed) };
             with_size(chunk, new).ok_or($($api)*::AllocError)
         }

@@ -1,12 +1,19 @@
 //! Backtracking in a `Bump`.
 //!
+//! `try_branch` opens a branch and runs a closure on it. If the closure fails, the branch is
+//! *rewound*: everything allocated through it is freed. `kind::branches` keeps the blocks, and this
+//! file makes sure that no reference outlives a rewind.
+//!
+//! Branches are numbered in the order in which they open. A number is *current* if it belongs to
+//! the innermost open branch, or to a branch that has succeeded inside that one.
+//!
 //! # Invariants
 //!
 //! 1. The closure of a branch is generic over the lifetime of the branch's chunks, and its error
 //!    type is not. So unless it returns `Ok`, no such chunk and no copy of the handle outlives it.
-//! 2. A handle's first lifetime ends before any rewind of a branch whose number is not above its
-//!    own. That is because a handle gets a new number only from one that is current. Numbers, and
-//!    which are current, are explained in `kind::branches`.
+//! 2. The lifetime `'a` of a `Branch<'a, '_>` ends before the rewind of any branch whose number is
+//!    at most the handle's own. This holds because a handle with a new number is made only from a
+//!    handle whose number is current.
 //! 3. A chunk of a branch never has a block of its own, whatever its layout.
 
 use std::{alloc::Layout, fmt, hint, marker::PhantomData, ptr::NonNull};
@@ -31,9 +38,9 @@ use crate::{
 /// tells the compiler that what was allocated before the branch lasts at least as long, so
 /// functions take a `Branch<'a, '_>`.
 ///
-/// The branches of a context share blocks of their own, which count in its
-/// [`held`](Context::held) and all go back at a reset. No chunk there has a block to itself, so a
-/// large `Vec` leaves the buffers that it outgrows behind.
+/// The branches of a context share a separate set of blocks, which count in its
+/// [`held`](Context::held) and are all returned at a reset. No chunk of a branch has a block to
+/// itself, so the buffers that a large `Vec` outgrows stay allocated.
 ///
 /// ```
 /// use memctx::{Branch, Bump, Family, Root, allocator_api2::alloc::Allocator};
@@ -96,11 +103,12 @@ impl Context<Bump> {
 }
 
 impl<'a> Branch<'a, '_> {
-    /// Runs `attempt` on a branch inside this one, as [`Context::try_branch`] does. What that keeps
-    /// is still given back if this one fails.
+    /// Runs `attempt` on a branch inside this one, as [`Context::try_branch`] does. What the inner
+    /// branch keeps is still given back if this outer one fails.
     ///
-    /// While the inner branch is open, use its handle. This one works too, but what is then
-    /// allocated through it stays until the context is reset, even by a `try_branch` that fails.
+    /// While the inner branch is open, use its handle. The outer handle works too, but whatever is
+    /// allocated through it meanwhile stays until the context is reset. That is so even for a
+    /// `try_branch` on the outer handle that fails.
     ///
     /// # Errors
     ///
@@ -113,8 +121,8 @@ impl<'a> Branch<'a, '_> {
         let context = self.context;
         let inner = |number| Branch { context, number, outer: PhantomData };
         let Some(mark) = context.state().branches().open(self.number) else {
-            // A branch inside this one is open, and the result has to outlive it. So no branch
-            // opens, and nothing is given back.
+            // A branch inside this one is open, and the result has to outlive a rewind of that
+            // branch. So no new branch opens, and a failure frees nothing.
             return attempt(inner(self.number));
         };
         let mut open = OpenBranch { context, mark, has_succeeded: false };
@@ -123,20 +131,23 @@ impl<'a> Branch<'a, '_> {
         outcome
     }
 
-    /// The context that it allocates in. What is allocated through that is never given back by a
-    /// branch.
+    /// The context that the branch allocates in. No branch gives back what is allocated directly
+    /// through the context.
     #[inline]
     pub fn context(&self) -> &'a Context<Bump> {
         self.context
     }
 
-    /// A chunk for values that are not going to be resized, which may be packed.
+    /// Allocates a chunk for values that will not be resized. Such chunks may be packed more
+    /// tightly than others.
     #[inline(always)]
     pub(super) fn allocate_for_values(&self, layout: Layout) -> Result<NonNull<u8>, OutOfMemory> {
         self.allocate_chunk(layout, End::for_values(layout), false)
             .ok_or_else(|| self.context.refusal_error())
     }
 
+    /// Allocates a chunk from the given `end` of the block's unused room. On failure, the refusal
+    /// is recorded in the context.
     #[inline(always)]
     fn allocate_chunk(&self, layout: Layout, end: End, zeroed: bool) -> Option<NonNull<u8>> {
         let chunk = self.allocate_real_chunk(layout, end, zeroed)?;
@@ -152,7 +163,7 @@ impl<'a> Branch<'a, '_> {
             hint::cold_path();
             self.allocate_from_new_block(layout)
         })?;
-        // SAFETY: the kind has just given the chunk.
+        // SAFETY: The kind has just allocated the chunk for `layout`.
         Some(unsafe { self.context.hand_out(chunk, layout, bytes_to_zero(layout, zeroed)) })
     }
 
@@ -164,15 +175,16 @@ impl<'a> Branch<'a, '_> {
         })
     }
 
-    /// This is a call for the reason that `State::PUT_IS_RARE` gives.
+    /// Frees a real chunk. This is never inlined, for the reason that `State::PUT_IS_RARE` gives.
     ///
     /// # Safety
     ///
-    /// `chunk` is a real chunk of this branch, has `layout`, and is not used again.
+    /// `chunk` is a live real chunk of this branch, has `layout`, and is not used again.
     #[inline(never)]
     unsafe fn free_real_chunk(self, chunk: usize, layout: Layout) {
         if layout.size() > 0 {
-            // SAFETY: the caller's promise, and invariant 3.
+            // SAFETY: The caller guarantees that the chunk is live, has `layout` and is not used
+            // again. By invariant 3 it is never large, so the kind frees it.
             unsafe {
                 self.context.mark_freed(chunk, layout);
                 self.context.state().put_for(self.number, chunk, layout);
@@ -180,9 +192,12 @@ impl<'a> Branch<'a, '_> {
         }
     }
 
+    /// Resizes a real chunk in place if possible, and otherwise moves it to a new one.
+    ///
     /// # Safety
     ///
-    /// `chunk` is a real chunk of this branch and has the layout `old`.
+    /// `chunk` is a live real chunk of this branch and has the layout `old`. If this succeeds, only
+    /// the returned pointer is used afterwards.
     #[inline(always)]
     unsafe fn resize_real_chunk(
         &self,
@@ -194,7 +209,9 @@ impl<'a> Branch<'a, '_> {
         #[cfg(feature = "checks")]
         cx.node.live_chunks.assert_live(cx.name(), chunk, old);
         let may_stay = old.size() > 0 && new.size() > 0 && chunk & (new.align() - 1) == 0;
-        // SAFETY: the caller's promise, and invariant 3. The copy is between two live chunks.
+        // SAFETY: The caller guarantees that the chunk is live with the layout `old`, and by
+        // invariant 3 it is never large. `may_stay` checks the sizes and the alignment for a resize
+        // in place. The copy is between two live chunks, and is no longer than either.
         unsafe {
             if may_stay && cx.state().resize_for(self.number, chunk, old, new) {
                 return Some(cx.finish_resize(chunk, chunk, old, new, bytes_to_zero(new, zeroed)));
@@ -215,7 +232,8 @@ impl AllocatorCore for Branch<'_, '_> {
 
     #[inline(always)]
     unsafe fn free(&self, chunk: NonNull<u8>, layout: Layout) {
-        // SAFETY: the caller's promise.
+        // SAFETY: The caller guarantees that the chunk is live in this branch, has `layout` and is
+        // not used again. The same then holds for the real chunk behind it.
         unsafe {
             let chunk = self.context.node.stand_ins.free(self.context.name(), chunk, layout);
             self.free_real_chunk(chunk, layout);
@@ -231,7 +249,8 @@ impl AllocatorCore for Branch<'_, '_> {
         zeroed: bool,
     ) -> Option<NonNull<u8>> {
         let cx = self.context;
-        // SAFETY: the caller's promise.
+        // SAFETY: The caller guarantees that the chunk is live in this branch with the first
+        // layout. `stand_ins` passes the real chunk behind it to the closure.
         cx.remember_if_refused(unsafe {
             let resize = |chunk| self.resize_real_chunk(chunk, layouts, zeroed);
             cx.node.stand_ins.resize(cx.name(), chunk, layouts, zeroed, resize)
@@ -256,12 +275,14 @@ impl Drop for OpenBranch<'_> {
     #[inline(always)]
     fn drop(&mut self) {
         let (cx, branches) = (self.context, self.context.state().branches());
-        // Only a coroutine with a stack of its own can leave an inner branch open.
+        // Branches close in the reverse order of opening, unless a stackful coroutine was suspended
+        // inside an inner branch.
         if !branches.is_innermost(&self.mark) {
             misuse::abort(cx.name(), format_args!("a branch has ended before one inside it"));
         }
         if !self.has_succeeded {
-            // SAFETY: the branch is the innermost, and by invariants 1 and 2 it is not used again.
+            // SAFETY: The branch is the innermost, as checked above. It has failed, so by
+            // invariants 1 and 2 neither its chunks nor its handles are used again.
             unsafe { branches.rewind(cx.store(), &self.mark, |room| cx.node.end_chunks(room)) };
         }
         branches.close(&self.mark);

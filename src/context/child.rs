@@ -52,7 +52,8 @@ impl<K: Kind> Context<K> {
 
     /// Creates a context below this one, with an account of its own below this one's.
     ///
-    /// The account has the context's name, and counts it and all its descendants.
+    /// The new account has the new context's name, and is charged for that context and all its
+    /// descendants.
     ///
     /// # Errors
     ///
@@ -70,7 +71,8 @@ impl<K: Kind> Context<K> {
 }
 
 impl<'p, K: Kind> Child<'p, K> {
-    /// A child that owns `account`, or with none inherits its parent's.
+    /// Creates and links a child. It owns `account` if one is given, and otherwise uses its
+    /// parent's.
     #[inline(always)]
     fn new<P: Kind>(
         parent: &'p Context<P>,
@@ -80,8 +82,9 @@ impl<'p, K: Kind> Child<'p, K> {
     ) -> Result<Self, OutOfMemory> {
         let (home, name) = parent.take_home_for(name, account.as_ref().or(parent.account()))?;
         let store = parent.store();
-        // SAFETY: the block was taken with this account and pool. The copies of the parent's
-        // handles are never dropped, as the tie says, and the parent outlives the child.
+        // SAFETY: `home` has just been taken with this account and pool. The bitwise copies of the
+        // parent's account and pool are never dropped, as `tie` says, and stay valid because the
+        // parent outlives the child. The new context is not yet linked.
         unsafe {
             let (account, tie) = match account {
                 Some(_) => (ManuallyDrop::new(account), Tie::Tracked),
@@ -99,10 +102,10 @@ impl<'p, K: Kind> Child<'p, K> {
     ///
     /// # Panics
     ///
-    /// If a cleanup does, once the reset is complete.
+    /// If a cleanup panics. The reset is completed first.
     #[inline]
     pub fn reset(&mut self) {
-        // SAFETY: we have `&mut` to the owning handle.
+        // SAFETY: This is the owning handle, and `&mut self` borrows it exclusively.
         unsafe { Context::reset(self) }
     }
 
@@ -117,14 +120,15 @@ impl<'p, K: Kind> Child<'p, K> {
     /// ```
     #[inline]
     pub fn scope<R>(&mut self, work: impl FnOnce(&Context<K>) -> R) -> R {
-        // SAFETY: we have `&mut` to the owning handle.
+        // SAFETY: This is the owning handle, and `&mut self` borrows it exclusively.
         unsafe { Context::run_and_reset(self, work) }
     }
 
     /// Leaves the context to its parent, whose next reset or drop deletes it.
     #[inline]
     pub fn keep(self) -> &'p Context<K> {
-        // SAFETY: with no handle, only an ancestor's can delete it, and those are borrowed for `'p`.
+        // SAFETY: This handle is never dropped, so by invariant 2 of `context` only an ancestor's
+        // handle can delete the context. Those handles are borrowed for `'p`.
         unsafe { ManuallyDrop::new(self).context.as_ref() }
     }
 }
@@ -134,7 +138,8 @@ impl<K: Kind> Deref for Child<'_, K> {
 
     #[inline(always)]
     fn deref(&self) -> &Context<K> {
-        // SAFETY: the context lives until this handle is dropped, since its ancestors are borrowed.
+        // SAFETY: The context lives until this handle is dropped. By invariant 2 of `context` no
+        // ancestor can delete it sooner, since this handle borrows them.
         unsafe { self.context.as_ref() }
     }
 }
@@ -142,7 +147,7 @@ impl<K: Kind> Deref for Child<'_, K> {
 impl<K: Kind> Drop for Child<'_, K> {
     #[inline]
     fn drop(&mut self) {
-        // SAFETY: this handle owns the context.
+        // SAFETY: This is the drop of the handle that owns the context.
         unsafe { tree::delete(self.context.cast()) }
     }
 }

@@ -1,8 +1,13 @@
 //! Allocating, freeing and resizing chunks: the untyped core under every public method.
 //!
-//! This picks each chunk's route, and tells the checks. A failure is recorded in the context. The
-//! functions with `in_block` in their names deal in real chunks. The ones that call them exchange
-//! those for what the user has, which under AddressSanitizer is a stand-in (see `quarantine`).
+//! This file picks each chunk's route. An empty chunk is a dangling pointer, a layout that suits
+//! the kind goes to the kind, and any other goes to `kind::large`. By invariant 1 of `kind` the
+//! route depends only on the layout, so a chunk is freed by the route that allocated it. A failure
+//! is recorded in the context.
+//!
+//! Under AddressSanitizer the user has a stand-in instead of the real chunk (see `quarantine`). The
+//! entry points, such as `allocate_chunk`, `free_chunk` and `resize_chunk`, convert between the
+//! two. The functions that they call deal only in real chunks.
 
 use std::{alloc::Layout, hint, ptr::NonNull};
 
@@ -14,7 +19,13 @@ use crate::{
     raw, sanitizer,
 };
 
+/// The largest alignment at which a chunk is sure to shrink without a new block. An `AllocSet` may
+/// have to move a chunk of a larger alignment. A lower value would be correct too, but would leave
+/// more buffers with their unused capacity.
+const MAX_ALIGN_TO_SHRINK_IN_PLACE: usize = align_of::<u128>();
+
 impl<K: Kind> Context<K> {
+    /// Allocates a chunk for `layout`. On failure, the refusal is recorded in the context.
     #[inline(always)]
     pub(super) fn allocate_chunk(
         &self,
@@ -26,21 +37,22 @@ impl<K: Kind> Context<K> {
         Some(self.node.stand_ins.create(chunk, layout, zeroed))
     }
 
-    /// A chunk for values that are not going to be resized, which the kind may pack.
+    /// Allocates a chunk for values that will not be resized. The kind may pack such chunks more
+    /// tightly than others.
     #[inline(always)]
     pub(super) fn allocate_for_values(&self, layout: Layout) -> Result<NonNull<u8>, OutOfMemory> {
         let state = self.state();
-        // SAFETY: the layout suits.
+        // SAFETY: `suits` has just accepted the layout.
         let found = state.suits(layout).then(|| unsafe { state.take_for_values(layout) });
         let chunk = self.hand_out_or_allocate(found.flatten(), layout, Mode::Strict, false);
         Ok(self.node.stand_ins.create(chunk.ok_or_else(|| self.refusal_error())?, layout, false))
     }
 
-    /// The fast path of [`Self::allocate_chunk`] by itself. It neither charges nor releases.
+    /// Tries only the fast path of [`Self::allocate_chunk`], which neither charges nor releases.
     #[inline(always)]
     pub(super) fn allocate_fast(&self, layout: Layout, zeroed: bool) -> Option<NonNull<u8>> {
         let chunk = self.try_kind_fast_path(layout)?;
-        // SAFETY: the kind has just given the chunk.
+        // SAFETY: The kind has just allocated the chunk for `layout`.
         let chunk = unsafe { self.hand_out(chunk, layout, bytes_to_zero(layout, zeroed)) };
         Some(self.node.stand_ins.create(chunk, layout, zeroed))
     }
@@ -50,7 +62,8 @@ impl<K: Kind> Context<K> {
         self.hand_out_or_allocate(self.try_kind_fast_path(layout), layout, mode, zeroed)
     }
 
-    /// `found` is what the kind has just given for `layout`.
+    /// Hands out the chunk that the fast path has `found` for `layout`, or else takes the slow
+    /// path.
     #[inline(always)]
     fn hand_out_or_allocate(
         &self,
@@ -63,16 +76,18 @@ impl<K: Kind> Context<K> {
             hint::cold_path();
             return self.allocate_slow(layout, mode, zeroed);
         };
-        // SAFETY: the kind has just given the chunk.
+        // SAFETY: The kind has just allocated the chunk for `layout`.
         Some(unsafe { self.hand_out(chunk, layout, bytes_to_zero(layout, zeroed)) })
     }
 
     #[inline(always)]
     fn try_kind_fast_path(&self, layout: Layout) -> Option<usize> {
-        // SAFETY: the layout suits.
+        // SAFETY: `suits` has just accepted the layout.
         self.state().suits(layout).then(|| unsafe { self.state().take(layout) }).flatten()
     }
 
+    /// Serves what the fast path could not: an empty chunk, a large chunk, or a chunk for which the
+    /// kind has no room ready.
     #[inline(never)]
     fn allocate_slow(&self, layout: Layout, mode: Mode, zeroed: bool) -> Option<NonNull<u8>> {
         if layout.size() == 0 {
@@ -85,12 +100,17 @@ impl<K: Kind> Context<K> {
         self.hand_out_or_take_block(spare, layout, mode, zeroed)
     }
 
-    /// This is apart from its caller so that a loop that reuses a spare block saves no registers.
+    /// Has the kind search its free chunks before a new block is taken.
+    ///
+    /// This is not inlined into `allocate_slow`, so that the path there that reuses a spare block
+    /// does not have to save registers.
     #[inline(never)]
     fn allocate_by_search(&self, layout: Layout, mode: Mode, zeroed: bool) -> Option<NonNull<u8>> {
         self.hand_out_or_take_block(self.state().search(layout), layout, mode, zeroed)
     }
 
+    /// Hands out the chunk that was `found` for `layout` in a block that the context already holds,
+    /// or else allocates from a new block.
     #[inline(always)]
     fn hand_out_or_take_block(
         &self,
@@ -100,12 +120,14 @@ impl<K: Kind> Context<K> {
         zeroed: bool,
     ) -> Option<NonNull<u8>> {
         if let Some(chunk) = found {
-            // SAFETY: the callers pass a chunk that is new.
+            // SAFETY: The callers pass a chunk that has just been allocated for `layout`.
             return Some(unsafe { self.hand_out(chunk, layout, bytes_to_zero(layout, zeroed)) });
         }
         self.allocate_from_new_block(layout, mode, zeroed)
     }
 
+    /// Allocates from a new block. A large chunk may get memory that is known to be zero, and only
+    /// the part before that is zeroed again.
     #[inline(never)]
     fn allocate_from_new_block(
         &self,
@@ -119,7 +141,7 @@ impl<K: Kind> Context<K> {
             #[inline(always)]
             move |attempt| {
                 if self.state().suits(layout) {
-                    // SAFETY: the layout suits.
+                    // SAFETY: `suits` has just accepted the layout.
                     Ok((
                         unsafe { self.state().refill(self.store(), layout, attempt) }?,
                         layout.size(),
@@ -129,28 +151,31 @@ impl<K: Kind> Context<K> {
                 }
             },
         )?;
-        // SAFETY: the chunk is new.
+        // SAFETY: The chunk has just been allocated for `layout`.
         Some(unsafe {
             self.hand_out(chunk, layout, bytes_to_zero(layout, zeroed).min(maybe_nonzero_len))
         })
     }
 
-    /// Makes a chunk the user's, and zeroes its first `to_zero` bytes.
+    /// Turns a newly allocated address into a pointer, records the chunk as live for the `checks`
+    /// feature, and zeroes its first `to_zero` bytes.
     ///
     /// # Safety
     ///
-    /// `chunk` is new, of this context, and fits `layout`, which is at least `to_zero` long.
+    /// `chunk` is a newly allocated chunk of this context and fits `layout`. `to_zero` is at most
+    /// the size of `layout`.
     #[inline(always)]
-    #[cfg_attr(not(feature = "checks"), allow(unused_variables))]
     pub(super) unsafe fn hand_out(
         &self,
         chunk: usize,
         layout: Layout,
         to_zero: usize,
     ) -> NonNull<u8> {
+        debug_assert!(to_zero <= layout.size());
         #[cfg(feature = "checks")]
         self.node.live_chunks.add(self.name(), chunk, layout);
-        // SAFETY: the caller's promise.
+        // SAFETY: The caller guarantees that the chunk fits `layout`, so its address is not 0 and
+        // it has at least `to_zero` bytes.
         unsafe {
             let chunk = raw::pointer::<u8>(chunk);
             if to_zero > 0 {
@@ -160,8 +185,8 @@ impl<K: Kind> Context<K> {
         }
     }
 
-    /// Tries to get memory for `layout` until nothing spare is left. If that fails, records the
-    /// refusal.
+    /// Calls `try_once` to get memory for `layout`, and retries while the context has spare memory
+    /// to give up. If every try fails, records the refusal in the context and returns `None`.
     #[inline(always)]
     pub(super) fn obtain_or_record_refusal<'s, T>(
         &'s self,
@@ -175,9 +200,10 @@ impl<K: Kind> Context<K> {
             .ok()
     }
 
-    /// Returns the blocks that it keeps empty for later.
+    /// Returns the empty blocks that the context keeps for later.
     ///
-    /// It does this itself before it refuses a request. Call it to leave the room to others.
+    /// The context does this itself before it refuses a request. Call this method to leave the room
+    /// to others.
     pub fn release_spare(&self) {
         large::shed(self.store());
         self.state().shed(self.store());
@@ -197,8 +223,9 @@ impl<K: Kind> Context<K> {
         self.last_refusal().unwrap_or_else(|| self.record_overflow())
     }
 
-    /// If `chunk` is `None`, leaves the failure just recorded where `?` on a collection's error
-    /// finds it.
+    /// Passes `chunk` through. If it is `None`, also saves the refusal just recorded as this
+    /// thread's last. `AllocError` carries no reason, so `?` on a collection's error looks the
+    /// reason up there.
     #[inline(always)]
     pub(super) fn remember_if_refused(&self, chunk: Option<NonNull<u8>>) -> Option<NonNull<u8>> {
         #[cold]
@@ -219,25 +246,27 @@ impl<K: Kind> Context<K> {
         OutOfMemory::new(self.node.name.clone(), refusal)
     }
 
-    /// Whether shrinking a chunk of `layout` is sure to take no block. An `AllocSet` may have to
-    /// move one that has a large alignment.
+    /// Whether shrinking a chunk of `layout` is sure to need no new block.
     #[inline(always)]
     pub(super) fn shrinks_without_block(&self, layout: Layout) -> bool {
-        self.state().suits(layout) && layout.align() <= align_of::<u128>()
+        self.state().suits(layout) && layout.align() <= MAX_ALIGN_TO_SHRINK_IN_PLACE
     }
 
-    /// Whether freeing a chunk of `layout` is sure to release nothing.
+    /// Whether freeing a chunk of `layout` is sure to release nothing from the account.
     #[inline(always)]
     pub(super) fn frees_without_release(&self, layout: Layout) -> bool {
         !K::__State::PUT_RELEASES && self.state().suits(layout)
     }
 
+    /// Frees a chunk that the user had.
+    ///
     /// # Safety
     ///
-    /// `chunk` is live, of this context, has `layout`, and is not used again.
+    /// `chunk` is a live chunk of this context, has `layout`, and is not used again.
     #[inline(always)]
     pub(super) unsafe fn free_chunk(&self, chunk: NonNull<u8>, layout: Layout) {
-        // SAFETY: the caller's promise.
+        // SAFETY: The caller guarantees that the chunk is live, has `layout` and is not used again.
+        // The same then holds for the real chunk behind it.
         unsafe {
             let chunk = self.node.stand_ins.free(self.name(), chunk, layout);
             match K::__State::PUT_IS_RARE {
@@ -247,21 +276,25 @@ impl<K: Kind> Context<K> {
         }
     }
 
+    /// Frees a real chunk in a function that is never inlined. `State::PUT_IS_RARE` says why.
+    ///
     /// # Safety
     ///
-    /// As for [`Self::free_chunk`].
+    /// `chunk` is a live real chunk of this context, has `layout`, and is not used again.
     #[inline(never)]
     unsafe fn free_out_of_line(&self, chunk: usize, layout: Layout) {
-        // SAFETY: the caller's promise.
+        // SAFETY: The caller guarantees that this is a live real chunk with `layout`, and is not
+        // used again.
         unsafe { self.free_real_chunk(chunk, layout) }
     }
 
     /// # Safety
     ///
-    /// As for [`Self::free_chunk`].
+    /// `chunk` is a live real chunk of this context, has `layout`, and is not used again.
     #[inline(always)]
     unsafe fn free_real_chunk(&self, chunk: usize, layout: Layout) {
-        // SAFETY: the caller's promise, and the route is the one that gave the chunk.
+        // SAFETY: The caller guarantees that the chunk is live, has `layout` and is not used again.
+        // By invariant 1 of `kind`, `suits` picks the route that allocated the chunk.
         unsafe {
             self.mark_freed(chunk, layout);
             if self.state().suits(layout) {
@@ -273,26 +306,31 @@ impl<K: Kind> Context<K> {
         }
     }
 
+    /// Frees a large chunk. An empty chunk has no memory to free.
+    ///
     /// # Safety
     ///
-    /// As for [`Self::free_chunk`], for a chunk of `size` bytes that does not suit the kind.
+    /// `chunk` is a real chunk of this context, of `size` bytes, whose layout does not suit the
+    /// kind. It has not been freed, and is not used again.
     #[inline(never)]
     unsafe fn free_slow(&self, chunk: usize, size: usize) {
         if size > 0 {
-            // SAFETY: the caller's promise.
+            // SAFETY: The caller guarantees that the chunk does not suit the kind and is not used
+            // again. It is not empty, so by invariant 1 of `kind` it came from `large`.
             unsafe { large::put(self.store(), chunk) };
         }
     }
 
-    /// Undoes [`Self::hand_out`].
+    /// Undoes [`Self::hand_out`]. With the `checks` feature, this removes the chunk from the record
+    /// of live chunks and wipes it. Otherwise it does nothing.
     ///
     /// # Safety
     ///
-    /// As for [`Self::free_chunk`].
+    /// `chunk` is a live real chunk of this context, has `layout`, and is not used again.
     #[inline(always)]
     #[cfg_attr(not(feature = "checks"), allow(unused_variables))]
     pub(super) unsafe fn mark_freed(&self, chunk: usize, layout: Layout) {
-        // SAFETY: the caller's promise.
+        // SAFETY: The caller guarantees that the chunk was live until now, with `layout`.
         #[cfg(feature = "checks")]
         unsafe {
             self.node.live_chunks.remove(self.name(), chunk, layout);
@@ -300,11 +338,12 @@ impl<K: Kind> Context<K> {
         }
     }
 
-    /// Gives a chunk the layout `new`, keeping its contents. On failure it is intact.
+    /// Gives a chunk the layout `new`, keeping its contents. On failure the chunk is unchanged.
     ///
     /// # Safety
     ///
-    /// `chunk` is live, of this context, and has the layout `old`.
+    /// `chunk` is a live chunk of this context, and has the layout `old`. If this succeeds, only
+    /// the returned pointer is used afterwards.
     #[inline]
     pub(super) unsafe fn resize_chunk(
         &self,
@@ -314,16 +353,20 @@ impl<K: Kind> Context<K> {
         mode: Mode,
         zeroed: bool,
     ) -> Option<NonNull<u8>> {
-        // SAFETY: the caller's promise.
+        // SAFETY: The caller guarantees that the chunk is live with the layout `old`, and gives it
+        // up on success. `stand_ins` passes the real chunk behind it to the closure.
         unsafe {
             let resize = |chunk| self.resize_real_chunk(chunk, old, new, mode, zeroed);
             self.node.stand_ins.resize(self.name(), chunk, (old, new), zeroed, resize)
         }
     }
 
+    /// Resizes a real chunk, in place if the kind can.
+    ///
     /// # Safety
     ///
-    /// As for [`Self::resize_chunk`].
+    /// The address is that of a live real chunk of this context, which has the layout `old`. If
+    /// this succeeds, only the returned pointer is used afterwards.
     #[inline(always)]
     unsafe fn resize_real_chunk(
         &self,
@@ -335,7 +378,9 @@ impl<K: Kind> Context<K> {
     ) -> Option<NonNull<u8>> {
         #[cfg(feature = "checks")]
         self.node.live_chunks.assert_live(self.name(), addr, old);
-        // SAFETY: the caller's promise, and the tests just before `resize`.
+        // SAFETY: The caller guarantees that the chunk is live with the layout `old`. The
+        // conditions before the kind's `resize` are the rest of what that requires, and if it
+        // succeeds the chunk fits `new`.
         unsafe {
             if self.state().suits(old)
                 && self.state().suits(new)
@@ -349,9 +394,13 @@ impl<K: Kind> Context<K> {
         }
     }
 
+    /// Resizes a large chunk together with its block if that is possible. Otherwise allocates a new
+    /// chunk, copies the contents and frees the old chunk.
+    ///
     /// # Safety
     ///
-    /// As for [`Self::resize_chunk`].
+    /// The address is that of a live real chunk of this context, which has the layout `old`. If
+    /// this succeeds, only the returned pointer is used afterwards.
     #[inline(never)]
     unsafe fn resize_slow(
         &self,
@@ -363,8 +412,10 @@ impl<K: Kind> Context<K> {
     ) -> Option<NonNull<u8>> {
         let is_large = |layout: Layout| layout.size() > 0 && !self.state().suits(layout);
         let may_stay = is_large(old) && is_large(new) && chunk & (new.align() - 1) == 0;
-        // SAFETY: the caller's promise. `large` is given only a live chunk that it gave, and the
-        // copy is between two live chunks that both hold that much.
+        // SAFETY: The caller guarantees that the chunk is live with the layout `old`. `large` gets
+        // the chunk only if `old` is large, so by invariant 1 of `kind` it came from there, and
+        // `may_stay` checks its alignment. The copy is between two live chunks, and is no longer
+        // than either.
         unsafe {
             let finish_resize = |to, maybe_nonzero_len| {
                 self.finish_resize(
@@ -386,7 +437,8 @@ impl<K: Kind> Context<K> {
                 }
             }
             let Some(moved) = self.allocate_real_chunk(new, mode, zeroed) else {
-                // Even the system's refusal does not fail a shrink that can stay where it is.
+                // A shrink succeeds even if the system refuses a smaller block, as long as the
+                // chunk can stay in the block that it has.
                 return (may_stay && is_shrink)
                     .then(|| self.finish_resize(chunk, chunk, old, new, 0));
             };
@@ -402,12 +454,13 @@ impl<K: Kind> Context<K> {
         }
     }
 
-    /// Records that the chunk at `from` is now at `to` with the layout `new`, and zeroes what it
-    /// has gained up to the offset `zero_to`.
+    /// Records that the chunk at `from` is now at `to` with the layout `new`, and zeroes the bytes
+    /// from its old size up to the offset `zero_to`.
     ///
     /// # Safety
     ///
-    /// That is so, and `zero_to` is within `new`.
+    /// The chunk that was at `from` with the layout `old` is now at `to`, and fits `new`. `zero_to`
+    /// is at most the size of `new`.
     #[inline(always)]
     #[cfg_attr(not(feature = "checks"), allow(unused_variables))]
     pub(super) unsafe fn finish_resize(
@@ -418,9 +471,11 @@ impl<K: Kind> Context<K> {
         new: Layout,
         zero_to: usize,
     ) -> NonNull<u8> {
+        debug_assert!(zero_to <= new.size());
         #[cfg(feature = "checks")]
         self.node.live_chunks.remove(self.name(), from, old);
-        // SAFETY: the caller's promise.
+        // SAFETY: The caller guarantees that the chunk at `to` fits `new`, and that `zero_to` is
+        // within it.
         unsafe {
             let chunk = self.hand_out(to, new, 0);
             if zero_to > old.size() {
@@ -431,20 +486,23 @@ impl<K: Kind> Context<K> {
     }
 }
 
-/// Copies `len` bytes from one real chunk to another, unless stand-ins have their contents.
+/// Copies `len` bytes from one real chunk to another. Under AddressSanitizer this does nothing,
+/// because the contents are in the stand-ins.
 ///
 /// # Safety
 ///
-/// Both chunks are live, and at least that long.
+/// The two chunks are distinct and live, and each is at least `len` bytes long.
 #[inline(always)]
 pub(super) unsafe fn copy_contents(from: usize, to: NonNull<u8>, len: usize) {
     if !sanitizer::ENABLED {
-        // SAFETY: the caller's promise.
+        // SAFETY: The caller guarantees that the chunks are distinct, live and at least `len` bytes
+        // long.
         unsafe { to.copy_from_nonoverlapping(raw::pointer(from), len) };
     }
 }
 
-/// How much of a real chunk has to be zeroed, if nothing is known of what it holds.
+/// How many bytes of a real chunk must be zeroed, if nothing is known of its contents. Under
+/// AddressSanitizer none must, because the stand-in is zeroed instead.
 #[inline(always)]
 pub(super) fn bytes_to_zero(layout: Layout, zeroed: bool) -> usize {
     if zeroed && !sanitizer::ENABLED { layout.size() } else { 0 }

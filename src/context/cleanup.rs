@@ -17,12 +17,12 @@ impl<F: FnOnce()> Drop for Defer<F> {
 }
 
 impl<K: Kind> Context<K> {
-    /// Has `cleanup` run when this context is next reset, or dropped.
+    /// Registers `cleanup` to run when this context is next reset, or dropped.
     ///
     /// Cleanups run once, newest first and children's before their parent's, while the context
     /// still has its memory. If one panics the others still run and all memory is returned. The
-    /// first panic then resumes, unless the thread is already panicking or a [`Shared`](crate::Shared)
-    /// is being dropped.
+    /// first panic then resumes, unless the thread is already panicking or a
+    /// [`Shared`](crate::Shared) is being dropped.
     ///
     /// ```
     /// use std::sync::mpsc;
@@ -40,7 +40,7 @@ impl<K: Kind> Context<K> {
     ///
     /// # Errors
     ///
-    /// If there is no memory to record it. It has then been run.
+    /// If there is no memory to record the cleanup. It has then already been run.
     pub fn on_reset(&self, cleanup: impl FnOnce() + Send + 'static) -> Result<(), OutOfMemory> {
         self.try_alloc_owned(Defer(Some(cleanup))).map(drop)
     }
@@ -52,7 +52,7 @@ impl<K: Kind> Context<K> {
     ///
     /// # Panics
     ///
-    /// Where [`try_alloc_owned`](Self::try_alloc_owned) fails.
+    /// If the memory is refused.
     #[track_caller]
     #[allow(clippy::mut_from_ref)]
     pub fn alloc_owned<T: Send + 'static>(&self, value: T) -> &mut T {
@@ -69,12 +69,13 @@ impl<K: Kind> Context<K> {
         let record = match self.try_alloc_layout(Layout::new::<CleanupRecord<T>>()) {
             Ok(chunk) => chunk.cast::<CleanupRecord<T>>(),
             Err(error) => {
-                // Dropped on the way out instead, a value that panics would leak the error.
+                // The value is dropped before the error is returned. If it were dropped implicitly
+                // by the `return` and panicked, the error would leak.
                 drop(value);
                 return Err(error);
             }
         };
-        // SAFETY: the chunk is new, is of this context and fits a record. The reference borrows
+        // SAFETY: The chunk is new, is of this context and fits a record. The reference borrows
         // `self`, so by invariant 2 of `context` it ends before any cleanup runs.
         Ok(unsafe { self.node.cleanups.push(record, value) })
     }

@@ -1,4 +1,4 @@
-//! Formatting into a context.
+//! The buffer in which `alloc_fmt` builds its text, whose length is not known beforehand.
 //!
 //! # Invariants
 //!
@@ -10,12 +10,15 @@ use allocator_api2::{alloc::Allocator, vec::Vec};
 
 use crate::{OutOfMemory, VecExt};
 
-/// Text up to this long is formatted on the stack, and then placed like any other string.
+/// Text up to this many bytes is formatted on the stack, and then placed like any other string, in
+/// one chunk of the exact size. A larger buffer covers more texts, but takes longer to zero at each
+/// call. The exact value is arbitrary.
 const STACK_BUFFER_LEN: usize = 256;
 
 /// The text so far. It is in `short` until that overflows, and from then on all of it is in `long`.
 pub(super) struct FormatBuffer<A: Allocator> {
     short: [u8; STACK_BUFFER_LEN],
+    /// The number of bytes of `short` in use.
     len: usize,
     long: Vec<u8, A>,
     refusal: Option<OutOfMemory>,
@@ -27,7 +30,8 @@ impl<A: Allocator> FormatBuffer<A> {
         Self { short: [0; STACK_BUFFER_LEN], len: 0, long: Vec::new_in(allocator), refusal: None }
     }
 
-    /// Formats `arguments`. A refusal is an error even if a `Display` has ignored it.
+    /// Formats `arguments`. A refusal is returned even if a `Display` implementation has ignored
+    /// the failed write.
     #[track_caller]
     pub(super) fn write(&mut self, arguments: fmt::Arguments<'_>) -> Result<(), OutOfMemory> {
         let outcome = fmt::write(self, arguments);
@@ -41,7 +45,7 @@ impl<A: Allocator> FormatBuffer<A> {
     /// The text, if it is still on the stack.
     #[inline(always)]
     pub(super) fn as_short(&self) -> Option<&str> {
-        // SAFETY: invariant 1.
+        // SAFETY: `short[..len]` is UTF-8 by invariant 1.
         self.long.is_empty().then(|| unsafe { str::from_utf8_unchecked(&self.short[..self.len]) })
     }
 
@@ -51,6 +55,7 @@ impl<A: Allocator> FormatBuffer<A> {
         self.long
     }
 
+    /// Appends `text` to `long`, after first moving over whatever is in `short`.
     fn append_long(&mut self, text: &str) -> Result<(), OutOfMemory> {
         self.long.try_reserve(self.len + text.len())?;
         self.long.try_extend_from_slice(&self.short[..self.len])?;

@@ -1,21 +1,29 @@
-//! The traits between a handle and the `Allocator` traits.
+//! The two traits that let every handle share one implementation of `Allocator`.
+//!
+//! [`ContextHandle`] says how a handle reaches its context, and whether limits apply to it. Every
+//! such handle gets [`AllocatorCore`], on which `allocator` builds the public traits. A `Branch`
+//! has its own way to allocate, and so implements `AllocatorCore` directly.
 
 use std::{alloc::Layout, ptr::NonNull};
 
 use super::Context;
 use crate::{Kind, account::Mode};
 
-/// A way to reach a context. It gives the same context each time, as do its clones.
+/// A way to reach a context. A handle and its clones always reach the same context.
 pub(super) trait ContextHandle {
     type Kind: Kind;
+    /// Whether an account's limit can refuse this handle's requests.
     const MODE: Mode = Mode::Strict;
 
+    /// Calls `action` with the context.
     fn with_context<R>(&self, action: impl FnOnce(&Context<Self::Kind>) -> R) -> R;
 
     /// Like [`Self::with_context`], for an `action` that usually neither charges nor releases.
     ///
-    /// `shortcut` does the same as `action` in those cases, and nothing in the others. A handle for
-    /// which charging takes preparation tries it first.
+    /// `shortcut` is for the cases that neither charge nor release. In those it does the same as
+    /// `action`, and in the others it does nothing and returns `None`. `Shared` tries the shortcut
+    /// first, because it must defer wakers before it charges or releases. Other handles ignore the
+    /// shortcut.
     #[inline(always)]
     fn with_context_or_shortcut<R>(
         &self,
@@ -28,10 +36,11 @@ pub(super) trait ContextHandle {
 
 /// A view of a context as an allocator that no limit refuses.
 ///
-/// A collection's `push` or `insert` aborts the process when its allocator refuses. Code that cannot
-/// use `try_reserve` allocates through this view instead. Its charges are recorded even past a hard
-/// limit, strict requests for blocks then fail, and [`Account::check`](crate::Account::check)
-/// returns the error, so ask it once a batch.
+/// A collection's `push` or `insert` aborts the process when its allocator refuses. Code that
+/// cannot use `try_reserve` allocates through this view instead. Its charges are recorded even past
+/// a hard limit. Ordinary requests for blocks then fail, and
+/// [`Account::check`](crate::Account::check) returns the error, so call that once for each batch of
+/// work.
 ///
 /// ```
 /// use memctx::{Account, AllocSet, Limit, Root, allocator_api2::vec::Vec};
@@ -51,7 +60,7 @@ pub(super) trait ContextHandle {
 pub struct Overdraft<A>(pub(super) A);
 
 impl<K: Kind> Context<K> {
-    /// A view of it as an allocator that no limit refuses.
+    /// A view of the context as an allocator that no limit refuses.
     #[inline]
     pub fn overdraft(&self) -> Overdraft<&Self> {
         Overdraft(self)
@@ -77,20 +86,23 @@ impl<H: ContextHandle> ContextHandle for Overdraft<H> {
     }
 }
 
-/// The body of an `Allocator`. A failure leaves its reason where `?` finds it.
+/// The operations of an `Allocator`, independent of the version of that trait. A failure is saved
+/// as the thread's last refusal, where `?` on a collection's error finds it.
 pub(super) trait AllocatorCore {
     fn new_chunk(&self, layout: Layout, zeroed: bool) -> Option<NonNull<u8>>;
 
     /// # Safety
     ///
-    /// As for `Allocator::deallocate`.
+    /// `chunk` is a live chunk of this allocator, has `layout`, and is not used again.
     unsafe fn free(&self, chunk: NonNull<u8>, layout: Layout);
 
     /// Changes a chunk from the first layout to the second.
     ///
     /// # Safety
     ///
-    /// As for `Allocator::shrink` if `is_shrink`, and otherwise as for `Allocator::grow`.
+    /// `chunk` is a live chunk of this allocator, and has the first layout. If this succeeds, only
+    /// the returned pointer is used afterwards. The second layout is no larger than the first if
+    /// `is_shrink`, and no smaller otherwise.
     unsafe fn resize(
         &self,
         chunk: NonNull<u8>,
@@ -113,7 +125,8 @@ impl<H: ContextHandle> AllocatorCore for H {
 
     #[inline(always)]
     unsafe fn free(&self, chunk: NonNull<u8>, layout: Layout) {
-        // SAFETY: the caller's promise.
+        // SAFETY: The caller guarantees that the chunk is live, has `layout` and is not used again.
+        // It is of this context, because a handle always reaches the same one.
         let free = |cx: &Context<H::Kind>| unsafe { cx.free_chunk(chunk, layout) };
         self.with_context_or_shortcut(
             |cx| cx.frees_without_release(layout).then(|| free(cx)),
@@ -129,10 +142,11 @@ impl<H: ContextHandle> AllocatorCore for H {
         is_shrink: bool,
         zeroed: bool,
     ) -> Option<NonNull<u8>> {
-        // `shrink_to_fit` aborts if it is refused.
+        // No limit may refuse a shrink, because a collection's `shrink_to_fit` would abort.
         let mode = if is_shrink { Mode::Overdraft } else { H::MODE };
         self.with_context(|cx| {
-            // SAFETY: the caller's promise.
+            // SAFETY: The caller guarantees that the chunk is live with the layout `old`. It is of
+            // this context, because a handle always reaches the same one.
             cx.remember_if_refused(unsafe { cx.resize_chunk(chunk, old, new, mode, zeroed) })
         })
     }

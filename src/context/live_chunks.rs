@@ -8,10 +8,12 @@ use std::{alloc::Layout, cell::RefCell, collections::BTreeMap, ops::Range};
 use super::misuse;
 use crate::{meter, raw};
 
-/// What freed memory is filled with. As a pointer it is invalid, and as a length absurd.
+/// The byte that freed chunks are filled with. A word of these is invalid as a pointer and absurd
+/// as a length, so a use after free tends to fail at once.
 const WIPE_BYTE: u8 = 0xDD;
 
-/// Boxed, to fit the context's header in the same space as without the feature.
+/// The layout of each live chunk of a context, by address. The map is boxed so that the context
+/// takes the same space as without the feature.
 pub(super) struct LiveChunks(pub(super) Box<RefCell<BTreeMap<usize, Layout>>>);
 
 impl Default for LiveChunks {
@@ -20,15 +22,20 @@ impl Default for LiveChunks {
     }
 }
 
+/// Overwrites a chunk that is being freed.
+///
 /// # Safety
 ///
-/// The bytes are of a chunk that was live until now.
+/// The `len` bytes at `chunk` belong to a chunk that was live until now, and is not used again.
 pub(super) unsafe fn wipe(chunk: usize, len: usize) {
-    // SAFETY: the caller's promise.
+    // SAFETY: The caller guarantees that the bytes are a chunk's, and that nobody uses them any
+    // more.
     unsafe { raw::pointer::<u8>(chunk).write_bytes(WIPE_BYTE, len) }
 }
 
 impl LiveChunks {
+    /// Records a new chunk. Ends the process if it overlaps a live one, which means that a write to
+    /// freed memory has corrupted a free list.
     pub(super) fn add(&self, context: &str, chunk: usize, layout: Layout) {
         let mut live = self.0.borrow_mut();
         let before = live.range(..chunk + layout.size()).next_back();
@@ -55,7 +62,8 @@ impl LiveChunks {
     /// Wipes and forgets the chunks that start at these addresses, as they are freed in bulk.
     pub(super) fn wipe_all(&self, chunks: Range<usize>) {
         for (chunk, layout) in self.0.borrow_mut().extract_if(chunks, |_, _| true) {
-            // SAFETY: the record says that it is live, and the caller is taking it back.
+            // SAFETY: The record says that the chunk is live with this layout, and the caller is
+            // freeing it.
             unsafe { wipe(chunk, layout.size()) };
         }
     }

@@ -1,9 +1,10 @@
 //! The lock of a `Shared`, which is nearly always held for a few nanoseconds.
 //!
-//! A mutex needs a second atomic operation to unlock, to see whether it must wake anyone, and that
-//! doubles the cost of an allocation. Here unlocking is a plain store, and waiters look again after
-//! a while instead. They back off, so the holder can do many operations with the context in its own
-//! cache. Only the first waiter looks; the others sleep in line.
+//! A mutex needs a second atomic read-modify-write to unlock, to see whether it must wake a waiter,
+//! and that doubles the cost of an allocation. Here unlocking is a plain store, and wakes nobody. A
+//! waiter polls instead, with exponential backoff, so the thread that has the lock can do many
+//! operations while the context stays in its CPU cache. Only the first waiter polls; the others
+//! sleep on a mutex.
 //!
 //! # Invariants
 //!
@@ -19,21 +20,29 @@ use std::{
 
 use crate::sync::{self, AtomicBool, Mutex, Ordering};
 
-/// The first waiter spins for twice as long each time, this many times: some microseconds in all.
+/// How many times the first waiter spins before it starts to sleep. Each round is twice as long as
+/// the last, for some microseconds in all. More rounds burn CPU time while the lock's owner is not
+/// running, and fewer put waiters to sleep behind short operations. The exact value is arbitrary.
 const SPIN_ROUNDS: u32 = 8;
-/// The holder is then in a system call, or is not running. The waiter sleeps, for twice as long
-/// each time, from the first of these to the second.
+/// The first sleep of a waiter. If spinning has not got the lock, its owner is probably in a system
+/// call or not running. A shorter sleep notices the unlock sooner, at the cost of more wake-ups.
+/// The exact value is arbitrary.
 const FIRST_SLEEP: Duration = Duration::from_micros(20);
+/// Each sleep is twice as long as the last, up to this cap. The cap bounds how late a waiter
+/// notices the unlock, and a lower one costs more wake-ups in a long wait. The exact value is
+/// arbitrary.
 const LONGEST_SLEEP: Duration = Duration::from_millis(1);
 
+/// A lock whose waiters poll with exponential backoff.
 pub(super) struct BackoffLock<T> {
     is_locked: AtomicBool,
     value: UnsafeCell<T>,
-    /// Held by the first waiter.
+    /// The first waiter holds this mutex while it polls, and later waiters sleep on it.
     waiters: Mutex<()>,
 }
 
-// SAFETY: invariant 1.
+// SAFETY: By invariant 1 only the one guard reaches the value, so sharing the lock only moves
+// access to the value between threads, which `T: Send` allows.
 unsafe impl<T: Send> Sync for BackoffLock<T> {}
 
 impl<T> BackoffLock<T> {
@@ -54,6 +63,7 @@ impl<T> BackoffLock<T> {
         self.is_locked.compare_exchange(false, true, Ordering::Acquire, Ordering::Relaxed).is_ok()
     }
 
+    /// Waits until this thread has acquired the lock.
     #[cold]
     #[inline(never)]
     fn wait(&self) {
@@ -76,6 +86,7 @@ impl<T> BackoffLock<T> {
     }
 }
 
+/// Gives access to the value of a [`BackoffLock`], and unlocks it when dropped.
 pub(super) struct BackoffGuard<'a, T> {
     is_locked: &'a AtomicBool,
     value: &'a UnsafeCell<T>,
@@ -86,7 +97,8 @@ impl<T> Deref for BackoffGuard<'_, T> {
 
     #[inline(always)]
     fn deref(&self) -> &T {
-        // SAFETY: invariant 1.
+        // SAFETY: By invariant 1 this guard is the only way to the value, and the result borrows
+        // the guard.
         unsafe { &*self.value.get() }
     }
 }
@@ -94,7 +106,8 @@ impl<T> Deref for BackoffGuard<'_, T> {
 impl<T> DerefMut for BackoffGuard<'_, T> {
     #[inline(always)]
     fn deref_mut(&mut self) -> &mut T {
-        // SAFETY: invariant 1.
+        // SAFETY: By invariant 1 this guard is the only way to the value, and the result borrows
+        // the guard exclusively.
         unsafe { &mut *self.value.get() }
     }
 }

@@ -9,11 +9,13 @@ use std::{
     process,
 };
 
-/// An allocator may not unwind, so misuse ends the process.
+/// Reports `problem` in the context named `context`, and ends the process. An ordinary panic will
+/// not do, because an allocator must not unwind (invariant 4 of `context`).
 #[cold]
 pub(super) fn abort(context: &str, problem: fmt::Arguments<'_>) -> ! {
     let message = format_args!("memctx: in context {context:?}: {problem}");
-    // A panic that cannot unwind reaches the panic hook, which is the only output on WebAssembly.
+    // In this build a panic cannot unwind, so it is safe. It also reaches the panic hook, which is
+    // the only output on WebAssembly.
     if cfg!(panic = "abort") {
         panic!("{message}");
     }
@@ -21,8 +23,8 @@ pub(super) fn abort(context: &str, problem: fmt::Arguments<'_>) -> ! {
     process::abort()
 }
 
-/// Ends the process for a `chunk` that is freed or resized as `given`, when its layout is `real`.
-/// With no real layout, it is not a live chunk of the context.
+/// Ends the process because `chunk` was freed or resized with the layout `given`, although its
+/// layout is `real`. If `real` is `None`, the address is not a live chunk of the context.
 #[cfg(any(feature = "checks", memctx_asan))]
 #[cold]
 pub(super) fn bad_chunk(context: &str, chunk: usize, real: Option<Layout>, given: Layout) -> ! {

@@ -1,6 +1,8 @@
-//! What takes the place of `quarantine` without AddressSanitizer: users get the chunks themselves.
+//! The no-op version of `quarantine`, for builds without AddressSanitizer. Users get the real
+//! chunks.
 //!
-//! The functions that are `unsafe` there are so here too, so that their callers are the same.
+//! A function that is `unsafe` in `quarantine` is `unsafe` here too, so that the same calling code
+//! compiles with both.
 
 use std::{alloc::Layout, ops::Range, ptr::NonNull};
 

@@ -1,4 +1,5 @@
-//! What a context consists of.
+//! What a context consists of: a [`ContextNode`], which is the same for all kinds, followed by the
+//! state of its kind. Other files add the methods that allocate and that change the tree.
 
 use std::{
     cell::Cell,
@@ -16,11 +17,12 @@ use crate::{
     raw,
 };
 
-/// An arena in a tree of arenas. It is only ever seen as `&Context`, through a [`Root`] or a
-/// [`Child`].
+/// An arena in a tree of arenas. It is only ever seen as `&Context`, through a
+/// [`Root`](crate::Root) or a [`Child`](crate::Child).
 ///
-/// A reference to it is an `Allocator` for collections, and its `alloc` methods place single
-/// values. Resetting or dropping its handle frees all that at once, and deletes its descendants.
+/// A reference to a context is an `Allocator` for collections, and its `alloc` methods place single
+/// values. Resetting or dropping its handle frees all of that memory at once, and deletes its
+/// descendants.
 ///
 /// ```
 /// use memctx::{AllocSet, Bump, Limit, Root, allocator_api2::vec::Vec};
@@ -42,7 +44,8 @@ pub struct Context<K: Kind = AllocSet> {
     pub(super) state: CacheAligned<K::__State>,
 }
 
-/// Starts a kind's state, whose first fields are all that its fast paths read, on a cache line.
+/// Aligns a kind's state to a cache line. The fast paths read only the first fields of the state,
+/// so they touch one line of the context.
 #[repr(C, align(64))]
 pub(super) struct CacheAligned<T>(pub(super) T);
 
@@ -57,29 +60,31 @@ impl<K: Kind> Context<K> {
         &self.state.0
     }
 
-    /// Its name.
+    /// The context's name.
     pub fn name(&self) -> &str {
         &self.node.name
     }
 
-    /// Bytes in its blocks, counting the one that it lives in and leaving out its descendants.
+    /// The bytes in the context's blocks. This includes the block that the context itself lives in,
+    /// and excludes the blocks of its descendants.
     #[inline]
     pub fn held(&self) -> usize {
         self.store().held()
     }
 
-    /// The account that it charges: its own if it is tracked, or else its nearest ancestor's.
+    /// The account that the context charges: its own if it is tracked, or else its nearest
+    /// ancestor's.
     #[inline]
     pub fn account(&self) -> Option<&Account> {
         self.store().account()
     }
 
-    /// The pool that it takes blocks from.
+    /// The pool that the context takes blocks from.
     pub fn pool(&self) -> &Pool {
         &self.store().pool
     }
 
-    /// Why it last failed to allocate, for callers whose own error does not say.
+    /// Why the context last failed to allocate, for callers whose own error does not say.
     pub fn last_refusal(&self) -> Option<OutOfMemory> {
         self.node.last_refusal()
     }
@@ -96,40 +101,58 @@ impl<K: Kind> fmt::Debug for Context<K> {
     }
 }
 
-/// The part of a context that does not depend on its kind. It starts with the [`Header`].
+/// The part of a context that does not depend on its kind, so that one tree can mix kinds.
+///
+/// A context starts with its node, the node with its [`Store`], and the store with its [`Header`].
+/// A pointer to the header is therefore a pointer to all four.
 #[repr(C)]
 pub(super) struct ContextNode {
+    /// The context's links in the tree, its blocks, its account and its pool.
     pub(super) store: Store,
     pub(super) name: Name,
     pub(super) cleanups: Cleanups,
+    /// The most recent refusal, for `last_refusal`.
     pub(super) refusal: Cell<Option<Refusal>>,
     pub(super) stand_ins: StandIns,
     #[cfg(feature = "checks")]
     pub(super) live_chunks: super::live_chunks::LiveChunks,
 }
 
-// These two kinds put chunks in the rest of the home block.
+// These two kinds cut chunks from the rest of the home block, from `HOME_OFFSET` on, so the context
+// must end before that offset.
 static_assertions::const_assert!(size_of::<Context<AllocSet>>() <= HOME_OFFSET);
 static_assertions::const_assert!(size_of::<Context<Bump>>() <= HOME_OFFSET);
 
+/// The node that starts with `header`.
+///
 /// # Safety
 ///
-/// `header` is of a context that is live for `'a`, on this thread.
+/// `header` belongs to a context that is live for `'a`, and whose tree this thread is using.
 #[inline(always)]
 pub(super) unsafe fn node_at<'a>(header: NonNull<Header>) -> &'a ContextNode {
-    // SAFETY: the caller's promise, and a node starts with its header.
+    // SAFETY: The caller guarantees that the context is live for `'a`. A node starts with its
+    // header, and by invariant 1 of `context` there is no `&mut Context`.
     unsafe { header.cast().as_ref() }
 }
 
 impl ContextNode {
-    /// A link to this node that does not derive from `self`.
+    /// A pointer to this node, for storing in the tree. It is rebuilt from the address, because a
+    /// pointer derived from `self` would be valid only for the node and only for this borrow
+    /// (invariant 1 of `context`).
     #[inline(always)]
     pub(super) fn as_link(&self) -> NonNull<Header> {
-        // SAFETY: a reference is not null.
+        // SAFETY: The address of a reference is not 0.
         unsafe { raw::pointer(ptr::from_ref(self).addr()) }
     }
 
-    /// Most nodes have nothing, and testing that inline is quicker than calling their drop.
+    /// Whether the context has a child or a cleanup.
+    #[inline(always)]
+    pub(super) fn has_dependants(&self) -> bool {
+        self.store.header.first_child.get().is_some() || !self.cleanups.is_empty()
+    }
+
+    /// Whether any field needs its destructor to run. Usually none does, and this inline test is
+    /// quicker than a call of the node's drop glue.
     #[inline(always)]
     pub(super) fn has_anything_to_drop(&mut self) -> bool {
         const { assert!(!mem::needs_drop::<Store>() && !mem::needs_drop::<Cleanups>()) };
@@ -142,12 +165,13 @@ impl ContextNode {
     ///
     /// # Safety
     ///
-    /// None of those chunks is used again.
+    /// No chunk that starts in `addresses` is used again.
     #[inline(always)]
     pub(super) unsafe fn end_chunks(&self, addresses: Range<usize>) {
         #[cfg(feature = "checks")]
         self.live_chunks.wipe_all(addresses.clone());
-        // SAFETY: the caller's promise.
+        // SAFETY: The caller guarantees that these chunks are not used again, and the user knows
+        // each chunk only by its stand-in.
         unsafe { self.stand_ins.free_all(addresses) };
     }
 

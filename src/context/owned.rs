@@ -5,9 +5,9 @@
 //! 1. The data is stored with its lifetime erased to `'static`. User code sees it only inside a
 //!    closure that is generic over that lifetime, so it can neither keep a part of the data longer
 //!    than its borrow of the `Owned`, nor store in it a shorter borrow.
-//! 2. An [`Arena<'a>`] is invariant in `'a` and is made only here, so each one in the data refers to
-//!    this tree. A plain `&Context` would not do: a leaked context is `&'static`, and so could be
-//!    stored and sent while its own thread went on using it.
+//! 2. An [`Arena<'a>`] is invariant in `'a` and is made only here, so each one in the data refers
+//!    to this tree. A plain `&Context` would not do: a leaked context is `&'static`, and so could
+//!    be stored and sent while its own thread went on using it.
 //! 3. The root is not reset or dropped while the data exists.
 
 use std::{
@@ -26,6 +26,7 @@ use allocator_api2::alloc::{AllocError, Allocator};
 use super::{Context, Family, Overdraft, Root};
 use crate::{AllocSet, Kind};
 
+/// The data of an `Owned<F, K>`, for the lifetime `'a`.
 type Data<'a, F, K> = <F as Family>::Of<'a, Arena<'a, K>>;
 
 /// A [`Root`] and data that borrows from it, as one `'static` value: the state of an operator.
@@ -34,10 +35,11 @@ type Data<'a, F, K> = <F as Family>::Of<'a, Arena<'a, K>>;
 /// is reached through closures, and is dropped before the tree. Generic code that sends one writes
 /// `where Owned<F, K>: Send`.
 ///
-/// That rule has one exception. A wrapper that is `Send` whatever it holds, such as the one in the
-/// `send_wrapper` crate, must not hold an [`Arena`] or a collection here. After the `Owned` has been
-/// sent and a reference to the wrapper sent back, two threads could use the context at once. Such a
-/// wrapper does the same to any type that is `Send` but not `Sync`, std's `Cell` among them.
+/// The rule for `Send` has one exception. A wrapper that is `Send` whatever it holds, such as the
+/// one in the `send_wrapper` crate, must not hold an [`Arena`] or a collection here. After the
+/// `Owned` has been sent and a reference to the wrapper sent back, two threads could use the
+/// context at once. Such a wrapper does the same to any type that is `Send` but not `Sync`, std's
+/// `Cell` among them.
 ///
 /// ```
 /// use memctx::allocator_api2::{alloc::Allocator, vec::Vec};
@@ -57,27 +59,32 @@ type Data<'a, F, K> = <F as Family>::Of<'a, Arena<'a, K>>;
 /// # Ok::<(), OutOfMemory>(())
 /// ```
 pub struct Owned<F: Family, K: Kind = AllocSet> {
-    // Fields are dropped in this order, the second even if the first panics.
+    // Fields are dropped in this order, which keeps invariant 3. The root is dropped even if
+    // dropping the data panics.
     data: Erased<Data<'static, F, K>>,
     root: Root<K>,
 }
 
-/// Always holds a `T`. The wrapper withdraws what references in a `T` would promise the compiler
-/// about memory that is freed while the `Owned` is still some function's argument.
+/// Always holds an initialised `T`, but hides the references in it from the compiler.
+///
+/// The compiler assumes that a reference in a function's argument stays valid for the whole call. A
+/// function that takes an `Owned` by value and drops it would break that assumption. The compiler
+/// assumes nothing about the contents of a `MaybeUninit`.
 struct Erased<T>(MaybeUninit<T>);
 
 impl<T> Drop for Erased<T> {
     fn drop(&mut self) {
-        // SAFETY: it always holds a `T`.
+        // SAFETY: An `Erased` always holds an initialised `T`, and only this drops it.
         unsafe { self.0.assume_init_drop() }
     }
 }
 
-/// Stands in for [`Arena`] when asking whether the data is `Send`. It has no values.
+/// Replaces [`Arena`] in the bound that asks whether the data is `Send`. Like an `Owned`, it is
+/// `Send` but not `Sync`. It has no values.
 #[derive(Clone, Copy, Debug)]
 pub struct SendAllocator(Infallible, PhantomData<Cell<()>>);
 
-// SAFETY: it has no values.
+// SAFETY: The type has no values, so no method can be called.
 unsafe impl Allocator for SendAllocator {
     fn allocate(&self, _: Layout) -> Result<NonNull<[u8]>, AllocError> {
         match self.0 {}
@@ -88,9 +95,9 @@ unsafe impl Allocator for SendAllocator {
     }
 }
 
-// SAFETY: `F::Of` is generic over the allocator, so by the bound nothing but its `Arena`s ties the
-// data to a thread. By invariants 1 and 2 those refer to the tree that moves with them, and none is
-// left behind.
+// SAFETY: `F::Of` is generic over the allocator, so the bound shows that only its `Arena`s tie the
+// data to a thread. By invariants 1 and 2 those arenas refer to the tree that moves with them, and
+// none is left behind.
 unsafe impl<F: Family, K: Kind> Send for Owned<F, K> where for<'a> F::Of<'a, SendAllocator>: Send {}
 
 impl<F: Family, K: Kind> Owned<F, K> {
@@ -99,7 +106,8 @@ impl<F: Family, K: Kind> Owned<F, K> {
         root: Root<K>,
         make: impl for<'a> FnOnce(Arena<'a, K>) -> F::Of<'a, Arena<'a, K>>,
     ) -> Self {
-        // SAFETY: the root is stored beside the data.
+        // SAFETY: `make` is generic over the lifetime (invariant 1), and its result is stored with
+        // `root`.
         let data = make(unsafe { Arena::with_erased_lifetime(&root) });
         Self { data: Erased(MaybeUninit::new(data)), root }
     }
@@ -113,7 +121,8 @@ impl<F: Family, K: Kind> Owned<F, K> {
         root: Root<K>,
         make: impl for<'a> FnOnce(Arena<'a, K>) -> Result<F::Of<'a, Arena<'a, K>>, E>,
     ) -> Result<Self, E> {
-        // SAFETY: the root is stored beside the data, and `E` cannot name the lifetime.
+        // SAFETY: `make` is generic over the lifetime (invariant 1), and its data is stored with
+        // `root`. The error type `E` cannot name that lifetime.
         let data = make(unsafe { Arena::with_erased_lifetime(&root) })?;
         Ok(Self { data: Erased(MaybeUninit::new(data)), root })
     }
@@ -124,7 +133,8 @@ impl<F: Family, K: Kind> Owned<F, K> {
         &'s self,
         read: impl for<'a> FnOnce(Arena<'a, K>, &'s F::Of<'a, Arena<'a, K>>) -> R,
     ) -> R {
-        // SAFETY: invariants 1 and 3.
+        // SAFETY: `read` is generic over the lifetime, as invariant 1 requires. The data is always
+        // initialised, and by invariant 3 the memory that it borrows is live.
         unsafe { read(Arena::with_erased_lifetime(&self.root), self.data.0.assume_init_ref()) }
     }
 
@@ -134,7 +144,8 @@ impl<F: Family, K: Kind> Owned<F, K> {
         &'s mut self,
         change: impl for<'a> FnOnce(Arena<'a, K>, &'s mut F::Of<'a, Arena<'a, K>>) -> R,
     ) -> R {
-        // SAFETY: invariants 1 and 3.
+        // SAFETY: `change` is generic over the lifetime, as invariant 1 requires. The data is
+        // always initialised, and by invariant 3 the memory that it borrows is live.
         unsafe { change(Arena::with_erased_lifetime(&self.root), self.data.0.assume_init_mut()) }
     }
 
@@ -160,8 +171,8 @@ impl<F: Family, K: Kind> fmt::Debug for Owned<F, K> {
 
 /// The context of an [`Owned`], as the allocator of its data.
 ///
-/// It dereferences to `&'a Context`, so what `alloc` returns can be stored in the data too. No other
-/// context can pass for it.
+/// It dereferences to `&'a Context`, so what `alloc` returns can be stored in the data too. The
+/// arena of another context cannot be used in its place.
 #[derive(Clone, Copy, Debug)]
 pub struct Arena<'a, K: Kind = AllocSet> {
     context: &'a Context<K>,
@@ -169,19 +180,24 @@ pub struct Arena<'a, K: Kind = AllocSet> {
 }
 
 impl<K: Kind> Arena<'_, K> {
+    /// An arena for `root`, with its lifetime erased to `'static`.
+    ///
     /// # Safety
     ///
-    /// The arena goes only to a closure as in invariant 1, for the data that is kept with `root`.
+    /// The arena is passed only to a closure that is generic over its lifetime (invariant 1), and
+    /// that works on the data stored with `root`.
     #[inline]
     unsafe fn with_erased_lifetime(root: &Root<K>) -> Arena<'static, K> {
-        // SAFETY: the context does not move with its root, and outlives the data by invariant 3.
+        // SAFETY: By invariant 1 of `context` the context stays in place when its root moves. The
+        // caller lets the arena reach only the data, which the context outlives by invariant 3.
         let context = unsafe { &*ptr::from_ref::<Context<K>>(root) };
         Arena { context, invariant: PhantomData }
     }
 
-    /// A view of it as an allocator that no limit refuses.
+    /// A view of the arena as an allocator that no limit refuses.
     ///
-    /// The data's collections have the type `A` and so cannot use this; it is for temporary ones.
+    /// The collections in the data have the allocator type `A`, and so cannot use this view. It is
+    /// for temporary collections.
     #[inline]
     pub fn overdraft(self) -> Overdraft<Self> {
         Overdraft(self)

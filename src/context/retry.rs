@@ -1,4 +1,8 @@
-//! A context's part in the rule for a request that is denied, which is in [`spare`].
+//! Retrying a denied request for a block.
+//!
+//! [`spare`] sets the order in which spare memory is given up between tries. This file carries out
+//! the steps that belong to a context: asking for a smaller block, cutting up a free chunk, and
+//! releasing empty blocks.
 #![forbid(unsafe_code)]
 
 use std::mem;
@@ -9,9 +13,10 @@ use crate::{
     spare::{self, Spare},
 };
 
-/// Tries to get `requested` bytes until nothing is left to give up, and then announces the refusal,
-/// which asks holders to spill. `cut_up_free_chunk` and `release_empty_blocks` each return whether
-/// they found anything.
+/// Calls `try_once` to get `requested` bytes, and retries while there is spare memory to give up.
+/// If every try fails, announces the refusal, which asks holders to spill.
+///
+/// `cut_up_free_chunk` and `release_empty_blocks` each return whether they found anything.
 #[inline(always)]
 pub(super) fn obtain<'s, T>(
     requested: usize,
@@ -27,6 +32,7 @@ pub(super) fn obtain<'s, T>(
     })
 }
 
+/// The slow path of [`obtain`], after the first try has ended in `denial`.
 #[cold]
 #[inline(never)]
 fn retry<'s, T>(
@@ -39,11 +45,13 @@ fn retry<'s, T>(
     let mut has_released = false;
     let give_up = |spare, denial: &Denial<'_>| match spare {
         _ if denial.is_final() => false,
-        // The pool has given these up already, if they could help.
+        // These belong to the pool, which has already given them up if that could help.
         Spare::Cached | Spare::ThreadCaches | Spare::Holes => false,
         Spare::Rounding => attempt.reduce(),
         Spare::FreeChunks => cut_up_free_chunk(),
         Spare::EmptyBlocks => {
+            // The room that is released may fit a block of the usual size. Blocks are released only
+            // once, so that the retries end.
             attempt.restart();
             !mem::replace(&mut has_released, true) && release_empty_blocks()
         }

@@ -7,7 +7,8 @@ use crate::{Account, AllocSet, Kind, OutOfMemory, Pool, account::or_panic, kind:
 
 /// Owns a tree of contexts, and dereferences to the [`Context`] at its top.
 ///
-/// It can be sent to another thread with all its descendants, but not shared: [`Shared`](crate::Shared) can.
+/// It can be sent to another thread with all its descendants, but threads cannot share it. For
+/// that, use [`Shared`](crate::Shared).
 ///
 /// ```
 /// use memctx::{Account, Bump, Limit, Root};
@@ -24,11 +25,12 @@ use crate::{Account, AllocSet, Kind, OutOfMemory, Pool, account::or_panic, kind:
 /// ```
 pub struct Root<K: Kind = AllocSet>(NonNull<Context<K>>);
 
-// SAFETY: whatever else can reach the tree borrows the root and is not `Send`. Of the values in its
-// chunks, only cleanups are ever touched again, and they are `Send`.
+// SAFETY: By invariant 2 of `context`, whatever else can reach the tree borrows the root, and none
+// of that is `Send`. So the whole tree changes threads at once, which keeps invariant 3. Of the
+// values in its chunks, only cleanups are ever touched again, and they are `Send`.
 unsafe impl<K: Kind> Send for Root<K> {}
 
-// A panic never leaves a context half changed.
+// A panic never leaves a context half changed, so it can be used after the panic is caught.
 impl<K: Kind> UnwindSafe for Root<K> {}
 impl<K: Kind> std::panic::RefUnwindSafe for Context<K> {}
 
@@ -44,15 +46,17 @@ impl<K: Kind> Root<K> {
         or_panic(Self::builder(name, kind).build())
     }
 
-    /// Starts a tree that is to have an account, or a pool of its own.
+    /// Starts building a tree that has an account, or a pool of its own.
     #[inline]
     pub fn builder(name: impl Into<Cow<'static, str>>, kind: K) -> RootBuilder<K> {
         RootBuilder { name: Name::new(name), kind, account: None, pool: Pool::global().clone() }
     }
 
+    /// Creates a root context in the block `home`.
+    ///
     /// # Safety
     ///
-    /// `home` is from [`tree::take_home`] with this account and pool.
+    /// `home` is an unused block from [`tree::take_home`] with this account and pool.
     #[inline(always)]
     unsafe fn from_home(
         home: usize,
@@ -62,23 +66,24 @@ impl<K: Kind> Root<K> {
         pool: Pool,
     ) -> Self {
         let (account, pool) = (ManuallyDrop::new(account), ManuallyDrop::new(pool));
-        // SAFETY: the caller's promise, and the context now owns both handles.
+        // SAFETY: The caller guarantees that `home` was taken with this account and pool. The
+        // context takes ownership of both, as `Tie::Root` says.
         Self(unsafe { Context::write_to_home(home, name, kind, account, pool, Tie::Root) })
     }
 
     /// Deletes the descendants, runs the cleanups, and frees every chunk.
     ///
     /// Only the 512 bytes that the context lives in stay held, with one exception. An [`AllocSet`]
-    /// or [`Bump`](crate::Bump) that is reset again and again, and needs at most 256 KiB in between,
-    /// keeps one block of that size while its limits are far off.
-    /// [`release_spare`](Context::release_spare) returns it.
+    /// or [`Bump`](crate::Bump) that is reset repeatedly, and needs at most 256 KiB between resets,
+    /// keeps one block of the size that it needs, as long as it is far from its limits.
+    /// [`release_spare`](Context::release_spare) returns that block.
     ///
     /// # Panics
     ///
-    /// If a cleanup does, once the reset is complete.
+    /// If a cleanup panics. The reset is completed first.
     #[inline]
     pub fn reset(&mut self) {
-        // SAFETY: we have `&mut` to the owning handle.
+        // SAFETY: This is the owning handle, and `&mut self` borrows it exclusively.
         unsafe { Context::reset(self) }
     }
 
@@ -98,7 +103,7 @@ impl<K: Kind> Root<K> {
     /// ```
     #[inline]
     pub fn scope<R>(&mut self, work: impl FnOnce(&Context<K>) -> R) -> R {
-        // SAFETY: we have `&mut` to the owning handle.
+        // SAFETY: This is the owning handle, and `&mut self` borrows it exclusively.
         unsafe { Context::run_and_reset(self, work) }
     }
 }
@@ -106,8 +111,8 @@ impl<K: Kind> Root<K> {
 impl<K: Kind> Context<K> {
     /// Creates a new tree with this context's account and pool.
     ///
-    /// It borrows nothing, so it can be stored in a table and dropped singly, and no reset of this
-    /// context deletes it.
+    /// The new tree borrows nothing, so it can be stored in a table and dropped on its own, and no
+    /// reset of this context deletes it.
     ///
     /// # Errors
     ///
@@ -118,7 +123,7 @@ impl<K: Kind> Context<K> {
         kind: C,
     ) -> Result<Root<C>, OutOfMemory> {
         let (home, name) = self.take_home_for(Name::new(name), self.account())?;
-        // SAFETY: the block was taken with this account and pool.
+        // SAFETY: `home` has just been taken with this account and pool.
         Ok(unsafe {
             Root::from_home(home, name, kind, self.account().cloned(), self.pool().clone())
         })
@@ -130,7 +135,8 @@ impl<K: Kind> Deref for Root<K> {
 
     #[inline(always)]
     fn deref(&self) -> &Context<K> {
-        // SAFETY: the context lives until this handle is dropped.
+        // SAFETY: The context lives until this handle is dropped, and by invariant 1 of `context`
+        // there is no `&mut Context`.
         unsafe { self.0.as_ref() }
     }
 }
@@ -138,7 +144,7 @@ impl<K: Kind> Deref for Root<K> {
 impl<K: Kind> Drop for Root<K> {
     #[inline]
     fn drop(&mut self) {
-        // SAFETY: this handle owns the context.
+        // SAFETY: This is the drop of the handle that owns the context.
         unsafe { tree::delete(self.0.cast()) }
     }
 }
@@ -181,7 +187,7 @@ impl<K: Kind> RootBuilder<K> {
     pub fn build(self) -> Result<Root<K>, OutOfMemory> {
         let Self { name, kind, account, pool } = self;
         let (home, name) = tree::take_home(name, account.as_ref(), &pool, || false)?;
-        // SAFETY: the block was taken with this account and pool.
+        // SAFETY: `home` has just been taken with this account and pool.
         Ok(unsafe { Root::from_home(home, name, kind, account, pool) })
     }
 }

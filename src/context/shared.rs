@@ -1,4 +1,5 @@
-//! A tree behind a lock.
+//! A tree behind a lock, so that threads can share it and still use it one at a time (invariant 3
+//! of `context`).
 #![forbid(unsafe_code)]
 
 use std::{fmt, panic::AssertUnwindSafe};
@@ -13,8 +14,8 @@ use crate::{
 /// A [`Root`] behind a lock: an allocator that is `Clone + Send + Sync + 'static`.
 ///
 /// It suits collections that live in structs or across `.await`. Each allocation takes the lock, so
-/// for many small ones [`Owned`](crate::Owned) is faster. The tree is deleted with the last clone;
-/// a cleanup's panic then goes no further.
+/// for many small ones [`Owned`](crate::Owned) is faster. The tree is deleted when the last clone
+/// is dropped. If a cleanup panics then, the panic is caught and discarded.
 ///
 /// Use hashbrown 0.17.2 or later with it. Earlier versions leak their allocator when a map that has
 /// never allocated is iterated by value, and here that leaks the whole tree.
@@ -35,10 +36,11 @@ use crate::{
 /// ```
 pub struct Shared<K: Kind = AllocSet>(Arc<SharedTree<K>>);
 
+/// What the clones of a [`Shared`] have in common.
 struct SharedTree<K: Kind> {
-    /// `None` only once it has been taken to be dropped or given back.
+    /// This is `None` only after the last handle has taken the root, to drop it or to return it.
     root: AssertUnwindSafe<BackoffLock<Option<Root<K>>>>,
-    /// The root's, where it can be read without the lock.
+    /// The root's account, kept here so that it can be read without the lock.
     account: Option<Account>,
 }
 
@@ -50,7 +52,7 @@ impl<K: Kind> SharedTree<K> {
 
 impl<K: Kind> Drop for SharedTree<K> {
     fn drop(&mut self) {
-        // Dropping an allocator must not unwind.
+        // Dropping an allocator must not unwind, so the panic of a cleanup is discarded.
         contain(|| drop(self.take_root()));
     }
 }
@@ -69,43 +71,44 @@ impl<K: Kind> Shared<K> {
         Self(meter::pause(|| Arc::new(inner)))
     }
 
-    /// The account that it charges.
+    /// The account that the tree charges.
     pub fn account(&self) -> Option<&Account> {
         self.0.account.as_ref()
     }
 
-    /// Bytes in the blocks of its top context.
+    /// The bytes in the blocks of the tree's top context.
     pub fn held(&self) -> usize {
         self.with_context(Context::held)
     }
 
-    /// A clone of it as an allocator that no limit refuses.
+    /// A clone of this handle, as an allocator that no limit refuses.
     pub fn overdraft(&self) -> Overdraft<Self> {
         Overdraft(self.clone())
     }
 
-    /// Why it last failed to allocate, on any thread.
+    /// Why the context last failed to allocate, on any thread.
     pub fn last_refusal(&self) -> Option<OutOfMemory> {
         self.with_context(Context::last_refusal)
     }
 
-    /// Returns the blocks that it keeps empty for later, as [`Context::release_spare`] does.
+    /// Returns the empty blocks that the context keeps for later, as [`Context::release_spare`]
+    /// does.
     pub fn release_spare(&self) {
         self.with_context(Context::release_spare);
     }
 
-    /// A snapshot of its tree.
+    /// A snapshot of the tree.
     pub fn report(&self) -> Report {
         self.with_context(Context::report)
     }
 
     /// [Resets](Root::reset) the tree and returns `true`, if this is the only clone.
     ///
-    /// Every collection that uses it, and every overdraft view, is a clone.
+    /// Every collection that uses this allocator holds a clone, and so does every overdraft view.
     ///
     /// # Panics
     ///
-    /// If a cleanup does, once the reset is complete.
+    /// If a cleanup panics. The reset is completed first.
     #[must_use = "nothing is reset if there are other clones"]
     pub fn try_reset(&mut self) -> bool {
         Arc::get_mut(&mut self.0)
@@ -141,7 +144,8 @@ impl<K: Kind> ContextHandle for Shared<K> {
         if let Some(result) = shortcut(context_of(&guard)) {
             return result;
         }
-        // A waker may use this allocator, so the lock is released before any is called.
+        // `action` may release memory and so wake a waiting task. A waker may use this allocator,
+        // so wakers are deferred until the lock is unlocked.
         wake::after(|| {
             let result = action(context_of(&guard));
             drop(guard);

@@ -1,4 +1,5 @@
-//! Reports on a tree of contexts. No user code runs while one is taken, so the tree stands still.
+//! Reports on a tree of contexts. No user code runs while a report is made, so the tree cannot
+//! change meanwhile.
 
 use super::{
     Context,
@@ -11,7 +12,7 @@ use crate::{
 };
 
 impl<K: Kind> Context<K> {
-    /// Its blocks, and how much of them is free. This walks its free lists.
+    /// The context's blocks, and how much of them is free. This walks the context's free lists.
     pub fn usage(&self) -> Usage {
         self.node.usage()
     }
@@ -45,6 +46,7 @@ impl<K: Kind> Context<K> {
                 ..own_account.map_or(ReportEntry::BLANK, Account::budget_entry)
             });
         });
+        // Children follow their parents, so in reverse each total is complete before it is added.
         for (index, parent) in report::parents(&entries).into_iter().enumerate().rev() {
             if let Some(parent) = parent {
                 entries[parent].total += entries[index].total;
@@ -55,8 +57,9 @@ impl<K: Kind> Context<K> {
 }
 
 impl ContextNode {
-    /// Visits this context and its descendants, each before its children and oldest first, with
-    /// their depths. `visit` is this crate's code, and does not change the tree.
+    /// Calls `visit` with this context and each descendant, and its depth. Parents come before
+    /// their children, and siblings oldest first. `visit` must not change the tree, so it must not
+    /// run user code.
     pub(super) fn walk(&self, mut visit: impl FnMut(&ContextNode, usize)) {
         let mut pending = vec![(self, 0)];
         while let Some((node, depth)) = pending.pop() {
@@ -65,19 +68,23 @@ impl ContextNode {
         }
     }
 
-    /// Newest first. The tree must not change while any is in use.
+    /// The children, newest first. The tree must not change while the iterator or a child is in
+    /// use.
     pub(super) fn children(&self) -> impl Iterator<Item = &ContextNode> {
-        // SAFETY: links point to live contexts.
+        // SAFETY: Links point to live contexts by invariant 1 of `tree`, and by invariant 3 of
+        // `context` no other thread can change them.
         let follow = |link: &Link| link.get().map(|link| unsafe { node_at(link) });
         std::iter::successors(follow(&self.store.header.first_child), move |child| {
             follow(&child.store.header.next_sibling)
         })
     }
 
-    /// As [`State::visit_free`](crate::kind::State::visit_free), with the spare blocks too.
+    /// Like [`State::visit_free`](crate::kind::State::visit_free), but also visits the spare blocks
+    /// that are kept for large chunks.
     pub(super) fn visit_free(&self, visit: Visit<'_>) -> usize {
         large::visit_free(&self.store, visit);
-        // SAFETY: this context is live, and that is its own kind's function.
+        // SAFETY: `self` is a live context, and the function comes from its own header, so it is
+        // for the right kind.
         unsafe { (self.store.header.kind.visit_free)(self.as_link(), visit) }
     }
 

@@ -2,12 +2,14 @@
 //!
 //! # Invariants
 //!
-//! 1. Every link points to a live [`ContextNode`], and the sibling lists agree with the parent links.
-//! 2. That holds whenever user code runs: a cleanup, or a host's budget. Such code has no handle to
-//!    the subtree being torn down, but through a leaked ancestor can add and drop other contexts,
-//!    and can take a report that reads a subtree being reset. So a context is unlinked before any
-//!    of its memory goes, a kind's state is whole at each release, and no link is remembered.
-//! 3. Nothing recurses over the depth of the tree.
+//! 1. Every link points to a live [`ContextNode`], and the sibling lists agree with the parent
+//!    links.
+//! 2. Invariant 1 holds whenever user code runs, which is in a cleanup or in a host's budget. Such
+//!    code has no handle to the subtree being torn down. Through a leaked ancestor, however, it can
+//!    add and drop other contexts, and can take a report that reads a subtree being reset. So a
+//!    context is unlinked before any of its memory is returned, a kind's state is consistent at
+//!    each release, and links are read afresh after user code has run.
+//! 3. Nothing recurses over the depth of the tree, so a deep tree cannot overflow the stack.
 
 use std::{
     cell::Cell,
@@ -32,8 +34,11 @@ use crate::{
     raw,
 };
 
-/// Takes the home block for a context called `name`. If that is denied and `make_room` makes any,
-/// it tries again.
+/// Takes and charges the home block for a context called `name`, and returns its address. The name
+/// is passed through, because a failure moves it into the error.
+///
+/// If the block is denied, `make_room` is called to release spare memory. If that returns `true`,
+/// the request is retried.
 #[inline(always)]
 pub(super) fn take_home(
     name: Name,
@@ -50,7 +55,8 @@ pub(super) fn take_home(
         let try_once = |_: &_| Store::take_home(account, pool);
         retry::obtain(MIN_BLOCK, Mode::Strict, try_once, || false, make_room)
     }
-    // Nothing here unwinds. Without a drop to prepare for, the name stays in registers.
+    // Nothing here unwinds, but the compiler cannot tell. `ManuallyDrop` removes the unwinding path
+    // that would drop the name, so the name can stay in registers.
     let name = ManuallyDrop::new(name);
     let home = Store::take_home_at_hand(account, pool)
         .map_or_else(|| take_home_slow(account, pool, &make_room), Ok);
@@ -62,10 +68,11 @@ pub(super) fn take_home(
 }
 
 impl<K: Kind> Context<K> {
+    /// What code that has only a header needs to know about this kind.
     const KIND: &'static KindInfo = &KindInfo {
         name: K::__State::NAME,
         visit_free: |header, visit| {
-            // SAFETY: the caller passes a live context of this kind.
+            // SAFETY: `KindInfo::visit_free` requires a live context of this kind.
             let context = unsafe { header.cast::<Self>().as_ref() };
             context.state().visit_free(context.store(), visit)
         },
@@ -85,8 +92,8 @@ impl<K: Kind> Context<K> {
     ///
     /// # Safety
     ///
-    /// `home` is from [`Store::take_home`] with this account and pool, which the context owns or
-    /// borrows as `tie` says.
+    /// `home` is an unused block from [`take_home`] with this account and pool. The context owns or
+    /// borrows `account` and `pool` as `tie` says.
     #[inline(always)]
     pub(super) unsafe fn write_to_home(
         home: usize,
@@ -97,10 +104,12 @@ impl<K: Kind> Context<K> {
         tie: Tie,
     ) -> NonNull<Self> {
         const { assert!(size_of::<Self>() <= MIN_BLOCK) };
-        // SAFETY: the block is ours, and large and aligned enough for a context.
+        // SAFETY: The caller guarantees that `home` is an unused home block. Such a block is large
+        // enough for a context, as asserted above, and aligned enough.
         unsafe {
             let context = raw::pointer::<Self>(home);
-            // Field by field, or the compiler builds the whole on the stack and copies it.
+            // The fields are written one by one. Otherwise the compiler builds the whole context on
+            // the stack and copies it.
             let node = &raw mut (*context.as_ptr()).node;
             (&raw mut (*node).store).write(Store::new(Self::KIND, account, pool, tie));
             (&raw mut (*node).name).write(name);
@@ -115,16 +124,17 @@ impl<K: Kind> Context<K> {
         }
     }
 
-    /// Deletes the descendants, runs the cleanups and takes back every chunk.
+    /// Deletes the descendants, runs the cleanups and frees every chunk.
     ///
     /// # Safety
     ///
     /// The caller has `&mut` to the handle that owns this context.
     #[inline]
     pub(super) unsafe fn reset(&self) {
-        // SAFETY: the caller's promise.
+        // SAFETY: The caller has `&mut` to the owning handle. `reset_chunks` is called only if
+        // there is no descendant or cleanup.
         unsafe {
-            if self.store().header.first_child.get().is_none() && self.node.cleanups.is_empty() {
+            if !self.node.has_dependants() {
                 self.reset_chunks(0);
             } else {
                 self.reset_with_dependants();
@@ -136,14 +146,16 @@ impl<K: Kind> Context<K> {
     ///
     /// # Safety
     ///
-    /// As for [`Self::reset`].
+    /// The caller has `&mut` to the handle that owns this context.
     #[inline(always)]
     pub(super) unsafe fn run_and_reset<R>(&self, work: impl FnOnce(&Self) -> R) -> R {
         struct ResetOnExit<'a, K: Kind>(&'a Context<K>);
         impl<K: Kind> Drop for ResetOnExit<'_, K> {
             #[inline]
             fn drop(&mut self) {
-                // SAFETY: the caller's promise, and nothing that `work` returns borrows from it.
+                // SAFETY: The caller of `run_and_reset` has `&mut` to the owning handle. `work` has
+                // ended, and its result cannot borrow from the context, since `R` cannot name that
+                // lifetime.
                 unsafe { self.0.reset() };
             }
         }
@@ -151,23 +163,31 @@ impl<K: Kind> Context<K> {
         work(guard.0)
     }
 
+    /// The slow path of [`Self::reset`], for a context that has descendants or cleanups.
+    ///
     /// # Safety
     ///
-    /// As for [`Self::reset`].
+    /// The caller has `&mut` to the handle that owns this context.
     #[inline(never)]
     unsafe fn reset_with_dependants(&self) {
         let mut panic = FirstPanic::default();
-        // SAFETY: the caller's promise.
+        // SAFETY: The caller has `&mut` to the owning handle, so by invariant 2 of `context` no
+        // chunk or descendant is used again. `clear_subtree` leaves no descendant or cleanup.
         unsafe { self.reset_chunks(clear_subtree(self.node.as_link(), &mut panic)) };
         panic.resume();
     }
 
+    /// Frees every chunk, and releases the returned blocks plus `owed` bytes from the account.
+    ///
     /// # Safety
     ///
-    /// As for [`Self::reset`], and no descendant or cleanup is left.
+    /// The caller has `&mut` to the handle that owns this context, and no descendant or cleanup is
+    /// left.
     #[inline(always)]
     unsafe fn reset_chunks(&self, owed: usize) {
-        // SAFETY: the caller's promise.
+        debug_assert!(!self.node.has_dependants());
+        // SAFETY: The caller has `&mut` to the owning handle, so by invariant 2 of `context` no
+        // chunk is used again and nothing else can allocate here meanwhile.
         unsafe {
             self.node.end_chunks(0..usize::MAX);
             self.state().reset(self.store(), owed);
@@ -183,8 +203,9 @@ impl<K: Kind> Context<K> {
 #[inline(always)]
 pub(super) unsafe fn link_child(parent: &ContextNode, child: NonNull<Header>) {
     let next = parent.store.header.first_child.replace(Some(child));
-    // SAFETY: the caller's promise and invariant 1.
+    // SAFETY: The caller guarantees that `child` is live, and `next` is live by invariant 1.
     unsafe {
+        debug_assert!(child.as_ref().parent.get().is_none());
         child.as_ref().parent.set(Some(parent.as_link()));
         child.as_ref().next_sibling.set(next);
         if let Some(next) = next {
@@ -193,11 +214,12 @@ pub(super) unsafe fn link_child(parent: &ContextNode, child: NonNull<Header>) {
     }
 }
 
-/// Takes a context out of its parent's list, if it has a parent. Done once, just before it goes.
+/// Takes a context out of its parent's list of children, if it has a parent. The context's own
+/// links are left stale, so this is called once, just before the context is freed.
 #[inline(always)]
 fn unlink(header: &Header) {
     let (prev, next) = (header.prev_sibling.get(), header.next_sibling.get());
-    // SAFETY: invariant 1.
+    // SAFETY: By invariant 1, the context's parent and siblings are live.
     unsafe {
         match (prev, header.parent.get()) {
             (Some(prev), _) => prev.as_ref().next_sibling.set(next),
@@ -217,11 +239,13 @@ fn unlink(header: &Header) {
 /// The caller is the drop of the handle that owns `top`.
 #[inline(always)]
 pub(super) unsafe fn delete(top: NonNull<Header>) {
-    // SAFETY: the caller's promise. The reference ends before the memory goes.
+    // SAFETY: The caller owns `top`, and by invariant 2 of `context` nothing borrows it any more.
+    // `free_context` gets it unlinked and with no dependants. `node` is not used once its memory is
+    // returned.
     unsafe {
         let node = node_at(top);
         unlink(&node.store.header);
-        if node.store.header.first_child.get().is_none() && node.cleanups.is_empty() {
+        if !node.has_dependants() {
             free_context(top, 0);
         } else {
             delete_with_dependants(top);
@@ -229,26 +253,36 @@ pub(super) unsafe fn delete(top: NonNull<Header>) {
     }
 }
 
+/// The slow path of [`delete`], for a context that has descendants or cleanups.
+///
 /// # Safety
 ///
-/// As for [`delete`], and `top` is unlinked.
+/// The caller is the drop of the handle that owns `top`, and `top` is unlinked.
 #[inline(never)]
 unsafe fn delete_with_dependants(top: NonNull<Header>) {
     let mut panic = FirstPanic::default();
-    // SAFETY: the caller's promise.
+    // SAFETY: The owning handle is being dropped, so by invariant 2 of `context` no chunk or
+    // descendant is used again. The caller has unlinked `top`, and `clear_subtree` leaves it no
+    // child or cleanup.
     unsafe { free_context(top, clear_subtree(top, &mut panic)) };
     panic.resume();
 }
 
-/// Deletes the descendants of `top` and runs every cleanup, children first. Returns bytes that the
-/// descendants held and that the caller must release from `top`'s account, in one sum with its own.
+/// Deletes the descendants of `top` and runs every cleanup, children first, ending with the
+/// cleanups of `top` itself.
+///
+/// Returns the bytes *owed*: those that deleted descendants held and that are still charged to
+/// `top`'s account. The caller must release them. It adds them to `top`'s own bytes, so that one
+/// release serves many contexts.
 ///
 /// # Safety
 ///
 /// No handle to `top`'s descendants, and no chunk of theirs or `top`'s, is used again.
 unsafe fn clear_subtree(top: NonNull<Header>, panic: &mut FirstPanic) -> usize {
     let (mut current, mut owed) = (top, 0);
-    // SAFETY: the caller's promise, and invariant 1. No reference is used after its context's end.
+    // SAFETY: The caller guarantees that no chunk or descendant is used again, so cleanups may run.
+    // Every link followed is live by invariants 1 and 2. A context is freed only once it is
+    // unlinked and has no child or cleanup, and no reference to it is used afterwards.
     unsafe {
         let top_store = &node_at(top).store;
         loop {
@@ -256,7 +290,7 @@ unsafe fn clear_subtree(top: NonNull<Header>, panic: &mut FirstPanic) -> usize {
             if let Some(child) = node.store.header.first_child.get() {
                 current = child;
             } else if !node.cleanups.is_empty() {
-                // Totals are true whenever a cleanup runs.
+                // A cleanup can read the account, so the bytes owed are released first.
                 top_store.release(mem::take(&mut owed));
                 node.cleanups.run_newest(panic);
             } else if let Some(parent) = node.store.header.parent.get().filter(|_| current != top) {
@@ -274,15 +308,16 @@ unsafe fn clear_subtree(top: NonNull<Header>, panic: &mut FirstPanic) -> usize {
     }
 }
 
-/// Ends a context, and releases what it held along with `owed` bytes more.
+/// Frees a context, and releases the bytes that it held plus `owed` bytes from its account.
 ///
 /// # Safety
 ///
 /// The context is unlinked and unreachable, and has no child or cleanup.
 #[inline(always)]
 unsafe fn free_context(header: NonNull<Header>, owed: usize) {
-    // SAFETY: the caller's promise. The handles are copied out before the home block goes, and
-    // dropped only if the context owned them.
+    // SAFETY: The caller guarantees that the context is unlinked and unreachable, with no
+    // dependants. The account and pool handles are copied out before the home block is returned,
+    // and are dropped only if `tie` says that the context owned them.
     unsafe {
         let store = &node_at(header).store;
         let tie = store.header.tie;
@@ -300,15 +335,20 @@ unsafe fn free_context(header: NonNull<Header>, owed: usize) {
     }
 }
 
-/// Returns a context's blocks, its home last, and tells how many bytes that was.
+/// Returns a context's blocks to the pool, the home block last. The result is their total size,
+/// which the caller must release from the account.
 ///
 /// # Safety
 ///
-/// As for [`free_context`]. `pool` is the context's pool, through a handle outside its home block.
+/// The context is unlinked and unreachable, and has no child or cleanup. `pool` is the context's
+/// pool, through a handle that is stored outside the home block.
 #[inline(always)]
 unsafe fn return_blocks(header: NonNull<Header>, pool: &Pool) -> usize {
-    // SAFETY: the caller's promise.
+    // SAFETY: The caller guarantees that the context is unreachable, so its chunks are dead and the
+    // `&mut` to its node is unique. The home block is returned last, through a pool handle that
+    // lies outside it.
     unsafe {
+        debug_assert!(!node_at(header).has_dependants());
         let held = node_at(header).store.held();
         node_at(header).end_chunks(0..usize::MAX);
         if held > MIN_BLOCK {
@@ -323,11 +363,14 @@ unsafe fn return_blocks(header: NonNull<Header>, pool: &Pool) -> usize {
     }
 }
 
+/// Returns every block but the home block to the pool.
+///
 /// # Safety
 ///
-/// As for [`free_context`].
+/// The context is live, and none of its chunks is used again.
 #[inline(never)]
 unsafe fn return_other_blocks(header: NonNull<Header>) {
-    // SAFETY: the caller's promise.
+    // SAFETY: The caller guarantees that the context is live and that none of its chunks is used
+    // again.
     unsafe { node_at(header).store.give_all(None) };
 }

@@ -2,8 +2,9 @@
 //!
 //! # Invariants
 //!
-//! 1. `allocate_for_values` gives a new chunk that fits its layout. The chunk lasts as long as the references
-//!    that the methods here return: for the borrow of a context, or a branch's first lifetime.
+//! 1. `allocate_for_values` returns a new chunk that fits its layout. The chunk lasts as long as
+//!    the references that the methods here return: for the borrow of a context (invariant 2 of
+//!    `context`), or for a branch's first lifetime (invariant 2 of `branch`).
 #![allow(clippy::mut_from_ref)] // Each call returns a new chunk.
 
 use std::{alloc::Layout, fmt, ptr::NonNull, slice, str};
@@ -19,7 +20,8 @@ use crate::{
 /// The methods that a context and a branch have in common. What they return lasts for the given
 /// lifetime, or with none for the borrow of `self`.
 ///
-/// They call four methods that each type defines: `allocate_for_values`, `context`, `allocator` and `leak_items`.
+/// They call four methods that each type defines: `allocate_for_values`, `context`, `allocator` and
+/// `leak_items`.
 macro_rules! alloc_methods {
     ($($a:lifetime)?) => {
         /// Moves `value` into the context. It is never dropped.
@@ -43,7 +45,8 @@ macro_rules! alloc_methods {
             self.try_alloc_with(|| value)
         }
 
-        /// Allocates, and then places what `make` returns, which can spare a large value a copy.
+        /// Allocates, and then places what `make` returns. This order can avoid copying a large
+        /// value.
         ///
         /// # Panics
         ///
@@ -65,7 +68,8 @@ macro_rules! alloc_methods {
             make: impl FnOnce() -> T,
         ) -> Result<&$($a)? mut T, OutOfMemory> {
             let mut chunk = self.allocate_for_values(Layout::new::<T>())?.cast::<T>();
-            // SAFETY: invariant 1.
+            // SAFETY: By invariant 1 the chunk is new, fits a `T` and outlives the reference. It is
+            // written before the reference is made.
             unsafe {
                 chunk.write(make());
                 Ok(chunk.as_mut())
@@ -91,14 +95,14 @@ macro_rules! alloc_methods {
         #[inline]
         pub fn try_alloc_str(&self, text: &str) -> Result<&$($a)? mut str, OutOfMemory> {
             let bytes = self.try_alloc_slice_copy(text.as_bytes())?;
-            // SAFETY: they are a copy of a `str`.
+            // SAFETY: The bytes are a copy of a `str`, and so are UTF-8.
             Ok(unsafe { str::from_utf8_unchecked_mut(bytes) })
         }
 
         /// Formats into the context, as `format!` does on the heap. It takes a `format_args!`.
         ///
-        /// Long text is built in a buffer that doubles. If that has a block of its own, the text
-        /// keeps the buffer's unused part.
+        /// Long text is built in a buffer that doubles as it grows. If the buffer ends up with a
+        /// block of its own, its unused part stays allocated with the text.
         ///
         /// # Panics
         ///
@@ -129,7 +133,7 @@ macro_rules! alloc_methods {
             if let Some(short) = text.as_short() {
                 return self.try_alloc_str(short);
             }
-            // SAFETY: formatted text is UTF-8.
+            // SAFETY: The buffer holds UTF-8 by invariant 1 of `format`.
             Ok(unsafe { str::from_utf8_unchecked_mut(self.leak_items(text.into_long())) })
         }
 
@@ -155,7 +159,8 @@ macro_rules! alloc_methods {
             items: &[T],
         ) -> Result<&$($a)? mut [T], OutOfMemory> {
             let chunk = self.allocate_for_values(Layout::for_value(items))?.cast::<T>().as_ptr();
-            // SAFETY: invariant 1.
+            // SAFETY: By invariant 1 the chunk fits the items and outlives the slice. It is new, so
+            // it does not overlap `items`.
             unsafe {
                 chunk.copy_from_nonoverlapping(items.as_ptr(), items.len());
                 Ok(slice::from_raw_parts_mut(chunk, items.len()))
@@ -214,7 +219,8 @@ macro_rules! alloc_methods {
         ) -> Result<&$($a)? mut [T], OutOfMemory> {
             let layout = Layout::array::<T>(len).map_err(|_| self.context().record_overflow())?;
             let chunk = self.allocate_for_values(layout)?.cast::<T>().as_ptr();
-            // SAFETY: invariant 1. If `make` panics, no reference to the chunk exists.
+            // SAFETY: By invariant 1 the chunk is new, fits `len` values and outlives the slice.
+            // The slice is made only once all are written, so a panic in `make` exposes nothing.
             unsafe {
                 (0..len).for_each(|index| chunk.add(index).write(make(index)));
                 Ok(slice::from_raw_parts_mut(chunk, len))
@@ -337,8 +343,8 @@ macro_rules! alloc_methods {
 
         /// Places all of `items`, however many there are.
         ///
-        /// They are gathered in a buffer that doubles. If that has a block of its own, the slice
-        /// keeps the buffer's unused part.
+        /// The items are gathered in a buffer that doubles as it grows. If the buffer ends up with
+        /// a block of its own, its unused part stays allocated with the slice.
         ///
         /// # Panics
         ///
@@ -422,8 +428,8 @@ impl<K: Kind> Context<K> {
         self
     }
 
-    /// Leaves the items to the context, and frees the rest of their buffer if that takes no block.
-    /// A shrink is never refused, so one that took a block could pass a limit.
+    /// Leaves the items in the context, and frees their buffer's unused capacity if that needs no
+    /// new block. No limit refuses a shrink, so a shrink that took a block could exceed a limit.
     #[inline]
     fn leak_items<'a, T>(&self, mut buffer: Vec<T, &'a Self>) -> &'a mut [T] {
         let layout = Layout::array::<T>(buffer.capacity());
@@ -434,7 +440,8 @@ impl<K: Kind> Context<K> {
     }
 }
 
-/// These are the methods of a [`Context`], and what they place is never dropped either.
+/// A branch has the same `alloc` methods as a [`Context`]. The values that they place are never
+/// dropped.
 impl<'a> Branch<'a, '_> {
     alloc_methods!('a);
 
@@ -443,7 +450,8 @@ impl<'a> Branch<'a, '_> {
         *self
     }
 
-    /// Leaves the items to the branch. Any of its chunks can shrink where it lies.
+    /// Leaves the items in the branch, and shrinks their buffer to fit. Any chunk of a branch can
+    /// shrink in place, so this needs no new block.
     #[inline]
     fn leak_items<T>(&self, mut buffer: Vec<T, Branch<'a, 'a>>) -> &'a mut [T] {
         buffer.shrink_to_fit();

@@ -47,7 +47,8 @@ impl<T, A: Allocator> VecExt<T> for Vec<T, A> {
         if self.len() == self.capacity() {
             grow(self, 1)?;
         }
-        // SAFETY: there is room for one more, which is written before the length counts it.
+        // SAFETY: The check above leaves capacity for one more value, which is written before the
+        // length includes it.
         unsafe {
             self.as_mut_ptr().add(self.len()).write(value);
             self.set_len(self.len() + 1);
@@ -63,7 +64,8 @@ impl<T, A: Allocator> VecExt<T> for Vec<T, A> {
         if items.len() > self.capacity() - self.len() {
             grow(self, items.len())?;
         }
-        // SAFETY: there is room for the items, which are written before the length counts them.
+        // SAFETY: The check above leaves capacity for the items, which are written before the
+        // length includes them. They cannot overlap the vector, which is borrowed exclusively.
         unsafe {
             self.as_mut_ptr().add(self.len()).copy_from_nonoverlapping(items.as_ptr(), items.len());
             self.set_len(self.len() + items.len());

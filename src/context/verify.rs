@@ -6,6 +6,9 @@ use std::{collections::BTreeMap, fmt, ops::Range};
 use super::{Context, node::ContextNode};
 use crate::{Kind, kind::Tie, pool::MIN_BLOCK};
 
+/// The alignment of every free chunk, by invariant 3 of `kind`.
+const FREE_CHUNK_ALIGN: usize = 8;
+
 impl<K: Kind> Context<K> {
     /// Verifies this context and its descendants: their links, their totals, and that every live
     /// or free chunk lies in its context's blocks and overlaps no other.
@@ -29,6 +32,8 @@ impl ContextNode {
         assert!(condition, "context {:?} is corrupt: {problem}", &*self.name);
     }
 
+    /// Checks that each child links back to this context and to its sibling, and has the right
+    /// account.
     fn verify_links(&self) {
         let mut prev = None;
         for child in self.children() {
@@ -44,6 +49,8 @@ impl ContextNode {
         }
     }
 
+    /// Checks the bytes held against the blocks and the account. Then checks that every live or
+    /// free chunk is aligned, lies in this context's blocks and overlaps no other.
     fn verify_chunks(&self) {
         let store = &self.store;
         let in_blocks: usize = store.blocks().map(|block| block.room().end - block.addr()).sum();
@@ -67,7 +74,7 @@ impl ContextNode {
         }
         self.visit_free(&mut |chunk, len| {
             if len > 0 {
-                claim("free chunk", chunk..chunk.saturating_add(len), 8);
+                claim("free chunk", chunk..chunk.saturating_add(len), FREE_CHUNK_ALIGN);
             }
         });
     }

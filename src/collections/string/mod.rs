@@ -1,5 +1,10 @@
 //! A growable string whose every allocation can be refused.
 //!
+//! This file has the type and its editing methods. Each method that allocates is written once, in
+//! its `try_` form, and the plain form panics on the error. `drain` adds the draining iterator, and
+//! `traits` the standard traits, including the `Deref` to `str` that supplies `len` and the other
+//! read-only methods.
+//!
 //! # Invariants
 //!
 //! 1. A string's bytes are valid UTF-8 whenever code outside this module can reach them, which
@@ -95,11 +100,13 @@ impl<A: Allocator> String<A> {
         if capacity == 0 {
             return Ok(Self::new_in(allocator));
         }
-        // Reserving in an empty vector would put it on the stack. Moving it from there straight
-        // after its fields are written stalls the processor for longer than allocating takes.
+        // This calls the allocator directly. Calling `try_reserve` on an empty vector would put the
+        // vector on the stack, and moving it from there just after its fields are written stalls
+        // the processor for longer than the allocation takes.
         let layout = Layout::array::<u8>(capacity).map_err(|_| OutOfMemory::overflow())?;
         let chunk = allocator.allocate(layout).map_err(|_| OutOfMemory::recall(Some(capacity)))?;
-        // SAFETY: the chunk keeps invariant 3, and no bytes keep invariant 1.
+        // SAFETY: The chunk has just been allocated from `allocator` for `capacity` bytes, as
+        // invariant 3 requires. The length is 0, and empty text is UTF-8 (invariant 1).
         let bytes =
             unsafe { Vec::from_raw_parts_in(chunk.cast().as_ptr(), 0, capacity, allocator) };
         Ok(Self { bytes })
@@ -124,7 +131,8 @@ impl<A: Allocator> String<A> {
     #[inline(always)]
     pub fn try_from_str_in(text: &str, allocator: A) -> Result<Self, OutOfMemory> {
         let mut string = Self::try_with_capacity_in(text.len(), allocator)?;
-        // SAFETY: there is room for the text, which keeps invariant 1.
+        // SAFETY: The new string has capacity for the text, and does not overlap it. A copy of a
+        // `str` is UTF-8, which keeps invariant 1.
         unsafe {
             string.bytes.as_mut_ptr().copy_from_nonoverlapping(text.as_ptr(), text.len());
             string.bytes.set_len(text.len());
@@ -165,18 +173,18 @@ impl<A: Allocator> String<A> {
     /// The text.
     #[inline]
     pub fn as_str(&self) -> &str {
-        // SAFETY: the bytes are UTF-8 by invariant 1.
+        // SAFETY: The bytes are UTF-8 by invariant 1.
         unsafe { str::from_utf8_unchecked(&self.bytes) }
     }
 
     /// The text, for edits that keep its length.
     #[inline]
     pub fn as_mut_str(&mut self) -> &mut str {
-        // SAFETY: the bytes are UTF-8 by invariant 1, and the holder of a `str` must keep them so.
+        // SAFETY: The bytes are UTF-8 by invariant 1, and the holder of a `str` must keep them so.
         unsafe { str::from_utf8_unchecked_mut(&mut self.bytes) }
     }
 
-    /// Gives up the vector that holds the text, without a copy.
+    /// Returns the vector that holds the text, without a copy.
     #[inline]
     pub fn into_bytes(self) -> Vec<u8, A> {
         self.bytes
@@ -205,7 +213,7 @@ impl<A: Allocator> String<A> {
     where
         A: 'a,
     {
-        // SAFETY: the bytes are UTF-8 by invariant 1.
+        // SAFETY: The bytes are UTF-8 by invariant 1.
         unsafe { str::from_utf8_unchecked_mut(self.bytes.leak()) }
     }
 
@@ -264,7 +272,7 @@ impl<A: Allocator> String<A> {
         if len == capacity {
             return Ok(());
         }
-        // SAFETY: the capacity is above the length and so above 0. By invariant 3 the chunk is then
+        // SAFETY: The capacity is above the length and so above 0. By invariant 3 the chunk is then
         // this allocator's and fits `old`, which makes both layouts valid. A failed shrink leaves
         // the chunk as it was.
         let shrunk = unsafe {
@@ -274,7 +282,7 @@ impl<A: Allocator> String<A> {
             self.allocator().shrink(chunk, old, new)
         };
         let chunk = shrunk.map_err(|_| OutOfMemory::recall(Some(len)))?.cast().as_ptr();
-        // SAFETY: the new chunk holds the same `len` bytes and fits their layout, which keeps
+        // SAFETY: The new chunk holds the same `len` bytes and fits their layout, which keeps
         // invariants 1 and 3. The old vector is taken apart and overwritten without being dropped,
         // and nothing in between can panic.
         unsafe {
@@ -442,7 +450,7 @@ impl<A: Allocator> String<A> {
         Ok(())
     }
 
-    /// Takes the last character off, if there is one.
+    /// Removes and returns the last character, if there is one.
     #[inline]
     pub fn pop(&mut self) -> Option<char> {
         let (index, last) = self.char_indices().next_back()?;
@@ -450,7 +458,8 @@ impl<A: Allocator> String<A> {
         Some(last)
     }
 
-    /// Takes out the character that starts at `index`, and moves the rest of the text up.
+    /// Removes and returns the character that starts at `index`, and moves the later text into its
+    /// place.
     ///
     /// # Panics
     ///
@@ -585,7 +594,8 @@ mod private {
     }
 }
 
-/// The stale bytes between the characters that `retain` has kept and those it has yet to visit.
+/// The stale bytes `start..end`, between the characters that `retain` has kept and those that it
+/// has yet to visit. Dropping the gap removes these bytes, even if `retain`'s closure panics.
 struct Gap<'a, A: Allocator> {
     bytes: &'a mut Vec<u8, A>,
     start: usize,
@@ -595,7 +605,7 @@ struct Gap<'a, A: Allocator> {
 impl<A: Allocator> Gap<'_, A> {
     #[inline]
     fn next_character(&self) -> Option<char> {
-        // SAFETY: the bytes after the gap are UTF-8 by invariant 2.
+        // SAFETY: The bytes after the gap are UTF-8 by invariant 2.
         unsafe { str::from_utf8_unchecked(&self.bytes[self.end..]) }.chars().next()
     }
 }

@@ -1,4 +1,4 @@
-//! The standard traits of a string, which are those of its text.
+//! The standard traits of a string. Comparing, hashing and formatting behave as they do for `str`.
 #![forbid(unsafe_code)]
 
 use std::{
@@ -136,8 +136,9 @@ impl<A: Allocator> Ord for String<A> {
     }
 }
 
-// These types get equality but not ordering. Each has one `PartialOrd` implementation, and a second
-// would break type inference, as in `text < other.into()`, in every crate that links this one.
+// The standard string types can be compared with a `String` for equality, but not for order. Each
+// of them has exactly one `PartialOrd` implementation. A second would break type inference, as in
+// `text < other.into()`, in every crate that links this one.
 macro_rules! equal_both_ways {
     ($($text:ty),*) => {$(
         impl<A: Allocator> PartialEq<$text> for String<A> {
