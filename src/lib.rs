@@ -2,6 +2,7 @@
 #![cfg_attr(memctx_allocator_gate, feature(allocator_api))]
 
 // Each module imports only from those declared before it.
+mod atomic;
 mod clock;
 #[cfg(feature = "aggregate")]
 mod hint;
@@ -9,9 +10,10 @@ mod raw;
 mod safe_point;
 mod sanitizer;
 mod spare;
-mod sync;
 
 mod meter;
+
+mod sync;
 
 mod name;
 mod wake;

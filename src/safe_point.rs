@@ -8,29 +8,29 @@
 use std::cell::Cell;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Place {
+enum AllocatorStatus {
     Outside,
     InAllocator,
     /// The same, and a step has been put off.
-    InAllocatorAndBehind,
+    InAllocatorWithWorkPutOff,
 }
 
 #[cfg(not(memctx_loom))]
-thread_local! { static PLACE: Cell<Place> = const { Cell::new(Place::Outside) }; }
+thread_local! { static STATUS: Cell<AllocatorStatus> = const { Cell::new(AllocatorStatus::Outside) }; }
 #[cfg(memctx_loom)]
-loom::thread_local! { static PLACE: Cell<Place> = Cell::new(Place::Outside); }
+loom::thread_local! { static STATUS: Cell<AllocatorStatus> = Cell::new(AllocatorStatus::Outside); }
 
 /// Runs `charge` from inside the allocator, and returns whether it put anything off.
 pub(crate) fn in_allocator(charge: impl FnOnce()) -> bool {
-    let before = PLACE.with(|place| place.replace(Place::InAllocator));
+    let before = STATUS.with(|status| status.replace(AllocatorStatus::InAllocator));
     charge();
-    PLACE.with(|place| place.replace(before)) == Place::InAllocatorAndBehind
+    STATUS.with(|status| status.replace(before)) == AllocatorStatus::InAllocatorWithWorkPutOff
 }
 
 /// Whether this thread may take locks and run user code.
 #[inline]
 pub(crate) fn is_outside_allocator() -> bool {
-    PLACE.with(Cell::get) == Place::Outside
+    STATUS.with(Cell::get) == AllocatorStatus::Outside
 }
 
 /// Inside the allocator, records that a safe point is needed and returns `true`. The caller then
@@ -39,7 +39,7 @@ pub(crate) fn is_outside_allocator() -> bool {
 pub(crate) fn put_off_if_in_allocator() -> bool {
     let is_inside = !is_outside_allocator();
     if is_inside {
-        PLACE.with(|place| place.set(Place::InAllocatorAndBehind));
+        STATUS.with(|status| status.set(AllocatorStatus::InAllocatorWithWorkPutOff));
     }
     is_inside
 }

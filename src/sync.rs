@@ -11,22 +11,12 @@ use loom::sync as imp;
 #[cfg(not(memctx_loom))]
 use std::sync as imp;
 
-use crate::safe_point;
-
-pub(crate) use imp::{
-    Arc, Mutex, MutexGuard,
-    atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, Ordering, fence},
+pub(crate) use crate::atomic::{
+    AtomicBool, AtomicU32, AtomicU64, AtomicUsize, Ordering, fence, store_load_fence,
 };
+use crate::{meter, safe_point};
 
-/// Goes between a `SeqCst` write and a `SeqCst` read of another atomic that must not overtake it.
-///
-/// `SeqCst` orders the two already, so this is nothing. But loom takes `SeqCst` accesses for
-/// `AcqRel` ones, and needs a fence to model them.
-#[inline(always)]
-pub(crate) fn store_load_fence() {
-    #[cfg(memctx_loom)]
-    fence(Ordering::SeqCst);
-}
+pub(crate) use imp::{Arc, Mutex, MutexGuard};
 
 /// Numbers the threads of a loom model, which share one real thread and so its thread-locals.
 pub(crate) fn model_thread() -> usize {
@@ -53,11 +43,11 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     let lock = || mutex.lock().unwrap_or_else(PoisonError::into_inner);
     // On other platforms a mutex can allocate when it is first locked. Charged to its own account,
     // that allocation would keep the account alive for ever.
-    if cfg!(any(target_os = "linux", windows)) { lock() } else { crate::meter::pause(lock) }
+    if cfg!(any(target_os = "linux", windows)) { lock() } else { meter::pause(lock) }
 }
 
 /// Runs user code where unwinding is forbidden. `None` means that it panicked.
-pub(crate) fn contain<T>(user_code: impl FnOnce() -> T) -> Option<T> {
+pub(crate) fn catch_panic<T>(user_code: impl FnOnce() -> T) -> Option<T> {
     debug_assert!(safe_point::is_outside_allocator(), "user code runs inside the allocator");
     catch_unwind(AssertUnwindSafe(user_code))
         .map_err(|payload| {
@@ -68,3 +58,5 @@ pub(crate) fn contain<T>(user_code: impl FnOnce() -> T) -> Option<T> {
         })
         .ok()
 }
+
+pub(crate) use catch_panic as contain;

@@ -14,8 +14,8 @@
 use std::{alloc::Layout, ops::Range};
 
 use super::{
-    Attempt, GRAIN, Kind, Sealed, State, Store, Visit,
-    class::{COMMON_LISTS, Class, LISTS, MAX_ALIGN, MAX_CHUNK, NARROW_LISTS},
+    BlockAttempt, BlockStore, GRAIN, Kind, KindState, Sealed, Visit,
+    class::{COMMON_LISTS, LISTS, MAX_ALIGN, MAX_CHUNK, NARROW_LISTS, SizeClass},
     free_lists::{FreeLists, table_size},
     is_within,
     runway::Runway,
@@ -26,6 +26,7 @@ use crate::account::Denial;
 const NARROW_TABLE: usize = table_size(NARROW_LISTS);
 /// A context that has taken this much has too many chunks to search, and so needs a table for them.
 const TABLE_FROM: usize = 4 << 10;
+const SHORT_TABLE_DIVISOR: usize = 2;
 
 /// The general-purpose kind: chunks of any size, freed in any order.
 ///
@@ -80,16 +81,16 @@ impl AllocSetState {
         // A short table takes up to half of the span, so that it seldom has to be built again. Its
         // lists are an even number, which keeps the span's end aligned on any target.
         let span = &self.runway.span;
-        let affordable = COMMON_LISTS.min(span.room().len() / 2 / table_size(1));
+        let affordable = COMMON_LISTS.min(span.room().len() / SHORT_TABLE_DIVISOR / table_size(1));
         let lists = affordable.max(list + 1).next_multiple_of(2);
         // SAFETY: the caller's promise. Either table gets room that nothing else has, and the list
         // of this chunk shows that it is longer than the present one.
         unsafe {
-            if let Some(room) = self.lists.room() {
+            if let Some(room) = self.lists.reserved_room() {
                 self.lists.build_table(room, NARROW_LISTS);
             } else if lists <= COMMON_LISTS && span.room().len() >= table_size(lists) {
                 self.give_up_short_table();
-                if let Some(room) = span.take_from_end(table_size(lists), GRAIN) {
+                if let Some(room) = span.cut_from_end(table_size(lists), GRAIN) {
                     self.lists.build_table(room, lists);
                 }
             }
@@ -116,13 +117,13 @@ impl AllocSetState {
     fn reserve_narrow_table(&self, spare: usize) {
         if self.wants_narrow_table()
             && self.runway.span.room().len() >= NARROW_TABLE + spare
-            && let Some(room) = self.runway.span.take_from_end(NARROW_TABLE, GRAIN)
+            && let Some(room) = self.runway.span.cut_from_end(NARROW_TABLE, GRAIN)
         {
             // SAFETY: the room has just left the span, and lists that are not in use have no table.
             unsafe {
                 match self.lists.is_in_use() {
                     true => self.lists.build_table(room, NARROW_LISTS),
-                    false => self.lists.set_room(Some(room)),
+                    false => self.lists.set_reserved_room(Some(room)),
                 }
             }
         }
@@ -130,20 +131,23 @@ impl AllocSetState {
 
     /// Whether a chunk of `class` must not be made until the table has the wide lists.
     #[inline(always)]
-    fn needs_wide_table(&self, class: Class) -> bool {
-        class.is_wide() && self.lists.listed() < LISTS && self.runway.taken() >= TABLE_FROM
+    fn needs_wide_table(&self, class: SizeClass) -> bool {
+        class.is_wide() && self.lists.table_len() < LISTS && self.runway.taken() >= TABLE_FROM
     }
 
     #[cold]
-    fn build_wide_table<'s>(&self, store: &'s Store, attempt: &Attempt) -> Result<(), Denial<'s>> {
-        while self.lists.listed() < LISTS {
+    fn build_wide_table<'s>(
+        &self,
+        store: &'s BlockStore,
+        attempt: &BlockAttempt,
+    ) -> Result<(), Denial<'s>> {
+        while self.lists.table_len() < LISTS {
             // SAFETY: each table is longer than the last, and gets room that nothing else has. The
             // span has moved on from `rest`.
             unsafe {
-                if let Some(room) = self.lists.room() {
+                if let Some(room) = self.lists.reserved_room() {
                     self.lists.build_table(room, NARROW_LISTS);
-                } else if let Some(room) = self.runway.span.take_from_end(table_size(LISTS), GRAIN)
-                {
+                } else if let Some(room) = self.runway.span.cut_from_end(table_size(LISTS), GRAIN) {
                     self.lists.build_table(room, LISTS);
                 } else {
                     let rest = self.runway.extend(store, table_size(LISTS), attempt)?;
@@ -160,7 +164,7 @@ impl AllocSetState {
     ///
     /// `room` is free, in a held block, and known to nothing else.
     unsafe fn salvage(&self, room: Range<usize>) {
-        if let Some(class) = Class::within(room.len()) {
+        if let Some(class) = SizeClass::within(room.len()) {
             // SAFETY: the caller's promise, and the class fits.
             unsafe { self.put_on_list(room.start, class.list) };
         }
@@ -187,7 +191,7 @@ impl AllocSetState {
     unsafe fn settle_span(&self, room: usize, rest: Range<usize>) {
         self.reserve_narrow_table(room);
         // A context that has freed nothing is spared a table, at the cost of this remnant.
-        if self.lists.listed() > 0 {
+        if self.lists.table_len() > 0 {
             // SAFETY: the caller's promise.
             unsafe { self.salvage(rest) };
         }
@@ -195,13 +199,13 @@ impl AllocSetState {
 }
 
 // SAFETY: a chunk is cut from the span or taken from a list, and goes on a list only when free.
-unsafe impl State for AllocSetState {
+unsafe impl KindState for AllocSetState {
     type Settings = AllocSet;
     const NAME: &'static str = "AllocSet";
     const PUT_RELEASES: bool = false;
 
     #[inline]
-    fn new(_: AllocSet, store: &Store) -> Self {
+    fn new(_: AllocSet, store: &BlockStore) -> Self {
         Self { lists: FreeLists::default(), runway: Runway::new(store) }
     }
 
@@ -211,33 +215,33 @@ unsafe impl State for AllocSetState {
     }
 
     #[inline(always)]
-    unsafe fn take(&self, layout: Layout) -> Option<usize> {
-        let class = Class::of(layout);
+    unsafe fn try_allocate(&self, layout: Layout) -> Option<usize> {
+        let class = SizeClass::of(layout);
         match self.lists.pop(class.list) {
-            None if !self.needs_wide_table(class) => self.runway.span.take(class.size, class.align),
+            None if !self.needs_wide_table(class) => self.runway.span.cut(class.size, class.align),
             chunk => chunk,
         }
     }
 
     #[inline(always)]
     fn search(&self, layout: Layout) -> Option<usize> {
-        let wanted = Class::of(layout).list;
+        let wanted = SizeClass::of(layout).list;
         self.lists.take_waiting(|list| list == wanted).map(|(chunk, _)| chunk)
     }
 
     unsafe fn refill<'s>(
         &self,
-        store: &'s Store,
+        store: &'s BlockStore,
         layout: Layout,
-        attempt: &Attempt,
+        attempt: &BlockAttempt,
     ) -> Result<usize, Denial<'s>> {
-        let class = Class::of(layout);
+        let class = SizeClass::of(layout);
         if self.needs_wide_table(class) {
             self.build_wide_table(store, attempt)?;
         }
         let room = room_for(class.size, class.align);
         loop {
-            if let Some(chunk) = self.runway.span.take(class.size, class.align) {
+            if let Some(chunk) = self.runway.span.cut(class.size, class.align) {
                 return Ok(chunk);
             }
             if self.give_up_short_table() {
@@ -251,7 +255,7 @@ unsafe impl State for AllocSetState {
     }
 
     fn cut_up_free_chunk(&self, layout: Layout) -> bool {
-        let class = Class::of(layout);
+        let class = SizeClass::of(layout);
         // The span must serve all that `refill` wants, or the same chunk would be cut up for ever.
         let table = if self.needs_wide_table(class) { table_size(LISTS) } else { 0 };
         let room = room_for(class.size, class.align) + table;
@@ -262,14 +266,14 @@ unsafe impl State for AllocSetState {
     }
 
     #[inline(always)]
-    unsafe fn put(&self, _: &Store, chunk: usize, layout: Layout) {
+    unsafe fn put(&self, _: &BlockStore, chunk: usize, layout: Layout) {
         // SAFETY: the caller's promise; the chunk was taken or resized for this list.
-        unsafe { self.put_on_list(chunk, Class::of(layout).list) }
+        unsafe { self.put_on_list(chunk, SizeClass::of(layout).list) }
     }
 
     #[inline]
     unsafe fn resize(&self, chunk: usize, old: Layout, new: Layout) -> bool {
-        let (old, new) = (Class::of(old), Class::of(new));
+        let (old, new) = (SizeClass::of(old), SizeClass::of(new));
         if old.list == new.list {
             return true;
         }
@@ -290,19 +294,19 @@ unsafe impl State for AllocSetState {
         new.size <= old.size
     }
 
-    fn shed(&self, store: &Store) {
+    fn shed(&self, store: &BlockStore) {
         // A table shows that the context has been used. Room that is set aside for one does not.
-        if self.lists.listed() > 0 {
+        if self.lists.table_len() > 0 {
             return;
         }
         let room = self.runway.span.room();
-        if self.lists.room() == Some(room.end) {
+        if self.lists.reserved_room() == Some(room.end) {
             self.runway.span.replace(room.start..room.end + NARROW_TABLE);
         }
         if self.runway.is_untouched() {
             // SAFETY: there is no table. The span is all of the block, so no chunk in it waits.
             unsafe {
-                self.lists.set_room(None);
+                self.lists.set_reserved_room(None);
                 self.runway.shed(store);
             }
         } else {
@@ -311,14 +315,14 @@ unsafe impl State for AllocSetState {
     }
 
     #[inline]
-    unsafe fn reset(&self, store: &Store, owed: usize) {
+    unsafe fn reset(&self, store: &BlockStore, owed: usize) {
         self.lists.clear();
         // SAFETY: the caller's promise.
         unsafe { self.runway.reset(store, owed) };
         self.reserve_narrow_table(0);
     }
 
-    fn visit_free(&self, _: &Store, visit: Visit<'_>) -> usize {
+    fn visit_free(&self, _: &BlockStore, visit: Visit<'_>) -> usize {
         visit(self.runway.span.room().start, self.runway.span.room().len());
         self.lists.visit(visit)
     }

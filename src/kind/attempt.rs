@@ -8,13 +8,13 @@ use crate::account::Mode;
 /// A kind tries once and never again by itself. It only says whether a smaller block would have
 /// done, and the context decides what to give up, by the rule in [`spare`](crate::spare).
 #[allow(missing_debug_implementations)]
-pub struct Attempt {
+pub struct BlockAttempt {
     pub(super) mode: Mode,
     reductions: Cell<u32>,
     could_be_smaller: Cell<bool>,
 }
 
-impl Attempt {
+impl BlockAttempt {
     #[inline]
     pub(crate) fn new(mode: Mode) -> Self {
         Self { mode, reductions: Cell::new(0), could_be_smaller: Cell::new(false) }

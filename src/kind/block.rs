@@ -17,20 +17,20 @@ use crate::{
 pub(super) const BLOCK_HEADER: usize = BLOCK_ALIGN;
 
 #[derive(Default)]
-pub(super) struct Links {
+pub(super) struct BlockLinks {
     prev: Cell<Option<Block>>,
     next: Cell<Option<Block>>,
 }
 
 struct Prefix {
     /// In the list of all the context's blocks.
-    links: Links,
+    links: BlockLinks,
     size: BlockSize,
 }
 
 /// Where the kind's own part of a header starts.
-const EXTRA: usize = 24;
-const _: () = assert!(size_of::<Prefix>() <= EXTRA);
+const EXTRA_OFFSET: usize = 24;
+const _: () = assert!(size_of::<Prefix>() <= EXTRA_OFFSET);
 
 /// The address of a block that a context holds.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -46,7 +46,7 @@ impl Block {
     pub(super) unsafe fn init(addr: usize, size: BlockSize) -> Self {
         // SAFETY: the caller's promise; blocks are aligned for the prefix and longer than it.
         unsafe {
-            raw::pointer(addr).write(Prefix { links: Links::default(), size });
+            raw::pointer(addr).write(Prefix { links: BlockLinks::default(), size });
             Self::at(addr)
         }
     }
@@ -82,7 +82,7 @@ impl Block {
         self.addr() + BLOCK_HEADER..self.addr() + self.size().bytes()
     }
 
-    pub(super) fn links(&self) -> &Links {
+    pub(super) fn links(&self) -> &BlockLinks {
         &self.prefix().links
     }
 
@@ -106,10 +106,13 @@ impl Block {
     #[inline]
     pub(super) unsafe fn set_extra_at<T>(self, shift: usize, extra: T) {
         const {
-            assert!(size_of::<T>() <= BLOCK_HEADER - EXTRA && EXTRA.is_multiple_of(align_of::<T>()))
+            assert!(
+                size_of::<T>() <= BLOCK_HEADER - EXTRA_OFFSET
+                    && EXTRA_OFFSET.is_multiple_of(align_of::<T>())
+            )
         };
         // SAFETY: invariants 1 and 2, and the caller's promise.
-        unsafe { raw::pointer(self.addr() + shift + EXTRA).write(extra) };
+        unsafe { raw::pointer(self.addr() + shift + EXTRA_OFFSET).write(extra) };
     }
 
     /// # Safety
@@ -127,7 +130,7 @@ impl Block {
     #[inline(always)]
     pub(super) unsafe fn extra_at<T>(&self, shift: usize) -> &T {
         // SAFETY: invariants 1 and 2, and the caller's promise.
-        unsafe { raw::pointer(self.addr() + shift + EXTRA).as_ref() }
+        unsafe { raw::pointer(self.addr() + shift + EXTRA_OFFSET).as_ref() }
     }
 }
 
@@ -137,8 +140,8 @@ pub(super) struct BlockList {
     first: Cell<Option<Block>>,
 }
 
-pub(super) trait LinksOf: Fn(&Block) -> &Links + Copy {}
-impl<F: Fn(&Block) -> &Links + Copy> LinksOf for F {}
+pub(super) trait LinksOf: Fn(&Block) -> &BlockLinks + Copy {}
+impl<F: Fn(&Block) -> &BlockLinks + Copy> LinksOf for F {}
 
 impl BlockList {
     #[inline]

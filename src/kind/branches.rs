@@ -13,7 +13,7 @@
 
 use std::{cell::Cell, ops::Range};
 
-use super::{Attempt, Store, block::Block, runway, span::Span};
+use super::{BlockAttempt, BlockStore, block::Block, runway, span::Span};
 use crate::account::Denial;
 
 /// Names a branch. The default stands for the context itself, outside any branch.
@@ -65,12 +65,13 @@ impl Branches {
     /// Adds a block with at least `room` bytes.
     pub(super) fn extend<'s>(
         &self,
-        store: &'s Store,
+        store: &'s BlockStore,
         room: usize,
-        attempt: &Attempt,
+        attempt: &BlockAttempt,
     ) -> Result<(), Denial<'s>> {
         let taken = || self.newest.get().map_or(0, |block| segment(&block).taken);
-        let block = runway::take_block(store, room, runway::next_block(taken(), 0), attempt)?;
+        let block =
+            runway::take_block_with_room(store, room, runway::next_block(taken(), 0), attempt)?;
         let header = Segment {
             span: Span::new(block.room()),
             taken: taken() + block.size().bytes(),
@@ -114,7 +115,7 @@ impl Branches {
     #[inline(always)]
     pub(crate) unsafe fn rewind(
         &self,
-        store: &Store,
+        store: &BlockStore,
         mark: &Mark,
         end_chunks: impl Fn(Range<usize>),
     ) {

@@ -8,7 +8,7 @@
 use std::alloc::Layout;
 
 use super::{
-    Attempt, GRAIN, Kind, Sealed, State, Store, Visit,
+    BlockAttempt, BlockStore, GRAIN, Kind, KindState, Sealed, Visit,
     branches::{BranchNumber, Branches},
     is_within, round_to_grain,
     runway::Runway,
@@ -60,12 +60,12 @@ impl Sealed for Bump {
 
 /// The end of a span that a chunk is cut from.
 #[derive(Clone, Copy)]
-pub(crate) enum End {
+pub(crate) enum SpanEnd {
     Front,
     Back,
 }
 
-impl End {
+impl SpanEnd {
     /// The end for values that are not going to be resized.
     #[inline(always)]
     pub(crate) fn for_values(layout: Layout) -> Self {
@@ -97,14 +97,14 @@ fn resize_in(span: &Span, chunk: usize, old: Layout, new: Layout) -> bool {
 
 // SAFETY: chunks are cut from the runway's span, which regains only a chunk that is freed. A packed
 // chunk lies beyond the span's end, so it is never mistaken for the newest at the front.
-unsafe impl State for BumpState {
+unsafe impl KindState for BumpState {
     type Settings = Bump;
     const NAME: &'static str = "Bump";
     const PUT_RELEASES: bool = false;
     const PUT_IS_RARE: bool = true;
 
     #[inline]
-    fn new(_: Bump, store: &Store) -> Self {
+    fn new(_: Bump, store: &BlockStore) -> Self {
         Self { runway: Runway::new(store), branches: Branches::default() }
     }
 
@@ -114,41 +114,41 @@ unsafe impl State for BumpState {
     }
 
     #[inline(always)]
-    unsafe fn take(&self, layout: Layout) -> Option<usize> {
+    unsafe fn try_allocate(&self, layout: Layout) -> Option<usize> {
         // This may be a buffer that is going to grow, so it is packed only where that saves the
         // most: if it is shorter than a grain, and the context has outgrown its home block. It must
         // also need no padding, which would hide the chunk before it once this one is freed.
         if layout.align() == 1 && layout.size() < GRAIN && self.runway.taken() > 0 {
-            return self.runway.span.take_from_end(layout.size(), layout.align());
+            return self.runway.span.cut_from_end(layout.size(), layout.align());
         }
-        self.runway.span.take(round_to_grain(layout.size()), layout.align())
+        self.runway.span.cut(round_to_grain(layout.size()), layout.align())
     }
 
     #[inline(always)]
-    unsafe fn take_for_values(&self, layout: Layout) -> Option<usize> {
-        match End::for_values(layout) {
-            End::Front => self.runway.span.take(round_to_grain(layout.size()), layout.align()),
-            End::Back => self.runway.span.take_from_end(layout.size(), layout.align()),
+    unsafe fn try_allocate_values(&self, layout: Layout) -> Option<usize> {
+        match SpanEnd::for_values(layout) {
+            SpanEnd::Front => self.runway.span.cut(round_to_grain(layout.size()), layout.align()),
+            SpanEnd::Back => self.runway.span.cut_from_end(layout.size(), layout.align()),
         }
     }
 
     unsafe fn refill<'s>(
         &self,
-        store: &'s Store,
+        store: &'s BlockStore,
         layout: Layout,
-        attempt: &Attempt,
+        attempt: &BlockAttempt,
     ) -> Result<usize, Denial<'s>> {
         let size = round_to_grain(layout.size());
         loop {
             self.runway.extend(store, room_for(size, layout.align()), attempt)?;
-            if let Some(chunk) = self.runway.span.take(size, layout.align()) {
+            if let Some(chunk) = self.runway.span.cut(size, layout.align()) {
                 return Ok(chunk);
             }
         }
     }
 
     #[inline(always)]
-    unsafe fn put(&self, _: &Store, chunk: usize, layout: Layout) {
+    unsafe fn put(&self, _: &BlockStore, chunk: usize, layout: Layout) {
         put_in(&self.runway.span, chunk, layout);
     }
 
@@ -157,7 +157,7 @@ unsafe impl State for BumpState {
         resize_in(&self.runway.span, chunk, old, new)
     }
 
-    fn shed(&self, store: &Store) {
+    fn shed(&self, store: &BlockStore) {
         if self.runway.is_untouched() {
             // SAFETY: just checked, and only the runway refers to its blocks.
             unsafe { self.runway.shed(store) };
@@ -165,13 +165,13 @@ unsafe impl State for BumpState {
     }
 
     #[inline]
-    unsafe fn reset(&self, store: &Store, owed: usize) {
+    unsafe fn reset(&self, store: &BlockStore, owed: usize) {
         self.branches.forget();
         // SAFETY: the caller's promise.
         unsafe { self.runway.reset(store, owed) }
     }
 
-    fn visit_free(&self, _: &Store, visit: Visit<'_>) -> usize {
+    fn visit_free(&self, _: &BlockStore, visit: Visit<'_>) -> usize {
         let of_branches = self.branches.with_span(|span| Some(span.room()));
         for room in [self.runway.span.room(), of_branches.unwrap_or_default()] {
             visit(room.start, room.len());
@@ -180,7 +180,7 @@ unsafe impl State for BumpState {
     }
 }
 
-/// The counterparts of [`State`]'s methods for a branch's chunks. They serve every layout that is
+/// The counterparts of [`KindState`]'s methods for a branch's chunks. They serve every layout that is
 /// not empty, so that a rewind has only one kind of block to return.
 impl BumpState {
     #[inline(always)]
@@ -203,19 +203,34 @@ impl BumpState {
     }
 
     #[inline(always)]
-    pub(crate) fn take_for(&self, branch: BranchNumber, layout: Layout, end: End) -> Option<usize> {
+    pub(crate) fn try_allocate_for(
+        &self,
+        branch: BranchNumber,
+        layout: Layout,
+        end: SpanEnd,
+    ) -> Option<usize> {
         self.with_span_for(branch, |span| match end {
-            End::Front => span.take_any(round_to_grain(layout.size()), layout.align()),
-            End::Back => span.take_from_end(layout.size(), layout.align()),
+            SpanEnd::Front => span.cut_any(round_to_grain(layout.size()), layout.align()),
+            SpanEnd::Back => span.cut_from_end(layout.size(), layout.align()),
         })
+    }
+
+    #[inline(always)]
+    pub(crate) fn take_for(
+        &self,
+        branch: BranchNumber,
+        layout: Layout,
+        end: SpanEnd,
+    ) -> Option<usize> {
+        self.try_allocate_for(branch, layout, end)
     }
 
     pub(crate) fn refill_for<'s>(
         &self,
         branch: BranchNumber,
-        store: &'s Store,
+        store: &'s BlockStore,
         layout: Layout,
-        attempt: &Attempt,
+        attempt: &BlockAttempt,
     ) -> Result<usize, Denial<'s>> {
         let room = room_for(round_to_grain(layout.size()), layout.align());
         loop {
@@ -223,7 +238,7 @@ impl BumpState {
                 true => self.branches.extend(store, room, attempt)?,
                 false => _ = self.runway.extend(store, room, attempt)?,
             }
-            if let Some(chunk) = self.take_for(branch, layout, End::Front) {
+            if let Some(chunk) = self.try_allocate_for(branch, layout, SpanEnd::Front) {
                 return Ok(chunk);
             }
         }

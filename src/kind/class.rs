@@ -31,7 +31,8 @@ pub(super) const LISTS: usize = NARROW_LISTS + steps_to(MAX_CHUNK / WIDE_SCALE);
 /// The lists of the first two sets. They come before the wide ones.
 pub(super) const NARROW_LISTS: usize = 2 * STEPS;
 /// The lists of chunks up to 512 bytes that are aligned to 8. They come first.
-pub(super) const COMMON_LISTS: usize = steps_to(512);
+pub(super) const COMMON_LISTS: usize = steps_to(MAX_COMMON_CHUNK);
+const MAX_COMMON_CHUNK: usize = 512;
 /// The lists whose chunks are only [`GRAIN`] long.
 pub(super) const SHORTEST_LISTS: [usize; 2] = [0, STEPS];
 
@@ -81,13 +82,13 @@ fn step_for(size: usize) -> usize {
 
 /// A free list, with the size and alignment that all its chunks have.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Class {
+pub(super) struct SizeClass {
     pub(super) list: usize,
     pub(super) size: usize,
     pub(super) align: usize,
 }
 
-impl Class {
+impl SizeClass {
     /// The class for a layout that is not empty, and is within [`MAX_CHUNK`] and [`MAX_ALIGN`].
     #[inline(always)]
     pub(super) fn of(layout: Layout) -> Self {
@@ -145,11 +146,11 @@ mod tests {
         for align in (0..=MAX_ALIGN.ilog2()).map(|log| 1 << log) {
             for bytes in 1..=MAX_CHUNK {
                 let layout = Layout::from_size_align(bytes, align).unwrap();
-                let class = Class::of(layout);
+                let class = SizeClass::of(layout);
                 let needed = if align > NARROW { layout.pad_to_align().size() } else { bytes };
                 assert!(class.size >= needed && class.align >= align && class.list < LISTS);
                 assert!(class.size - needed < GRAIN.max(needed / 8 + 1));
-                assert_eq!(Class::of_list(class.list), class);
+                assert_eq!(SizeClass::of_list(class.list), class);
                 assert_eq!(SHORTEST_LISTS.contains(&class.list), class.size == GRAIN);
             }
         }
@@ -157,9 +158,9 @@ mod tests {
 
     #[test]
     fn spare_room_goes_to_the_largest_class_that_fits() {
-        for class in (0..STEPS).map(Class::of_list) {
-            assert_eq!(Class::within(class.size + GRAIN - 1), Some(class));
+        for class in (0..STEPS).map(SizeClass::of_list) {
+            assert_eq!(SizeClass::within(class.size + GRAIN - 1), Some(class));
         }
-        assert_eq!(Class::within(GRAIN - 1), None);
+        assert_eq!(SizeClass::within(GRAIN - 1), None);
     }
 }

@@ -6,19 +6,19 @@
 //!
 //! # Invariants
 //!
-//! 1. `table` is the address of `listed` words in a held block. Each is 0 or a free chunk of that
+//! 1. `table` is the address of `table_len` words in a held block. Each is 0 or a free chunk of that
 //!    list, whose first word is the next.
-//! 2. A chunk of a list has the size and alignment of that list's [`Class`].
-//! 3. `waiting` is 0 or a free chunk whose list is not below `listed`. Its first word is the next.
+//! 2. A chunk of a list has the size and alignment of that list's [`SizeClass`].
+//! 3. `waiting` is 0 or a free chunk whose list is not below `table_len`. Its first word is the next.
 //!    Its second is its list, unless it is too short to have one. In that case the low bits of the
 //!    first word say which of the two shortest lists is its own.
-//! 4. While `listed` is 0, `table` is 0 or unused room for a table of the narrow lists.
+//! 4. While `table_len` is 0, `table` is 0 or unused room for a table of the narrow lists.
 
 use std::{cell::Cell, ops::Range};
 
 use super::{
     GRAIN, Visit,
-    class::{COMMON_LISTS, Class, LISTS, NARROW_LISTS, SHORTEST_LISTS},
+    class::{COMMON_LISTS, LISTS, NARROW_LISTS, SHORTEST_LISTS, SizeClass},
 };
 use crate::raw;
 
@@ -33,22 +33,22 @@ pub(super) const fn table_size(lists: usize) -> usize {
 #[repr(C)]
 pub(super) struct FreeLists {
     table: Cell<usize>,
-    listed: Cell<usize>,
+    table_len: Cell<usize>,
     waiting: Cell<usize>,
 }
 
 impl FreeLists {
     /// How many lists are in the table.
     #[inline(always)]
-    pub(super) fn listed(&self) -> usize {
-        self.listed.get()
+    pub(super) fn table_len(&self) -> usize {
+        self.table_len.get()
     }
 
     /// The head of `list`, if it is in the table.
     #[inline(always)]
     fn head(&self, list: usize) -> Option<&Cell<usize>> {
         // SAFETY: invariant 1. No caller keeps the reference across a change of the table.
-        (list < self.listed())
+        (list < self.table_len())
             .then(|| unsafe { raw::pointer(self.table.get() + list * WORD).as_ref() })
     }
 
@@ -141,11 +141,11 @@ impl FreeLists {
 
     /// Takes any chunk of at least `bytes`, and returns all of its memory.
     pub(super) fn take_at_least(&self, bytes: usize) -> Option<Range<usize>> {
-        let is_enough = |list| Class::of_list(list).size >= bytes;
-        let mut lists = (0..self.listed()).rev().filter(|&list| is_enough(list));
+        let is_enough = |list| SizeClass::of_list(list).size >= bytes;
+        let mut lists = (0..self.table_len()).rev().filter(|&list| is_enough(list));
         let listed = lists.find_map(|list| Some((self.pop(list)?, list)));
         let (chunk, list) = listed.or_else(|| self.take_waiting(is_enough))?;
-        Some(chunk..chunk + Class::of_list(list).size)
+        Some(chunk..chunk + SizeClass::of_list(list).size)
     }
 
     /// Whether `list` has a chunk, in the table or waiting.
@@ -159,19 +159,19 @@ impl FreeLists {
 
     /// Whether there is a table, or a chunk that waits.
     pub(super) fn is_in_use(&self) -> bool {
-        self.listed() > 0 || self.waiting.get() != 0
+        self.table_len() > 0 || self.waiting.get() != 0
     }
 
     /// Whether the narrow lists are in the table, or there is room for them.
     #[inline]
     pub(super) fn has_narrow_table_or_room(&self) -> bool {
-        self.listed() >= NARROW_LISTS || self.room().is_some()
+        self.table_len() >= NARROW_LISTS || self.reserved_room().is_some()
     }
 
     /// The room that is set aside for a table of the narrow lists.
     #[inline]
-    pub(super) fn room(&self) -> Option<usize> {
-        Some(self.table.get()).filter(|&room| room != 0 && self.listed() == 0)
+    pub(super) fn reserved_room(&self) -> Option<usize> {
+        Some(self.table.get()).filter(|&room| room != 0 && self.table_len() == 0)
     }
 
     /// Sets room aside for a table of the narrow lists, or with `None` gives it up.
@@ -180,8 +180,8 @@ impl FreeLists {
     ///
     /// There is no table, and `room` keeps invariant 4.
     #[inline]
-    pub(super) unsafe fn set_room(&self, room: Option<usize>) {
-        debug_assert_eq!(self.listed(), 0);
+    pub(super) unsafe fn set_reserved_room(&self, room: Option<usize>) {
+        debug_assert_eq!(self.table_len(), 0);
         self.table.set(room.unwrap_or(0));
     }
 
@@ -194,13 +194,13 @@ impl FreeLists {
     /// else uses.
     #[inline]
     pub(super) unsafe fn build_table(&self, table: usize, lists: usize) {
-        debug_assert!(self.listed() < lists && lists <= LISTS && table.is_multiple_of(GRAIN));
-        let (old, old_lists) = (self.table.replace(table), self.listed.replace(lists));
+        debug_assert!(self.table_len() < lists && lists <= LISTS && table.is_multiple_of(GRAIN));
+        let (old, old_lists) = (self.table.replace(table), self.table_len.replace(lists));
         // SAFETY: the caller's promise, and invariants 1 and 3 for what is moved.
         unsafe {
             let heads = raw::pointer::<usize>(table);
             heads.write_bytes(0, lists);
-            if let Some(class) = Class::within(table_size(old_lists)) {
+            if let Some(class) = SizeClass::within(table_size(old_lists)) {
                 heads.copy_from_nonoverlapping(raw::pointer(old), old_lists);
                 self.push(old, class.list);
             }
@@ -216,13 +216,13 @@ impl FreeLists {
     /// Gives up the table if it starts at `addr` and has only common lists, and returns its size.
     /// Its chunks then wait.
     pub(super) fn remove_short_table_at(&self, addr: usize) -> Option<usize> {
-        let lists = self.listed();
+        let lists = self.table_len();
         if self.table.get() != addr || !(1..=COMMON_LISTS).contains(&lists) {
             return None;
         }
         for list in (0..lists).rev() {
             let mut chunk = self.head(list).map_or(0, Cell::get);
-            self.listed.set(list);
+            self.table_len.set(list);
             while chunk != 0 {
                 // SAFETY: by invariant 1 the chunk is free, and its list has just left the table.
                 unsafe {
@@ -239,15 +239,15 @@ impl FreeLists {
     /// Forgets every chunk, and the table.
     #[inline]
     pub(super) fn clear(&self) {
-        [&self.table, &self.listed, &self.waiting].into_iter().for_each(|word| word.set(0));
+        [&self.table, &self.table_len, &self.waiting].into_iter().for_each(|word| word.set(0));
     }
 
-    /// As [`State::visit_free`](super::State::visit_free).
+    /// As [`KindState::visit_free`](super::KindState::visit_free).
     pub(super) fn visit(&self, visit: Visit<'_>) -> usize {
-        for list in 0..self.listed() {
+        for list in 0..self.table_len() {
             let mut chunk = self.head(list).map_or(0, Cell::get);
             while chunk != 0 {
-                visit(chunk, Class::of_list(list).size);
+                visit(chunk, SizeClass::of_list(list).size);
                 // SAFETY: invariant 1.
                 chunk = unsafe { raw::read_word(chunk) };
             }
@@ -257,7 +257,7 @@ impl FreeLists {
             visit(chunk, GRAIN);
             // SAFETY: invariant 3.
             let (list, next) = unsafe { Self::read_waiting(chunk) };
-            beyond_links += Class::of_list(list).size - GRAIN;
+            beyond_links += SizeClass::of_list(list).size - GRAIN;
             chunk = next;
         }
         beyond_links

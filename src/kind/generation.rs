@@ -10,8 +10,8 @@
 use std::{alloc::Layout, cell::Cell};
 
 use super::{
-    Attempt, DEFAULT_BLOCK, GRAIN, Kind, Sealed, State, Store, Visit, block::Block, is_within,
-    reserve::Reserve, round_to_grain, span::Span,
+    BlockAttempt, BlockStore, DEFAULT_BLOCK, GRAIN, Kind, KindState, Sealed, Visit, block::Block,
+    is_within, reserve::Reserve, round_to_grain, span::Span,
 };
 use crate::{account::Denial, pool::BlockSize};
 
@@ -115,7 +115,7 @@ impl GenerationState {
     ///
     /// `block` is ours and its count is 0.
     #[inline(never)]
-    unsafe fn retire(&self, store: &Store, block: Block) {
+    unsafe fn retire(&self, store: &BlockStore, block: Block) {
         // SAFETY: by invariant 3 it has no live chunk and is not current.
         unsafe { self.reserve.put(store, block) }
     }
@@ -125,7 +125,7 @@ impl GenerationState {
     /// # Safety
     ///
     /// `next` has just left the reserve.
-    unsafe fn move_on(&self, store: &Store, next: Option<Block>) {
+    unsafe fn switch_block(&self, store: &BlockStore, next: Option<Block>) {
         let room = next.map_or(0..0, Block::room);
         if let Some(next) = next {
             // SAFETY: the caller's promise.
@@ -146,12 +146,12 @@ impl GenerationState {
 }
 
 // SAFETY: chunks are cut from the span, and a block is reused only when its count shows none live.
-unsafe impl State for GenerationState {
+unsafe impl KindState for GenerationState {
     type Settings = Generation;
     const NAME: &'static str = "Generation";
     const PUT_RELEASES: bool = true;
 
-    fn new(Generation { block }: Generation, _: &Store) -> Self {
+    fn new(Generation { block }: Generation, _: &BlockStore) -> Self {
         Self {
             span: Span::default(),
             max_chunk: block.bytes() / CHUNKS_PER_BLOCK,
@@ -168,9 +168,9 @@ unsafe impl State for GenerationState {
     }
 
     #[inline(always)]
-    unsafe fn take(&self, layout: Layout) -> Option<usize> {
+    unsafe fn try_allocate(&self, layout: Layout) -> Option<usize> {
         let start = self.span.room().start;
-        let chunk = self.span.take(round_to_grain(layout.size()), layout.align())?;
+        let chunk = self.span.cut(round_to_grain(layout.size()), layout.align())?;
         if layout.align() > GRAIN {
             // SAFETY: the chunk is live. No free will ever account for the padding.
             deduct(unsafe { self.block_of(chunk) }, chunk - start);
@@ -180,21 +180,21 @@ unsafe impl State for GenerationState {
 
     unsafe fn refill<'s>(
         &self,
-        store: &'s Store,
+        store: &'s BlockStore,
         layout: Layout,
-        attempt: &Attempt,
+        attempt: &BlockAttempt,
     ) -> Result<usize, Denial<'s>> {
-        // SAFETY: the caller's promise for `take`, and `move_on` gets a block from the reserve.
+        // SAFETY: the caller's promise for `take`, and `switch_block` gets a block from the reserve.
         unsafe {
             loop {
                 if self.current_is_empty() {
-                    self.move_on(store, None);
+                    self.switch_block(store, None);
                 }
-                match self.reserve.take() {
-                    Some(block) => self.move_on(store, Some(block)),
+                match self.reserve.pop() {
+                    Some(block) => self.switch_block(store, Some(block)),
                     None => self.reserve.stock(store, self.block_size, attempt.mode)?,
                 }
-                if let Some(chunk) = self.take(layout) {
+                if let Some(chunk) = self.try_allocate(layout) {
                     return Ok(chunk);
                 }
             }
@@ -202,7 +202,7 @@ unsafe impl State for GenerationState {
     }
 
     #[inline(always)]
-    unsafe fn put(&self, store: &Store, chunk: usize, layout: Layout) {
+    unsafe fn put(&self, store: &BlockStore, chunk: usize, layout: Layout) {
         // SAFETY: the caller's promise.
         unsafe {
             let block = self.block_of(chunk);
@@ -225,15 +225,15 @@ unsafe impl State for GenerationState {
         new <= old
     }
 
-    fn shed(&self, store: &Store) {
+    fn shed(&self, store: &BlockStore) {
         if self.current_is_empty() {
             // SAFETY: there is no next block.
-            unsafe { self.move_on(store, None) };
+            unsafe { self.switch_block(store, None) };
         }
         self.reserve.shed(store);
     }
 
-    unsafe fn reset(&self, store: &Store, owed: usize) {
+    unsafe fn reset(&self, store: &BlockStore, owed: usize) {
         self.span.replace(0..0);
         self.current.set(None);
         self.reserve.forget();
@@ -241,7 +241,7 @@ unsafe impl State for GenerationState {
         store.release(unsafe { store.give_all(None) } + owed);
     }
 
-    fn visit_free(&self, store: &Store, visit: Visit<'_>) -> usize {
+    fn visit_free(&self, store: &BlockStore, visit: Visit<'_>) -> usize {
         visit(self.span.room().start, self.span.room().len());
         self.reserve.iter().for_each(|block| visit(block.room().start, block.room().len()));
         let is_reserve = |block| self.reserve.iter().any(|reserve| reserve == block);

@@ -5,13 +5,13 @@ use std::{cell::Cell, mem::ManuallyDrop, ptr::NonNull};
 use super::Visit;
 use crate::account::Account;
 
-pub(crate) type Link = Cell<Option<NonNull<Header>>>;
+pub(crate) type ContextLink = Cell<Option<NonNull<ContextHeader>>>;
 
 /// What tree operations need to know of a kind that they cannot name.
 pub(crate) struct KindInfo {
     pub(crate) name: &'static str,
-    /// [`State::visit_free`](super::State::visit_free), for a live context of this kind.
-    pub(crate) visit_free: unsafe fn(NonNull<Header>, Visit<'_>) -> usize,
+    /// [`KindState::visit_free`](super::KindState::visit_free), for a live context of this kind.
+    pub(crate) visit_free: unsafe fn(NonNull<ContextHeader>, Visit<'_>) -> usize,
 }
 
 /// How a context is tied to its account and its pool.
@@ -27,16 +27,16 @@ pub(crate) enum Tie {
 
 /// What linking and accounting touch.
 #[repr(C)]
-pub(crate) struct Header {
+pub(crate) struct ContextHeader {
     pub(crate) kind: &'static KindInfo,
-    pub(crate) parent: Link,
-    pub(crate) first_child: Link,
-    pub(crate) prev_sibling: Link,
-    pub(crate) next_sibling: Link,
+    pub(crate) parent: ContextLink,
+    pub(crate) first_child: ContextLink,
+    pub(crate) prev_sibling: ContextLink,
+    pub(crate) next_sibling: ContextLink,
     /// The account of the nearest tracked context at or above this one.
     pub(crate) account: ManuallyDrop<Option<Account>>,
     pub(crate) held: Cell<usize>,
     pub(crate) tie: Tie,
 }
 
-static_assertions::const_assert!(size_of::<Header>() <= 64);
+static_assertions::const_assert!(size_of::<ContextHeader>() <= 64);

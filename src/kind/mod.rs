@@ -3,7 +3,7 @@
 //! # Invariants
 //!
 //! 1. A chunk's route is a pure function of the kind's settings and its `Layout`: it is empty, or
-//!    it [suits](State::suits) the kind, or it has a block of its own (`large`). Callers are told
+//!    it [suits](KindState::suits) the kind, or it has a block of its own (`large`). Callers are told
 //!    exactly the size that they asked for, so a chunk comes back with the layout that it has.
 //! 2. Taking or returning a block can run a host's budget, which can reach the same context again.
 //!    So state is in `Cell`s, is whole at each such call, and is read afresh after it.
@@ -35,14 +35,19 @@ use std::{
 
 use crate::account::Denial;
 pub use alloc_set::AllocSet;
-pub(crate) use attempt::Attempt;
+pub(crate) use attempt::BlockAttempt;
 pub(crate) use branches::{BranchNumber, Mark};
 pub use bump::Bump;
-pub(crate) use bump::End;
+pub(crate) use bump::SpanEnd;
 pub use generation::Generation;
-pub(crate) use header::{Header, KindInfo, Link, Tie};
+pub(crate) use header::{ContextHeader, KindInfo, Tie};
 pub use slab::Slab;
-pub(crate) use store::{HOME_OFFSET, Store};
+pub(crate) use store::{BlockStore, HOME_OFFSET};
+
+pub(crate) use self::{
+    BlockAttempt as Attempt, BlockStore as Store, ContextHeader as Header, KindState as State,
+    SpanEnd as End, header::ContextLink as Link,
+};
 
 const GRAIN: usize = 8;
 
@@ -87,7 +92,7 @@ pub trait Kind:
 pub trait Sealed: Sized {
     /// Named so as not to collide with an associated type of a user's own trait.
     #[doc(hidden)]
-    type __State: State<Settings = Self>;
+    type __State: KindState<Settings = Self>;
 }
 
 /// A context's working state. Chunks are addresses.
@@ -99,7 +104,7 @@ pub trait Sealed: Sized {
 ///
 /// A chunk that any method gives, or that `resize` resizes, fits its layout and overlaps no other
 /// live chunk. It stays in a block that the store holds until it is `put` or the state is `reset`.
-pub unsafe trait State: Sized {
+pub unsafe trait KindState: Sized {
     type Settings;
     const NAME: &'static str;
     /// Whether [`Self::put`] can return a block.
@@ -110,7 +115,7 @@ pub unsafe trait State: Sized {
     /// that unwind. Every collection then has to live on the stack, which slows the code around it.
     const PUT_IS_RARE: bool = false;
 
-    fn new(settings: Self::Settings, store: &Store) -> Self;
+    fn new(settings: Self::Settings, store: &BlockStore) -> Self;
 
     /// Whether the kind itself serves this layout. It never serves an empty one.
     fn suits(&self, layout: Layout) -> bool;
@@ -120,7 +125,7 @@ pub unsafe trait State: Sized {
     /// # Safety
     ///
     /// `layout` suits.
-    unsafe fn take(&self, layout: Layout) -> Option<usize>;
+    unsafe fn try_allocate(&self, layout: Layout) -> Option<usize>;
 
     /// Like [`Self::take`], for values that are not going to be resized. A kind may pack those.
     ///
@@ -128,9 +133,27 @@ pub unsafe trait State: Sized {
     ///
     /// `layout` suits.
     #[inline(always)]
-    unsafe fn take_for_values(&self, layout: Layout) -> Option<usize> {
+    unsafe fn try_allocate_values(&self, layout: Layout) -> Option<usize> {
         // SAFETY: the caller's promise.
-        unsafe { self.take(layout) }
+        unsafe { self.try_allocate(layout) }
+    }
+
+    /// # Safety
+    ///
+    /// `layout` suits.
+    #[inline(always)]
+    unsafe fn take(&self, layout: Layout) -> Option<usize> {
+        // SAFETY: the caller guarantees that `layout` suits.
+        unsafe { self.try_allocate(layout) }
+    }
+
+    /// # Safety
+    ///
+    /// `layout` suits.
+    #[inline(always)]
+    unsafe fn take_for_values(&self, layout: Layout) -> Option<usize> {
+        // SAFETY: the caller guarantees that `layout` suits.
+        unsafe { self.try_allocate_values(layout) }
     }
 
     /// When `take` has failed, looks for a free chunk where that takes a search. `layout` suits.
@@ -146,9 +169,9 @@ pub unsafe trait State: Sized {
     /// `layout` suits.
     unsafe fn refill<'s>(
         &self,
-        store: &'s Store,
+        store: &'s BlockStore,
         layout: Layout,
-        attempt: &Attempt,
+        attempt: &BlockAttempt,
     ) -> Result<usize, Denial<'s>>;
 
     /// When a new block is refused, makes room for `layout` out of a larger free chunk, for the
@@ -162,7 +185,7 @@ pub unsafe trait State: Sized {
     /// # Safety
     ///
     /// `chunk` is live, has `layout`, which suits, and is not used again.
-    unsafe fn put(&self, store: &Store, chunk: usize, layout: Layout);
+    unsafe fn put(&self, store: &BlockStore, chunk: usize, layout: Layout);
 
     /// Gives a chunk the layout `new` where it lies, if it can.
     ///
@@ -173,7 +196,7 @@ pub unsafe trait State: Sized {
     unsafe fn resize(&self, chunk: usize, old: Layout, new: Layout) -> bool;
 
     /// Returns the kind's blocks that hold no live chunk and are only kept for later.
-    fn shed(&self, store: &Store);
+    fn shed(&self, store: &BlockStore);
 
     /// Takes back every chunk, large ones too, and releases the blocks along with `owed` bytes
     /// more.
@@ -181,9 +204,9 @@ pub unsafe trait State: Sized {
     /// # Safety
     ///
     /// No chunk is used again, and nothing else can allocate in the context meanwhile.
-    unsafe fn reset(&self, store: &Store, owed: usize);
+    unsafe fn reset(&self, store: &BlockStore, owed: usize);
 
     /// Calls `visit` with the address and length of each piece of free memory that it knows of,
     /// before reading any link from that piece. Returns free bytes whose place it does not know.
-    fn visit_free(&self, store: &Store, visit: Visit<'_>) -> usize;
+    fn visit_free(&self, store: &BlockStore, visit: Visit<'_>) -> usize;
 }

@@ -9,15 +9,15 @@
 use std::cell::Cell;
 
 use super::{
-    Store,
-    block::{Block, BlockList, Links},
+    BlockStore,
+    block::{Block, BlockLinks, BlockList},
 };
 use crate::{
     account::{Denial, Mode},
     pool::BlockSize,
 };
 
-const KEPT: usize = 2;
+const MAX_KEPT: usize = 2;
 
 #[derive(Default)]
 pub(super) struct Reserve {
@@ -25,7 +25,7 @@ pub(super) struct Reserve {
     len: Cell<usize>,
 }
 
-fn links(block: &Block) -> &Links {
+fn links(block: &Block) -> &BlockLinks {
     // SAFETY: invariant 1.
     unsafe { block.extra() }
 }
@@ -34,11 +34,11 @@ impl Reserve {
     /// Adds a new block.
     pub(super) fn stock<'s>(
         &self,
-        store: &'s Store,
+        store: &'s BlockStore,
         size: BlockSize,
         mode: Mode,
     ) -> Result<(), Denial<'s>> {
-        let (block, _) = store.take(size, mode)?;
+        let (block, _) = store.take_block(size, mode)?;
         // SAFETY: the block is new.
         unsafe { self.push(block) };
         Ok(())
@@ -49,11 +49,15 @@ impl Reserve {
     /// # Safety
     ///
     /// `block` is held by `store`, has no live chunk, and the caller forgets it.
-    pub(super) unsafe fn put(&self, store: &Store, block: Block) {
-        let is_welcome = || store.account().is_none_or(|account| account.has_room_for(1));
+    pub(super) unsafe fn put(&self, store: &BlockStore, block: Block) {
+        let is_under_limit = || store.account().is_none_or(|account| account.has_room_for(1));
         // SAFETY: the caller's promise.
         unsafe {
-            if self.len.get() < KEPT && is_welcome() { self.push(block) } else { store.give(block) }
+            if self.len.get() < MAX_KEPT && is_under_limit() {
+                self.push(block)
+            } else {
+                store.give(block)
+            }
         }
     }
 
@@ -62,20 +66,20 @@ impl Reserve {
     /// As for [`Self::put`].
     unsafe fn push(&self, block: Block) {
         // SAFETY: the caller has forgotten the block, and so its header.
-        unsafe { block.set_extra(Links::default()) };
+        unsafe { block.set_extra(BlockLinks::default()) };
         self.blocks.push(block, links);
         self.len.set(self.len.get() + 1);
     }
 
-    pub(super) fn take(&self) -> Option<Block> {
+    pub(super) fn pop(&self) -> Option<Block> {
         let block = self.blocks.first()?;
         self.blocks.remove(block, links);
         self.len.set(self.len.get() - 1);
         Some(block)
     }
 
-    pub(super) fn shed(&self, store: &Store) {
-        while let Some(block) = self.take() {
+    pub(super) fn shed(&self, store: &BlockStore) {
+        while let Some(block) = self.pop() {
             // SAFETY: invariant 1.
             unsafe { store.give(block) };
         }

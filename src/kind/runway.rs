@@ -15,7 +15,7 @@
 use std::{cell::Cell, ops::Range};
 
 use super::{
-    Attempt, Store,
+    BlockAttempt, BlockStore,
     block::{BLOCK_HEADER, Block},
     span::Span,
 };
@@ -26,6 +26,7 @@ use crate::{
 
 const FIRST_BLOCK: usize = 1 << 10;
 const LAST_DOUBLING: usize = 16 << 10;
+const GROWTH_DIVISOR: usize = 4;
 const MAX_BLOCK: usize = 256 << 10;
 /// A block is kept across resets only if its account has room for this many more like it.
 const ROOM_TO_KEEP: usize = 8;
@@ -43,7 +44,7 @@ pub(super) struct Runway {
 
 impl Runway {
     #[inline]
-    pub(super) fn new(store: &Store) -> Self {
+    pub(super) fn new(store: &BlockStore) -> Self {
         Self {
             span: Span::new(store.home_room()),
             newest: Cell::new(None),
@@ -60,12 +61,12 @@ impl Runway {
     /// Moves the span to a new block with at least `room` bytes, and returns the old span's rest.
     pub(super) fn extend<'s>(
         &self,
-        store: &'s Store,
+        store: &'s BlockStore,
         room: usize,
-        attempt: &Attempt,
+        attempt: &BlockAttempt,
     ) -> Result<Range<usize>, Denial<'s>> {
         let wanted = next_block(self.taken(), self.expected.get() as usize);
-        let block = take_block(store, room, wanted, attempt)?;
+        let block = take_block_with_room(store, room, wanted, attempt)?;
         let bytes = u32::try_from(block.size().bytes()).unwrap_or(u32::MAX);
         self.newest.set(Some(block));
         self.taken.set(self.taken.get().saturating_add(bytes));
@@ -87,7 +88,7 @@ impl Runway {
     /// # Safety
     ///
     /// [`Self::is_untouched`], and nothing else refers to the block.
-    pub(super) unsafe fn shed(&self, store: &Store) {
+    pub(super) unsafe fn shed(&self, store: &BlockStore) {
         self.span.replace(0..0);
         self.forget_blocks(0);
         if let Some(block) = self.newest.take() {
@@ -104,9 +105,9 @@ impl Runway {
 
     /// # Safety
     ///
-    /// As for [`State::reset`](super::State::reset).
+    /// As for [`KindState::reset`](super::KindState::reset).
     #[inline]
-    pub(super) unsafe fn reset(&self, store: &Store, owed: usize) {
+    pub(super) unsafe fn reset(&self, store: &BlockStore, owed: usize) {
         let room = match self.newest.get() {
             Some(kept) if store.held() == self.held_at_rest.get() && owed == 0 => kept.room(),
             _ if store.held() == MIN_BLOCK && owed == 0 => store.home_room(),
@@ -120,18 +121,18 @@ impl Runway {
     ///
     /// As for [`Self::reset`].
     #[inline(never)]
-    unsafe fn give_blocks(&self, store: &Store, owed: usize) {
+    unsafe fn give_blocks(&self, store: &BlockStore, owed: usize) {
         let taken = self.taken();
-        let is_modest = taken <= MAX_BLOCK
+        let may_keep = taken <= MAX_BLOCK
             && store.account().is_none_or(|account| account.has_room_for(ROOM_TO_KEEP * taken));
-        let keep = self.only_block().filter(|_| is_modest && self.expected.get() > 0);
+        let keep = self.only_block().filter(|_| may_keep && self.expected.get() > 0);
         // SAFETY: the caller's promise, and invariant 2.
         let given = unsafe { store.give_all(keep) };
         self.newest.set(keep);
         if keep.is_some() {
             self.held_at_rest.set(store.held());
         } else {
-            self.forget_blocks(if is_modest && taken > 0 { taken.next_power_of_two() } else { 0 });
+            self.forget_blocks(if may_keep && taken > 0 { taken.next_power_of_two() } else { 0 });
         }
         self.span.replace(keep.map_or(store.home_room(), Block::room));
         store.release(given + owed);
@@ -140,11 +141,11 @@ impl Runway {
 
 /// Takes a block with at least `room` bytes: one of `wanted` bytes, unless that has been denied.
 #[inline]
-pub(super) fn take_block<'s>(
-    store: &'s Store,
+pub(super) fn take_block_with_room<'s>(
+    store: &'s BlockStore,
     room: usize,
     wanted: usize,
-    attempt: &Attempt,
+    attempt: &BlockAttempt,
 ) -> Result<Block, Denial<'s>> {
     let (least, bytes) = (room.saturating_add(BLOCK_HEADER), wanted >> attempt.reductions());
     let could_be_smaller = bytes > least.max(MIN_BLOCK);
@@ -155,7 +156,7 @@ pub(super) fn take_block<'s>(
         mode => mode,
     };
     let size = BlockSize::at_least(bytes.max(least)).ok_or(Denial::new(Reason::Overflow))?;
-    Ok(store.take(size, mode)?.0)
+    Ok(store.take_block(size, mode)?.0)
 }
 
 /// The size wanted for the next block of a context that has `taken` bytes of them.
@@ -164,7 +165,9 @@ pub(super) fn next_block(taken: usize, expected: usize) -> usize {
         None => expected.max(FIRST_BLOCK),
         Some(log) => {
             let rounded = 1usize << log;
-            (rounded.min(LAST_DOUBLING / 2) * 2).max(rounded / 4).clamp(FIRST_BLOCK, MAX_BLOCK)
+            (rounded.min(LAST_DOUBLING / 2) * 2)
+                .max(rounded / GROWTH_DIVISOR)
+                .clamp(FIRST_BLOCK, MAX_BLOCK)
         }
     }
 }

@@ -6,7 +6,7 @@
 //!
 //! # Invariants
 //!
-//! 1. Every aligned block of the store has a [`Slots`] before its first slot, or is a reserve.
+//! 1. Every aligned block of the store has a [`SlabHeader`] before its first slot, or is a reserve.
 //! 2. A free slot is in `hand`, in its block's `free`, or in `fresh`, which has never been used.
 //! 3. A block in bucket `b` has `threshold(b) - countdown` slots on its `free` list, and its
 //!    countdown is above 0. Bucket 0 has none and no list; the block is on `partial[b - 1]`
@@ -15,8 +15,8 @@
 use std::{alloc::Layout, cell::Cell};
 
 use super::{
-    Attempt, DEFAULT_BLOCK, GRAIN, Kind, Sealed, State, Store, Visit,
-    block::{BLOCK_HEADER, Block, BlockList, Links},
+    BlockAttempt, BlockStore, DEFAULT_BLOCK, GRAIN, Kind, KindState, Sealed, Visit,
+    block::{BLOCK_HEADER, Block, BlockLinks, BlockList},
     free_slots::FreeSlots,
     is_within,
     reserve::Reserve,
@@ -25,11 +25,12 @@ use super::{
 use crate::{account::Denial, pool::BlockSize};
 
 /// Buckets of partly used blocks, by the quarter of their slots that is free.
-const PARTIAL: usize = 4;
+const BUCKETS: usize = 4;
 /// By default a block is large enough for this many slots, if any block is.
 const MIN_SLOTS: usize = 8;
 const SMALL_SLOT: usize = 256;
-const MAX_STAGGER: usize = 1 << 10;
+const COLOUR_DIVISOR: usize = 32;
+const MAX_COLOUR: usize = 1 << 10;
 
 /// The kind for chunks of one size, freed in any order: the nodes of a tree, a list or a cache.
 ///
@@ -76,12 +77,12 @@ impl Sealed for Slab {
 }
 
 #[derive(Default)]
-struct Slots {
+struct SlabHeader {
     free: FreeSlots,
     /// Frees until the block moves to the next bucket.
     countdown: Cell<u32>,
     bucket: Cell<u32>,
-    links: Links,
+    links: BlockLinks,
 }
 
 #[repr(C)]
@@ -93,33 +94,33 @@ pub struct SlabState {
     slot_size: usize,
     slot_align: usize,
     block_mask: usize,
-    stagger_shift: u32,
-    stagger_mask: u32,
+    colour_shift: u32,
+    colour_mask: u32,
 
     block_size: BlockSize,
     /// Slots in a block. They end where it does, which aligns them.
     capacity: usize,
-    partial: [BlockList; PARTIAL],
+    partial: [BlockList; BUCKETS],
     reserve: Reserve,
 }
 
 impl SlabState {
-    /// How far into a block its [`Slots`] is shifted. Blocks are aligned to their size, so headers
+    /// How far into a block its [`SlabHeader`] is shifted. Blocks are aligned to their size, so headers
     /// at one offset would all share a set or two of the processor's caches, and frees in random
     /// order would miss on each.
     #[inline(always)]
-    fn stagger(&self, block: &Block) -> usize {
-        (block.addr() >> self.stagger_shift) & self.stagger_mask as usize
+    fn colour(&self, block: &Block) -> usize {
+        (block.addr() >> self.colour_shift) & self.colour_mask as usize
     }
 
     #[inline(always)]
-    fn slots<'b>(&self, block: &'b Block) -> &'b Slots {
+    fn header<'b>(&self, block: &'b Block) -> &'b SlabHeader {
         // SAFETY: invariant 1: this module passes only aligned blocks that are not reserves.
-        unsafe { block.extra_at(self.stagger(block)) }
+        unsafe { block.extra_at(self.colour(block)) }
     }
 
-    fn bucket_links(&self) -> impl Fn(&Block) -> &Links + Copy {
-        |block| &self.slots(block).links
+    fn bucket_links(&self) -> impl Fn(&Block) -> &BlockLinks + Copy {
+        |block| &self.header(block).links
     }
 
     /// Gives a block the header of one with no slot on its free list.
@@ -128,14 +129,14 @@ impl SlabState {
     ///
     /// `block` is ours and on no list, and no reference to its header is in use.
     unsafe fn mark_full(&self, block: Block) {
-        let full = Slots { countdown: Cell::new(1), ..Slots::default() };
-        // SAFETY: the caller's promise, and `new` leaves room for the stagger before the slots.
-        unsafe { block.set_extra_at(self.stagger(&block), full) }
+        let full = SlabHeader { countdown: Cell::new(1), ..SlabHeader::default() };
+        // SAFETY: the caller's promise, and `new` leaves room for the colour before the slots.
+        unsafe { block.set_extra_at(self.colour(&block), full) }
     }
 
     /// The number of free slots at which a block leaves `bucket`.
     fn threshold(&self, bucket: usize) -> usize {
-        (self.capacity * bucket / PARTIAL).max(1)
+        (self.capacity * bucket / BUCKETS).max(1)
     }
 
     /// Moves a block whose countdown has run out to its bucket, or retires it if it is empty.
@@ -144,16 +145,16 @@ impl SlabState {
     ///
     /// `block` is one of ours, and keeps invariant 3 but for its countdown.
     #[inline(never)]
-    unsafe fn promote(&self, store: &Store, block: Block) {
-        let from = self.slots(&block).bucket.get() as usize;
+    unsafe fn promote(&self, store: &BlockStore, block: Block) {
+        let from = self.header(&block).bucket.get() as usize;
         if from > 0 {
             self.partial[from - 1].remove(block, self.bucket_links());
         }
         let free = self.threshold(from);
-        match (from + 1..=PARTIAL).find(|&bucket| self.threshold(bucket) > free) {
+        match (from + 1..=BUCKETS).find(|&bucket| self.threshold(bucket) > free) {
             Some(to) => {
-                self.slots(&block).bucket.set(to as u32);
-                self.slots(&block).countdown.set((self.threshold(to) - free) as u32);
+                self.header(&block).bucket.set(to as u32);
+                self.header(&block).countdown.set((self.threshold(to) - free) as u32);
                 self.partial[to - 1].push(block, self.bucket_links());
             }
             // SAFETY: every slot is on its free list, so none is live or in the hand.
@@ -162,7 +163,7 @@ impl SlabState {
     }
 
     /// Gives the slots in the hand back to their blocks.
-    fn empty_hand(&self, store: &Store) {
+    fn empty_hand(&self, store: &BlockStore) {
         while self.capacity > 0
             && let Some(slot) = self.take_slot()
         {
@@ -173,21 +174,21 @@ impl SlabState {
 
     #[inline(always)]
     fn take_slot(&self) -> Option<usize> {
-        self.hand.pop().or_else(|| self.fresh.take(self.slot_size, GRAIN))
+        self.hand.pop().or_else(|| self.fresh.cut(self.slot_size, GRAIN))
     }
 
     /// # Safety
     ///
     /// `slot` is ours, counts as in use, and is not used again.
     #[inline(always)]
-    unsafe fn put_slot(&self, store: &Store, slot: usize) {
+    unsafe fn put_slot(&self, store: &BlockStore, slot: usize) {
         // SAFETY: the caller's promise, and blocks are aligned to their size.
         unsafe {
             let block = Block::at(slot & self.block_mask);
-            let slots = self.slots(&block);
-            slots.free.push(slot);
-            let countdown = slots.countdown.get() - 1;
-            slots.countdown.set(countdown);
+            let header = self.header(&block);
+            header.free.push(slot);
+            let countdown = header.countdown.get() - 1;
+            header.countdown.set(countdown);
             if countdown == 0 {
                 self.promote(store, block);
             }
@@ -197,12 +198,12 @@ impl SlabState {
 
 // SAFETY: a slot is on one list or in `fresh` exactly while it is free, and a block is retired only
 // when all its slots are on its own list.
-unsafe impl State for SlabState {
+unsafe impl KindState for SlabState {
     type Settings = Slab;
     const NAME: &'static str = "Slab";
     const PUT_RELEASES: bool = true;
 
-    fn new(Slab { slot, block }: Slab, _: &Store) -> Self {
+    fn new(Slab { slot, block }: Slab, _: &BlockStore) -> Self {
         let size = slot.size().max(1).next_multiple_of(slot.align().max(GRAIN));
         let slots_in = |block: BlockSize| (block.bytes() - BLOCK_HEADER) / size;
         let block_size = block.unwrap_or_else(|| {
@@ -210,23 +211,23 @@ unsafe impl State for SlabState {
             let fitting = BlockSize::aligned(wanted.max(DEFAULT_BLOCK));
             if slots_in(fitting) >= MIN_SLOTS { fitting } else { BlockSize::aligned(DEFAULT_BLOCK) }
         });
-        // Small slots give up some room to the stagger. Others lend it what they leave unused.
+        // Small slots give up some room to the colour. Others lend it what they leave unused.
         let bytes = block_size.bytes();
         let front = if size <= SMALL_SLOT {
-            (bytes / 32).clamp(BLOCK_HEADER, MAX_STAGGER)
+            (bytes / COLOUR_DIVISOR).clamp(BLOCK_HEADER, MAX_COLOUR)
         } else {
             BLOCK_HEADER
         };
         let capacity = (bytes - front) / size;
-        let stagger_room = (bytes - capacity * size).min(MAX_STAGGER);
+        let colour_room = (bytes - capacity * size).min(MAX_COLOUR);
         Self {
             hand: FreeSlots::default(),
             fresh: Span::default(),
             slot_size: if capacity == 0 { 0 } else { size },
             slot_align: 1 << size.trailing_zeros(),
             block_mask: !(bytes - 1),
-            stagger_shift: (bytes / BLOCK_HEADER).ilog2(),
-            stagger_mask: (1 << stagger_room.ilog2()) - BLOCK_HEADER as u32,
+            colour_shift: (bytes / BLOCK_HEADER).ilog2(),
+            colour_mask: (1 << colour_room.ilog2()) - BLOCK_HEADER as u32,
             block_size,
             capacity,
             partial: Default::default(),
@@ -242,15 +243,15 @@ unsafe impl State for SlabState {
     }
 
     #[inline(always)]
-    unsafe fn take(&self, _: Layout) -> Option<usize> {
+    unsafe fn try_allocate(&self, _: Layout) -> Option<usize> {
         self.take_slot()
     }
 
     unsafe fn refill<'s>(
         &self,
-        store: &'s Store,
+        store: &'s BlockStore,
         _: Layout,
-        attempt: &Attempt,
+        attempt: &BlockAttempt,
     ) -> Result<usize, Denial<'s>> {
         loop {
             if let Some(slot) = self.take_slot() {
@@ -259,10 +260,10 @@ unsafe impl State for SlabState {
             // The hand is empty, and nothing runs between that test and its being filled.
             if let Some((list, block)) = self.partial.iter().find_map(|l| Some((l, l.first()?))) {
                 list.remove(block, self.bucket_links());
-                self.hand.replace_with(&self.slots(&block).free);
+                self.hand.replace_with(&self.header(&block).free);
                 // SAFETY: no reference to the header is in use.
                 unsafe { self.mark_full(block) };
-            } else if let Some(block) = self.reserve.take() {
+            } else if let Some(block) = self.reserve.pop() {
                 // SAFETY: as above.
                 unsafe { self.mark_full(block) };
                 let end = block.room().end;
@@ -274,7 +275,7 @@ unsafe impl State for SlabState {
     }
 
     #[inline(always)]
-    unsafe fn put(&self, store: &Store, chunk: usize, _: Layout) {
+    unsafe fn put(&self, store: &BlockStore, chunk: usize, _: Layout) {
         // SAFETY: the caller's promise.
         unsafe { self.put_slot(store, chunk) }
     }
@@ -284,12 +285,12 @@ unsafe impl State for SlabState {
         true
     }
 
-    fn shed(&self, store: &Store) {
+    fn shed(&self, store: &BlockStore) {
         self.empty_hand(store);
         self.reserve.shed(store);
     }
 
-    unsafe fn reset(&self, store: &Store, owed: usize) {
+    unsafe fn reset(&self, store: &BlockStore, owed: usize) {
         self.hand.replace_with(&FreeSlots::default());
         self.fresh.replace(0..0);
         self.partial.iter().for_each(BlockList::clear);
@@ -298,11 +299,11 @@ unsafe impl State for SlabState {
         store.release(unsafe { store.give_all(None) } + owed);
     }
 
-    fn visit_free(&self, _: &Store, visit: Visit<'_>) -> usize {
+    fn visit_free(&self, _: &BlockStore, visit: Visit<'_>) -> usize {
         visit(self.fresh.room().start, self.fresh.room().len());
         self.hand.for_each(|slot| visit(slot, self.slot_size));
         for block in self.partial.iter().flat_map(|list| list.iter(self.bucket_links())) {
-            self.slots(&block).free.for_each(|slot| visit(slot, self.slot_size));
+            self.header(&block).free.for_each(|slot| visit(slot, self.slot_size));
         }
         self.reserve.iter().for_each(|block| visit(block.room().start, block.room().len()));
         0

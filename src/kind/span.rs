@@ -32,7 +32,7 @@ impl Span {
     /// Takes `size` bytes, a multiple of [`GRAIN`]. `size + align` is at most the pool's
     /// `HEADROOM`.
     #[inline(always)]
-    pub(super) fn take(&self, size: usize, align: usize) -> Option<usize> {
+    pub(super) fn cut(&self, size: usize, align: usize) -> Option<usize> {
         let next = self.next.get();
         let padding = if align <= GRAIN { 0 } else { next.wrapping_neg() & (align - 1) };
         // This cannot overflow, as every block leaves `HEADROOM` above it.
@@ -44,9 +44,9 @@ impl Span {
         Some(next + padding)
     }
 
-    /// Like [`Self::take`], for any size and alignment that make a `Layout`.
+    /// Like [`Self::cut`], for any size and alignment that make a `Layout`.
     #[inline(always)]
-    pub(super) fn take_any(&self, size: usize, align: usize) -> Option<usize> {
+    pub(super) fn cut_any(&self, size: usize, align: usize) -> Option<usize> {
         let Range { start, end } = self.room();
         let padding = if align <= GRAIN { 0 } else { start.wrapping_neg() & (align - 1) };
         (padding + size <= end - start).then(|| {
@@ -58,7 +58,7 @@ impl Span {
     /// Takes exactly `size` bytes from the end. The two make a `Layout`, and `align` is at most
     /// [`GRAIN`].
     #[inline(always)]
-    pub(super) fn take_from_end(&self, size: usize, align: usize) -> Option<usize> {
+    pub(super) fn cut_from_end(&self, size: usize, align: usize) -> Option<usize> {
         debug_assert!(align <= GRAIN);
         // Rounding down cannot pass `next`, which is aligned. Neither `size` nor the room is above
         // `isize::MAX`, so the sign of the difference tells whether the chunk fits.
@@ -101,24 +101,24 @@ mod tests {
     #[test]
     fn padding_counts_against_the_room() {
         let span = Span::new(8..48);
-        assert_eq!(span.take(40, 16), None);
-        assert_eq!(span.take(32, 16), Some(16));
-        assert_eq!(span.take(8, 1), None);
+        assert_eq!(span.cut(40, 16), None);
+        assert_eq!(span.cut(32, 16), Some(16));
+        assert_eq!(span.cut(8, 1), None);
     }
 
     #[test]
     fn the_two_ends_meet_with_no_gap() {
         let span = Span::new(8..32);
-        assert_eq!((span.take_from_end(3, 1), span.take_from_end(4, 4)), (Some(29), Some(24)));
-        assert_eq!((span.take_from_end(1, 1), span.take(16, 8)), (Some(23), None));
-        assert_eq!((span.take(8, 8), span.take_from_end(8, 1)), (Some(8), None));
-        assert_eq!(span.take_from_end(7, 1), Some(16));
+        assert_eq!((span.cut_from_end(3, 1), span.cut_from_end(4, 4)), (Some(29), Some(24)));
+        assert_eq!((span.cut_from_end(1, 1), span.cut(16, 8)), (Some(23), None));
+        assert_eq!((span.cut(8, 8), span.cut_from_end(8, 1)), (Some(8), None));
+        assert_eq!(span.cut_from_end(7, 1), Some(16));
     }
 
     #[test]
     fn only_the_last_chunk_resizes() {
         let span = Span::new(64..128);
-        let (first, last) = (span.take(16, 8).unwrap(), span.take(16, 8).unwrap());
+        let (first, last) = (span.cut(16, 8).unwrap(), span.cut(16, 8).unwrap());
         assert!(!span.resize_last(first, 16, 24));
         assert!(!span.resize_last(last, 16, 56));
         assert!(span.resize_last(last, 16, 48));

@@ -12,8 +12,8 @@
 use std::{cell::Cell, hint, mem::ManuallyDrop, ops::Range};
 
 use super::{
-    Header, KindInfo, Link, Tie,
     block::{Block, BlockList},
+    header::{ContextHeader, ContextLink, KindInfo, Tie},
 };
 use crate::{
     account::{Account, Denial, Mode, Reason},
@@ -27,8 +27,8 @@ const HUGE_CHARGE: usize = 1 << 30;
 
 #[repr(C)]
 #[allow(missing_debug_implementations)]
-pub struct Store {
-    pub(crate) header: Header,
+pub struct BlockStore {
+    pub(crate) header: ContextHeader,
     pub(crate) pool: ManuallyDrop<Pool>,
     blocks: BlockList,
     /// Blocks on the list that wait for a large chunk. See `large`.
@@ -63,7 +63,7 @@ fn charged<'a, T>(
     }
 }
 
-impl Store {
+impl BlockStore {
     /// The fast path of [`Self::take_home`]: a block from the thread's cache, for a routine charge.
     #[inline(always)]
     pub(crate) fn take_home_at_hand(account: Option<&Account>, pool: &Pool) -> Option<usize> {
@@ -95,12 +95,12 @@ impl Store {
         pool: ManuallyDrop<Pool>,
         tie: Tie,
     ) -> Self {
-        let header = Header {
+        let header = ContextHeader {
             kind,
-            parent: Link::default(),
-            first_child: Link::default(),
-            prev_sibling: Link::default(),
-            next_sibling: Link::default(),
+            parent: ContextLink::default(),
+            first_child: ContextLink::default(),
+            prev_sibling: ContextLink::default(),
+            next_sibling: ContextLink::default(),
             account,
             held: Cell::new(MIN_BLOCK),
             tie,
@@ -131,8 +131,12 @@ impl Store {
     }
 
     /// Charges for a block and takes it. Also returns the offset from which it is zeroed.
-    pub(super) fn take(&self, size: BlockSize, mode: Mode) -> Result<(Block, usize), Denial<'_>> {
-        self.rule_out_absurd(size.bytes(), mode)?;
+    pub(super) fn take_block(
+        &self,
+        size: BlockSize,
+        mode: Mode,
+    ) -> Result<(Block, usize), Denial<'_>> {
+        self.probe_if_huge(size.bytes(), mode)?;
         charged(
             self.account(),
             size.bytes(),
@@ -145,7 +149,7 @@ impl Store {
     /// A charge comes before its block, and another thread's peak can record it meanwhile. So before
     /// a huge `charge` that no limit would stop, this sees whether the system would.
     #[inline]
-    fn rule_out_absurd(&self, charge: usize, mode: Mode) -> Result<(), Shortage> {
+    fn probe_if_huge(&self, charge: usize, mode: Mode) -> Result<(), Shortage> {
         let would_pass =
             |account: &Account| mode == Mode::Overdraft || account.available() >= charge;
         if charge >= HUGE_CHARGE && self.account().is_some_and(would_pass) {
@@ -234,7 +238,7 @@ impl Store {
     ) -> Result<T, Denial<'_>> {
         let old = block.size();
         let gain = new.bytes().saturating_sub(old.bytes());
-        self.rule_out_absurd(gain, mode)?;
+        self.probe_if_huge(gain, mode)?;
         let resized = charged(self.account(), gain, mode, || {
             self.disown(block);
             // SAFETY: the caller's promise. Either way we then own one block, and adopt it.

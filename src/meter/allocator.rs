@@ -19,21 +19,20 @@
 
 use std::{
     alloc::{GlobalAlloc, Layout, System},
-    hint::black_box,
     ptr,
 };
 
-use super::{owner::Owner, scope};
+use super::{batch, current, owner::Owner};
 use crate::{raw, sanitizer};
 
 #[derive(Clone, Copy)]
 #[repr(C, packed)]
-struct Tag(Option<Owner>);
+struct OwnerTag(Option<Owner>);
 
-const TAG: usize = size_of::<Tag>();
+const TAG: usize = size_of::<OwnerTag>();
 
 /// Past 1 KiB, one more cache miss is little beside the cost of filling the allocation.
-const SMALL: usize = 1024 - TAG;
+const MAX_SMALL: usize = 1024 - TAG;
 
 /// A global allocator that lets accounts be charged for what std's own types allocate.
 ///
@@ -78,8 +77,7 @@ impl Metered {
     /// assert!(!memctx::Metered::is_installed()); // this example has no `#[global_allocator]`
     /// ```
     pub fn is_installed() -> bool {
-        let mut probe = None;
-        scope::measure(|| probe = Some(black_box(Box::new(0u8)))) != 0
+        current::is_allocator_installed()
     }
 }
 
@@ -96,7 +94,7 @@ struct Shape {
 impl Shape {
     #[inline(always)]
     fn of(size: usize, align: usize) -> Self {
-        let (data, tag) = if size <= SMALL && align <= TAG { (TAG, 0) } else { (0, size) };
+        let (data, tag) = if size <= MAX_SMALL && align <= TAG { (TAG, 0) } else { (0, size) };
         Self { size, align, data, tag }
     }
 
@@ -137,7 +135,7 @@ impl Shape {
     #[inline(always)]
     unsafe fn write_tag(self, memory: *mut u8, owner: Option<Owner>) -> *mut u8 {
         // SAFETY: the tag lies within the memory, and needs no alignment.
-        unsafe { memory.add(self.tag).cast::<Tag>().write(Tag(owner)) };
+        unsafe { memory.add(self.tag).cast::<OwnerTag>().write(OwnerTag(owner)) };
         sanitizer::poison(memory.expose_provenance() + self.tag, TAG);
         memory.wrapping_add(self.data)
     }
@@ -154,7 +152,7 @@ impl Shape {
         // SAFETY: invariants 1 and 3. The read is volatile because the optimiser takes an allocation
         // to be the caller's bytes alone, and must not reason from that about the tag.
         unsafe {
-            let Tag(owner) = raw::pointer::<Tag>(memory + self.tag).read_volatile();
+            let OwnerTag(owner) = raw::pointer::<OwnerTag>(memory + self.tag).read_volatile();
             (raw::pointer(memory).as_ptr(), owner)
         }
     }
@@ -172,8 +170,8 @@ fn allocate(shape: Shape, inner: impl FnOnce(Layout) -> *mut u8) -> *mut u8 {
         return memory;
     }
     // SAFETY: the inner allocator has just given it, with that layout.
-    let data = unsafe { shape.write_tag(memory, scope::current_owner()) };
-    scope::count_new(shape.size);
+    let data = unsafe { shape.write_tag(memory, current::current_owner()) };
+    batch::count_new(shape.size);
     data
 }
 
@@ -209,7 +207,7 @@ unsafe impl<A: GlobalAlloc> GlobalAlloc for Metered<A> {
                 unsafe {
                     let (memory, owner) = shape.read_tag(data);
                     self.0.dealloc(memory, shape.inner_layout());
-                    scope::count_freed(owner, shape.size);
+                    batch::count_freed(owner, shape.size);
                 }
             },
         );
@@ -234,7 +232,7 @@ unsafe impl<A: GlobalAlloc> GlobalAlloc for Metered<A> {
             if old.data != new.data {
                 ptr::copy(resized.add(old.data), resized.add(new.data), old.size.min(new.size));
             }
-            new.write_tag(resized, scope::count_resized(owner, old.size, new.size))
+            new.write_tag(resized, batch::count_resized(owner, old.size, new.size))
         }
     }
 }

@@ -6,7 +6,7 @@
 //!
 //! # Invariants
 //!
-//! 1. The backlog is a stack of owners, each of which has `link.is_taken` set and holds one claim
+//! 1. The backlog is a stack of owners, each of which has `link.is_queued` set and holds one claim
 //!    that keeps it alive. It is only pushed to and emptied whole, so a link never changes under a
 //!    reader.
 //! 2. The helper starts before the first owner exists, and whoever pushes to an empty stack wakes it.
@@ -15,37 +15,30 @@ use std::{
     ptr::{self, NonNull},
     sync::{
         OnceLock,
-        atomic::{AtomicBool, AtomicPtr, Ordering::SeqCst},
+        atomic::{AtomicPtr, Ordering::SeqCst},
     },
     thread::{self, Thread},
     time::Duration,
 };
 
 use super::{
-    Metered,
-    owner::{Owner, State},
-    pause,
+    current::{is_allocator_installed, pause},
+    owner::{Owner, OwnerState},
 };
-use crate::sync::store_load_fence;
+use crate::atomic::store_load_fence;
 
 /// How long the helper waits once it is woken. A thread that keeps putting work off thus makes a
 /// system call only this often, and a short scope does its own work first.
-const DELAY: Duration = Duration::from_millis(1);
+const HELPER_DELAY: Duration = Duration::from_millis(1);
 
-static TOP: AtomicPtr<State> = AtomicPtr::new(ptr::null_mut());
+static TOP: AtomicPtr<OwnerState> = AtomicPtr::new(ptr::null_mut());
 static HELPER: OnceLock<Option<Thread>> = OnceLock::new();
 
-/// An owner's place in the backlog.
-#[derive(Default)]
-pub(super) struct Link {
-    is_taken: AtomicBool,
-    next: AtomicPtr<State>,
-}
-
-impl Link {
-    /// Takes the link, unless its owner is in the backlog already.
-    pub(super) fn try_take(&self) -> bool {
-        !self.is_taken.swap(true, SeqCst)
+impl OwnerState {
+    /// Has the ledger do the work that it put off, if there is any. The caller is at a safe point.
+    #[inline]
+    pub(super) fn catch_up(&self) {
+        self.catching_up.run(|| pause(|| self.ledger().catch_up()));
     }
 }
 
@@ -79,21 +72,21 @@ fn is_empty() -> bool {
     TOP.load(SeqCst).is_null()
 }
 
-/// Starts the helper, once, if [`Metered`] is installed and the platform can start a thread.
+/// Starts the helper, once, if `Metered` is installed and the platform can start a thread.
 pub(super) fn start_helper() {
     let start = || {
-        let helper = thread::Builder::new().name("memctx-meter".into()).spawn(help);
+        let helper = thread::Builder::new().name("memctx-meter".into()).spawn(helper_loop);
         Some(helper.ok()?.thread().clone())
     };
-    HELPER.get_or_init(|| Metered::is_installed().then(start).flatten());
+    HELPER.get_or_init(|| is_allocator_installed().then(start).flatten());
 }
 
-fn help() {
+fn helper_loop() {
     loop {
         while is_empty() {
             thread::park();
         }
-        thread::sleep(DELAY);
+        thread::sleep(HELPER_DELAY);
         drain();
     }
 }
@@ -113,10 +106,10 @@ fn drain() {
         let state = unsafe { owner.state() };
         next = state.link.next.load(SeqCst);
         // Work that is put off from here on pushes the owner again.
-        state.link.is_taken.store(false, SeqCst);
+        state.link.is_queued.store(false, SeqCst);
         store_load_fence();
         state.catch_up();
         // SAFETY: the same claim, and the owner is not used again.
-        unsafe { owner.give_up(1) };
+        unsafe { owner.drop_claims(1) };
     }
 }

@@ -1,7 +1,7 @@
 //! Work that the allocator asks for, and that a safe point does.
 #![forbid(unsafe_code)]
 
-use crate::sync::{AtomicU64, Ordering::SeqCst, store_load_fence};
+use crate::atomic::{AtomicU64, Ordering::SeqCst, store_load_fence};
 
 /// Counts the requests for some work, and how many of them it has been done for.
 #[derive(Default)]

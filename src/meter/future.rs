@@ -10,7 +10,7 @@ use std::{
     task::{Context, Poll},
 };
 
-use super::Meter;
+use super::scope::Meter;
 
 struct EachPoll<F, H> {
     /// `None` only while the wrapper is dropped.

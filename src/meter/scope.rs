@@ -1,177 +1,65 @@
-//! Each thread's current scope, and the batch in which it counts without an atomic operation.
-//!
-//! # Invariants
-//!
-//! 1. The current owner, and each that [`with_owner`] has set aside, is kept open by a call of
-//!    [`run`] further up this thread's stack. Scopes are closures, so they end in reverse order.
-//! 2. A scope's batch is reported before the scope ends, also on a panic. Outside any scope the batch
-//!    is reported to nobody.
-//! 3. Between calls of the allocator, a batch is at most [`BATCH`] bytes, up or down.
-//! 4. The thread's state needs no destructor and no first use, so it works while a thread starts
-//!    or ends.
+//! Starting and ending scopes: [`Meter`] runs code with an owner, and [`unmetered`] with none.
 
-use std::cell::Cell;
+use std::sync::Arc;
 
-use super::{Ledger, backlog, owner::Owner};
+use super::{
+    backlog,
+    batch::{report_batch, settle},
+    current::{current_owner, pause, with_owner},
+    owner::{MeterLedger, OPEN, Owner, OwnerState},
+};
 
-/// The most bytes that a scope leaves unreported. Reporting costs about as much as ten small
-/// allocations, and this many bytes are some hundreds of them.
-pub(crate) const BATCH: usize = 32 << 10;
+/// The right to start scopes for an owner.
+pub(crate) struct Meter(Owner);
 
-struct Scope {
-    owner: Cell<Option<Owner>>,
-    batch: Cell<i64>,
-}
+// SAFETY: a `Meter` is a counted reference to a `OwnerState`, which is `Send` and `Sync`.
+unsafe impl Send for Meter {}
+// SAFETY: as above.
+unsafe impl Sync for Meter {}
+static_assertions::assert_impl_all!(OwnerState: Send, Sync);
 
-impl Scope {
-    const fn none() -> Self {
-        Self { owner: Cell::new(None), batch: Cell::new(0) }
+impl Meter {
+    /// The caller has paused metering.
+    pub(crate) fn new(ledger: Arc<dyn MeterLedger>) -> Self {
+        backlog::start_helper();
+        Self(Owner::new(ledger))
+    }
+
+    /// Counts what `work` allocates on this thread.
+    #[inline]
+    pub(crate) fn scope<R>(&self, work: impl FnOnce() -> R) -> R {
+        // SAFETY: `self` keeps the owner open until the scope has ended.
+        unsafe { run_scope(self.0, work) }
+    }
+
+    /// Its ledger.
+    pub(crate) fn ledger(&self) -> &dyn MeterLedger {
+        self.state().ledger()
+    }
+
+    /// Has the ledger do what it has put off, if anything.
+    #[inline]
+    pub(crate) fn catch_up(&self) {
+        self.state().catch_up();
+    }
+
+    #[inline]
+    fn state(&self) -> &OwnerState {
+        // SAFETY: invariant 1.
+        unsafe { self.0.state() }
     }
 }
 
-#[cfg(not(memctx_loom))]
-thread_local! { static CURRENT: Scope = const { Scope::none() }; }
-#[cfg(memctx_loom)]
-loom::thread_local! { static CURRENT: Scope = Scope::none(); }
-
-/// The owner that a new allocation gets.
-#[inline(always)]
-pub(super) fn current_owner() -> Option<Owner> {
-    CURRENT.with(|scope| scope.owner.get())
-}
-
-#[inline(always)]
-fn add_to_batch(bytes: i64) -> i64 {
-    CURRENT.with(|scope| {
-        scope.batch.update(|batch| batch.wrapping_add(bytes));
-        scope.batch.get()
-    })
-}
-
-/// Counts `bytes` more for the current owner. This and the next two are called inside the allocator.
-#[inline(always)]
-pub(super) fn count_new(bytes: usize) {
-    if add_to_batch(bytes as i64) > BATCH as i64 {
-        report_batch();
+impl Drop for Meter {
+    fn drop(&mut self) {
+        // SAFETY: `OPEN` is this meter's claim (invariant 1).
+        unsafe { self.0.drop_claims(OPEN) }
     }
-}
-
-/// Counts `bytes` fewer for `owner`.
-///
-/// Only the current owner's bytes are batched. So an owner's total is exact whenever none of its
-/// scopes runs, whatever other threads are doing.
-///
-/// # Safety
-///
-/// An allocation of `owner` has just lost those bytes.
-#[inline(always)]
-pub(super) unsafe fn count_freed(owner: Option<Owner>, bytes: usize) {
-    let change = -(bytes as i64);
-    if owner == current_owner() {
-        if add_to_batch(change) < -(BATCH as i64) {
-            report_batch();
-        }
-    } else if let Some(owner) = owner {
-        // SAFETY: the change is that of one of its allocations.
-        unsafe { owner.report_in_allocator(change) }
-    }
-}
-
-/// Counts a change of size, and returns the allocation's owner from now on.
-///
-/// # Safety
-///
-/// An allocation of `owner` has just gone from `old` bytes to `new`.
-#[inline(always)]
-pub(super) unsafe fn count_resized(owner: Option<Owner>, old: usize, new: usize) -> Option<Owner> {
-    match owner {
-        // SAFETY: the allocation has lost the difference.
-        _ if new <= old => unsafe { count_freed(owner, old - new) },
-        // A buffer with no owner joins the current scope, at its full size. Otherwise one that was made
-        // before the scope could grow inside it and never be charged.
-        None => {
-            count_new(new);
-            return current_owner();
-        }
-        _ if owner == current_owner() => count_new(new - old),
-        // SAFETY: the change is that of one of its allocations.
-        Some(owner) => unsafe { owner.report_in_allocator((new - old) as i64) },
-    }
-    owner
-}
-
-/// Reports the batch with no lock and no user code, so this need not be a safe point.
-#[cold]
-#[inline(never)]
-fn report_batch() {
-    if let (Some(owner), bytes) = take_batch()
-        && bytes != 0
-    {
-        // SAFETY: the bytes are the batch of one of its scopes.
-        unsafe { owner.report_in_allocator(bytes) }
-    }
-}
-
-#[inline]
-fn take_batch() -> (Option<Owner>, i64) {
-    CURRENT.with(|scope| (scope.owner.get(), scope.batch.take()))
-}
-
-/// Reports this thread's batch, and has the current ledger do what it put off. The caller is a safe
-/// point.
-#[inline]
-pub(crate) fn settle() {
-    if current_owner().is_some() {
-        settle_scope();
-    }
-}
-
-/// Settles if this thread's batch has freed more than it has allocated, and tells whether it had.
-pub(crate) fn settle_frees() -> bool {
-    let has_freed = CURRENT.with(|scope| scope.owner.get().is_some() && scope.batch.get() < 0);
-    if has_freed {
-        settle_scope();
-    }
-    has_freed
-}
-
-fn settle_scope() {
-    let (Some(owner), bytes) = take_batch() else { return };
-    debug_assert!(bytes.unsigned_abs() <= BATCH as u64, "invariant 3");
-    // SAFETY: invariant 1.
-    let state = unsafe { owner.state() };
-    if bytes != 0 {
-        state.report(bytes);
-    }
-    state.catch_up();
-}
-
-/// Calls `action` with the ledger of the current scope, if there is one.
-pub(crate) fn with_current_ledger<R>(action: impl FnOnce(&dyn Ledger) -> R) -> Option<R> {
-    // SAFETY: invariant 1: the scope outlasts this call.
-    current_owner().map(|owner| action(unsafe { owner.state() }.ledger()))
-}
-
-/// Sets the current scope and its batch aside while `work` runs.
-#[inline(always)]
-fn with_owner<R>(owner: Option<Owner>, work: impl FnOnce() -> R) -> R {
-    struct SetAside(Option<Owner>, i64);
-    impl Drop for SetAside {
-        #[inline(always)]
-        fn drop(&mut self) {
-            CURRENT.with(|scope| {
-                scope.owner.set(self.0);
-                scope.batch.set(self.1);
-            });
-        }
-    }
-    let _outer = CURRENT.with(|scope| SetAside(scope.owner.replace(owner), scope.batch.take()));
-    work()
 }
 
 /// Reports the batch of a scope that is about to be set aside, so that a thread has only one batch.
 #[inline]
-fn interrupt() {
+fn report_outer_batch() {
     if current_owner().is_some() {
         report_batch();
     }
@@ -183,36 +71,20 @@ fn interrupt() {
 ///
 /// The owner's `Meter` outlives the call.
 #[inline]
-pub(super) unsafe fn run<R>(owner: Owner, work: impl FnOnce() -> R) -> R {
+unsafe fn run_scope<R>(owner: Owner, work: impl FnOnce() -> R) -> R {
     /// Keeps invariant 2.
-    struct End;
-    impl Drop for End {
+    struct ScopeEnd;
+    impl Drop for ScopeEnd {
         #[inline]
         fn drop(&mut self) {
             settle();
             backlog::drain_unless_helped();
         }
     }
-    interrupt();
+    report_outer_batch();
     with_owner(Some(owner), || {
-        let _end = End;
+        let _end = ScopeEnd;
         work()
-    })
-}
-
-/// Gives no owner to what `work` allocates. This is for the crate's own blocks and bookkeeping. It is
-/// no safe point, so it can be called under a lock.
-#[inline(always)]
-pub(crate) fn pause<R>(work: impl FnOnce() -> R) -> R {
-    with_owner(None, work)
-}
-
-/// Returns the bytes that `Metered` saw `work` allocate, and charges nobody for them. `work` must
-/// allocate at most [`BATCH`] bytes, or the count starts again.
-pub(super) fn measure(work: impl FnOnce()) -> i64 {
-    pause(|| {
-        work();
-        take_batch().1
     })
 }
 
@@ -235,6 +107,6 @@ pub(super) fn measure(work: impl FnOnce()) -> i64 {
 /// assert_eq!(query.used(), 0);
 /// ```
 pub fn unmetered<R>(work: impl FnOnce() -> R) -> R {
-    interrupt();
+    report_outer_batch();
     pause(work)
 }

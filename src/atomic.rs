@@ -1,0 +1,24 @@
+//! The atomic types, which loom replaces with its own in its models.
+//!
+//! `sync` re-exports them. They have a module of their own because `meter` needs them, and `sync`
+//! needs `meter`.
+#![forbid(unsafe_code)]
+
+#[cfg(memctx_loom)]
+pub(crate) use loom::sync::atomic::{
+    AtomicBool, AtomicU32, AtomicU64, AtomicUsize, Ordering, fence,
+};
+#[cfg(not(memctx_loom))]
+pub(crate) use std::sync::atomic::{
+    AtomicBool, AtomicU32, AtomicU64, AtomicUsize, Ordering, fence,
+};
+
+/// Goes between a `SeqCst` write and a `SeqCst` read of another atomic that must not overtake it.
+///
+/// `SeqCst` orders the two already, so this is nothing. But loom takes `SeqCst` accesses for
+/// `AcqRel` ones, and needs a fence to model them.
+#[inline(always)]
+pub(crate) fn store_load_fence() {
+    #[cfg(memctx_loom)]
+    fence(Ordering::SeqCst);
+}
