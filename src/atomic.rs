@@ -13,10 +13,11 @@ pub(crate) use std::sync::atomic::{
     AtomicBool, AtomicU32, AtomicU64, AtomicUsize, Ordering, fence,
 };
 
-/// Goes between a `SeqCst` write and a `SeqCst` read of another atomic that must not overtake it.
+/// Call this between a `SeqCst` write and a `SeqCst` read of another atomic, where the read must
+/// not be reordered before the write.
 ///
-/// `SeqCst` orders the two already, so this is nothing. But loom takes `SeqCst` accesses for
-/// `AcqRel` ones, and needs a fence to model them.
+/// `SeqCst` orders the two already, so in a normal build this does nothing. But loom treats
+/// `SeqCst` accesses as `AcqRel`, and needs a fence to model the ordering.
 #[inline(always)]
 pub(crate) fn store_load_fence() {
     #[cfg(memctx_loom)]

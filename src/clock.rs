@@ -1,8 +1,8 @@
 //! The clock. The rest of the crate reads the time through this module, and not from `std::time`.
 //!
 //! `wasm32-unknown-unknown` has no clock, and the standard library's `Instant::now` panics there.
-//! To ask the host for the time would tie the crate to JavaScript, so the clock stands still
-//! instead.
+//! Asking the host for the time would tie the crate to JavaScript, so on that target the clock
+//! stands still instead.
 #![forbid(unsafe_code)]
 
 #[cfg(not(all(target_family = "wasm", target_os = "unknown")))]
@@ -18,7 +18,8 @@ pub(crate) const STANDS_STILL: bool = cfg!(all(target_family = "wasm", target_os
 mod still {
     use std::time::Duration;
 
-    /// The only moment there is. It has those methods of `std::time::Instant` that the crate uses.
+    /// A stand-in for `std::time::Instant` in which no time passes. It has only the methods that
+    /// the crate uses.
     #[derive(Clone, Copy)]
     pub(crate) struct Instant;
 

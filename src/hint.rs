@@ -1,12 +1,14 @@
-//! Two ways to get more from the processor, which safe Rust lacks.
+//! Processor features that safe Rust does not offer: prefetching, and choosing AVX2 at run time.
 
-/// Starts to bring the cache line at `address` in, and does not wait for it. Any address will do.
+/// Starts to load the cache line at `address`, and does not wait for it. The address need not be
+/// valid. This does nothing on targets other than x86-64.
 ///
-/// A load in its place would hold up the instructions after it, and gains nothing.
+/// An ordinary load is no substitute, because it would stall the instructions after it.
 #[inline(always)]
 pub(crate) fn prefetch<T>(address: *const T) {
     #[cfg(all(target_arch = "x86_64", target_feature = "sse"))]
-    // SAFETY: the target has SSE. A prefetch never faults, and neither reads nor writes for the program.
+    // SAFETY: the `cfg` above ensures that the target has SSE. A prefetch never faults, and does
+    // not count as a read or a write.
     unsafe {
         use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
         _mm_prefetch::<_MM_HINT_T0>(address.cast());
@@ -14,8 +16,8 @@ pub(crate) fn prefetch<T>(address: *const T) {
     let _ = address;
 }
 
-/// Runs a copy of `work` that is compiled for AVX2 and the bit instructions of its generation, if
-/// the processor has them. `work` must be `#[inline(always)]`, or both copies are the portable one.
+/// Calls a copy of `work` that is compiled for AVX2, BMI1, BMI2 and LZCNT, if the processor has
+/// them all. `work` must be `#[inline(always)]`, or it is compiled only once, without them.
 ///
 /// Builds with debug assertions always take the portable copy, so that the tests cover both.
 #[inline(always)]

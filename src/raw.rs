@@ -1,9 +1,9 @@
-//! From addresses to pointers.
+//! Turns addresses into pointers.
 //!
-//! The pool and the kinds compute with plain addresses. A pointer that a user hands back may be
-//! valid for that chunk alone, so it is never masked, written through or handed out again: only its
-//! address is kept. The provenance of all memory is exposed when it comes from the system, and
-//! [`pointer`] is the one way back.
+//! The pool and the kinds compute with plain addresses. A pointer that a user hands back may have
+//! provenance for its own chunk alone. So it is never masked, written through or handed out again,
+//! and only its address is kept. The provenance of all memory is exposed when the memory comes from
+//! the system, and [`pointer()`] is the only way from an address back to a pointer.
 
 use std::ptr::{self, NonNull};
 
@@ -14,7 +14,7 @@ use std::ptr::{self, NonNull};
 /// `addr` is not 0.
 #[inline(always)]
 pub(crate) unsafe fn pointer<T>(addr: usize) -> NonNull<T> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller guarantees that `addr` is not 0.
     unsafe { NonNull::new_unchecked(ptr::with_exposed_provenance_mut(addr)) }
 }
 
@@ -25,7 +25,7 @@ pub(crate) unsafe fn pointer<T>(addr: usize) -> NonNull<T> {
 /// `addr` is an aligned word of a live block, outside any live chunk, set by [`write_word`].
 #[inline(always)]
 pub(crate) unsafe fn read_word(addr: usize) -> usize {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller guarantees that `addr` is an aligned, initialised word of a live block.
     unsafe { pointer::<usize>(addr).read() }
 }
 
@@ -36,6 +36,7 @@ pub(crate) unsafe fn read_word(addr: usize) -> usize {
 /// `addr` is an aligned word of a live block, outside any live chunk.
 #[inline(always)]
 pub(crate) unsafe fn write_word(addr: usize, word: usize) {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller guarantees that `addr` is an aligned word of a live block, and that no
+    // live chunk covers it.
     unsafe { pointer::<usize>(addr).write(word) };
 }

@@ -1,8 +1,9 @@
-//! Knowing whether this thread is inside the global allocator.
+//! Tracks whether this thread is inside the global allocator.
 //!
-//! Any code can allocate, under any lock. So a charge that is made inside the allocator may take no
-//! lock and run no user code. Each step of a charge that would do either first calls
-//! [`put_off_if_in_allocator`], and is made up for at a *safe point*, outside the allocator.
+//! Any code can allocate, while it holds any lock. So a charge that `Metered` makes inside the
+//! allocator must take no lock and run no user code, or it could deadlock. Each step of a charge
+//! that would do either first calls [`put_off_if_in_allocator`]. A step that is put off is done
+//! later at a *safe point*, which is a place outside the allocator.
 #![forbid(unsafe_code)]
 
 use std::cell::Cell;
@@ -11,7 +12,7 @@ use std::cell::Cell;
 enum AllocatorStatus {
     Outside,
     InAllocator,
-    /// The same, and a step has been put off.
+    /// Inside the allocator, and a step has been put off.
     InAllocatorWithWorkPutOff,
 }
 
@@ -20,7 +21,8 @@ thread_local! { static STATUS: Cell<AllocatorStatus> = const { Cell::new(Allocat
 #[cfg(memctx_loom)]
 loom::thread_local! { static STATUS: Cell<AllocatorStatus> = Cell::new(AllocatorStatus::Outside); }
 
-/// Runs `charge` from inside the allocator, and returns whether it put anything off.
+/// Calls `charge` with the thread marked as inside the allocator. Returns whether a step was put
+/// off.
 pub(crate) fn in_allocator(charge: impl FnOnce()) -> bool {
     let before = STATUS.with(|status| status.replace(AllocatorStatus::InAllocator));
     charge();

@@ -34,7 +34,7 @@ pub(crate) fn unpoison(addr: usize, len: usize) {
     }
 }
 
-/// Has the leak checker take a heap allocation, and all that it points to, as reachable.
+/// Makes the leak checker treat a heap allocation, and all that it points to, as reachable.
 #[inline(always)]
 #[allow(unused_variables)]
 pub(crate) fn keep_from_leak_reports(addr: usize) {

@@ -1,4 +1,5 @@
-//! Synchronisation types, which loom replaces in its models, and the containing of panics.
+//! Synchronisation types, which loom replaces in its models, and helpers that lock a mutex,
+//! identify a thread and catch a panic.
 
 use std::{
     mem,
@@ -18,7 +19,8 @@ use crate::{meter, safe_point};
 
 pub(crate) use imp::{Arc, Mutex, MutexGuard};
 
-/// Numbers the threads of a loom model, which share one real thread and so its thread-locals.
+/// The number of this thread in a loom model, or 0 in a normal build. A model's threads share one
+/// real thread, so std's thread-locals cannot tell them apart.
 pub(crate) fn model_thread() -> usize {
     #[cfg(memctx_loom)]
     {
@@ -36,13 +38,15 @@ pub(crate) fn thread_number() -> usize {
     MARK.with(|mark| std::ptr::from_ref(mark).addr()) + model_thread()
 }
 
-/// Locks `mutex`, ignoring poison: no lock here is held over a step that a panic leaves half done.
+/// Locks `mutex`, ignoring poison. The crate holds no lock over a step that a panic could leave
+/// half done.
 #[inline]
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     debug_assert!(safe_point::is_outside_allocator(), "a lock is taken inside the allocator");
     let lock = || mutex.lock().unwrap_or_else(PoisonError::into_inner);
-    // On other platforms a mutex can allocate when it is first locked. Charged to its own account,
-    // that allocation would keep the account alive for ever.
+    // Except on Linux and Windows, a mutex can allocate when it is first locked. If an account's
+    // mutex were metered to that same account, the allocation would keep the account alive for
+    // ever.
     if cfg!(any(target_os = "linux", windows)) { lock() } else { meter::pause(lock) }
 }
 
@@ -51,7 +55,8 @@ pub(crate) fn catch_panic<T>(user_code: impl FnOnce() -> T) -> Option<T> {
     debug_assert!(safe_point::is_outside_allocator(), "user code runs inside the allocator");
     catch_unwind(AssertUnwindSafe(user_code))
         .map_err(|payload| {
-            // Dropping a payload is user code too. Forgetting the second one ends the regress.
+            // Dropping the payload runs user code too, and can panic again. The second payload is
+            // leaked, since dropping it could panic without end.
             if let Err(second) = catch_unwind(AssertUnwindSafe(|| drop(payload))) {
                 mem::forget(second);
             }

@@ -1,15 +1,19 @@
 //! `AllocSet`: a free list for each size class, over a bump region.
 //!
-//! The table of lists takes room in the context's blocks, so it grows with the context:
+//! An allocation pops the free list of its size class, or else is cut from the span. A free pushes
+//! the chunk on that list. `class` defines the classes, and which of them are *narrow* or *wide*.
 //!
-//! | The context has taken | Its table | Is built |
+//! The heads of the lists are in a *table*. The table takes room in the context's blocks, so it
+//! starts small and grows with the context:
+//!
+//! | Blocks taken | Lists in the table | When the table is built |
 //! |---|---|---|
 //! | Under 4 KiB | *Short*: some of the [`COMMON_LISTS`] | At a free, if the span has room |
 //! | More | The [`NARROW_LISTS`] | In room set aside from a new block, once anything is freed |
 //! | More | All the lists | At the first request for a wide chunk |
 //!
-//! A short table only borrows the end of the span. It is given up before a new block is taken, so
-//! it never makes a context hold more.
+//! A short table only borrows the end of the span. That room goes back to the span before a new
+//! block is taken, so a short table never makes a context hold more.
 
 use std::{alloc::Layout, ops::Range};
 
@@ -24,8 +28,12 @@ use super::{
 use crate::account::Denial;
 
 const NARROW_TABLE: usize = table_size(NARROW_LISTS);
-/// A context that has taken this much has too many chunks to search, and so needs a table for them.
+/// Once a context has taken this many bytes of blocks, every class that it uses gets a place in the
+/// table. A lower value spends room on a table in smaller contexts. A higher one lengthens the
+/// linear search of the chunks whose list is not in the table.
 const TABLE_FROM: usize = 4 << 10;
+/// A short table takes the span's length divided by this, or more if the chunk being freed needs a
+/// later list. A longer table is rebuilt less often, but the span runs out sooner.
 const SHORT_TABLE_DIVISOR: usize = 2;
 
 /// The general-purpose kind: chunks of any size, freed in any order.
@@ -78,13 +86,14 @@ impl AllocSetState {
     #[cold]
     #[inline(never)]
     unsafe fn put_unlisted(&self, chunk: usize, list: usize) {
-        // A short table takes up to half of the span, so that it seldom has to be built again. Its
-        // lists are an even number, which keeps the span's end aligned on any target.
+        // The number of lists is even, which keeps the span's end a multiple of `GRAIN` on 32-bit
+        // targets too.
         let span = &self.runway.span;
         let affordable = COMMON_LISTS.min(span.room().len() / SHORT_TABLE_DIVISOR / table_size(1));
         let lists = affordable.max(list + 1).next_multiple_of(2);
-        // SAFETY: the caller's promise. Either table gets room that nothing else has, and the list
-        // of this chunk shows that it is longer than the present one.
+        // SAFETY: the caller guarantees that `chunk` is free, on no list and of this class. Each
+        // new table gets room that was reserved for it or has just left the span. It is longer than
+        // the present table, since it includes `list` or the present one is empty.
         unsafe {
             if let Some(room) = self.lists.reserved_room() {
                 self.lists.build_table(room, NARROW_LISTS);
@@ -98,7 +107,8 @@ impl AllocSetState {
         }
     }
 
-    /// Joins a short table to the span again, if it lies at the span's end.
+    /// Gives the room of a short table back to the span, if the table lies at the span's end.
+    /// Returns whether it did.
     #[inline]
     fn give_up_short_table(&self) -> bool {
         let room = self.runway.span.room();
@@ -111,15 +121,17 @@ impl AllocSetState {
         self.runway.taken() >= TABLE_FROM && !self.lists.has_narrow_table_or_room()
     }
 
-    /// Sets room aside for the narrow table, if it is time to and `spare` bytes would be left. A
-    /// context that has freed anything gets the table at once.
+    /// Reserves room for the narrow table, if the table is due and the span would still have
+    /// `spare` bytes. If the context has freed anything, the table is built at once.
     #[inline]
     fn reserve_narrow_table(&self, spare: usize) {
         if self.wants_narrow_table()
             && self.runway.span.room().len() >= NARROW_TABLE + spare
             && let Some(room) = self.runway.span.cut_from_end(NARROW_TABLE, GRAIN)
         {
-            // SAFETY: the room has just left the span, and lists that are not in use have no table.
+            // SAFETY: the room has just left the span, so nothing else uses it.
+            // `wants_narrow_table` showed that any present table is shorter, and lists that are not
+            // in use have no table.
             unsafe {
                 match self.lists.is_in_use() {
                     true => self.lists.build_table(room, NARROW_LISTS),
@@ -135,6 +147,9 @@ impl AllocSetState {
         class.is_wide() && self.lists.table_len() < LISTS && self.runway.taken() >= TABLE_FROM
     }
 
+    /// Grows the table to all the lists, taking a block if the span is too short. Room that is
+    /// reserved for the narrow table is first made into that table, so that it later becomes a free
+    /// chunk.
     #[cold]
     fn build_wide_table<'s>(
         &self,
@@ -142,8 +157,9 @@ impl AllocSetState {
         attempt: &BlockAttempt,
     ) -> Result<(), Denial<'s>> {
         while self.lists.table_len() < LISTS {
-            // SAFETY: each table is longer than the last, and gets room that nothing else has. The
-            // span has moved on from `rest`.
+            // SAFETY: each table is longer than the last, and gets room that was reserved for it or
+            // has just left the span. `rest` is no longer part of the span, so nothing else refers
+            // to it.
             unsafe {
                 if let Some(room) = self.lists.reserved_room() {
                     self.lists.build_table(room, NARROW_LISTS);
@@ -158,14 +174,15 @@ impl AllocSetState {
         Ok(())
     }
 
-    /// Puts what is left of a span or a chunk on a free list.
+    /// Frees a remnant of a span or of a chunk, as a chunk of the largest class that fits in it.
     ///
     /// # Safety
     ///
     /// `room` is free, in a held block, and known to nothing else.
     unsafe fn salvage(&self, room: Range<usize>) {
         if let Some(class) = SizeClass::within(room.len()) {
-            // SAFETY: the caller's promise, and the class fits.
+            // SAFETY: the caller guarantees that `room` is free and unshared. The class fits in it,
+            // and needs only the alignment that invariant 3 of `kind` gives.
             unsafe { self.put_on_list(room.start, class.list) };
         }
     }
@@ -175,7 +192,7 @@ impl AllocSetState {
     /// As for [`Self::put_unlisted`].
     #[inline(always)]
     unsafe fn put_on_list(&self, chunk: usize, list: usize) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller guarantees that `chunk` is free, on no list and of this class.
         unsafe {
             if !self.lists.try_push(chunk, list) {
                 self.put_unlisted(chunk, list);
@@ -183,16 +200,17 @@ impl AllocSetState {
         }
     }
 
-    /// Follows a move of the span to where it has `room` bytes, which left `rest` of the old one.
+    /// Finishes moving the span to new room. Reserves the narrow table if that leaves `room` bytes
+    /// for the pending request, and salvages `rest`, the remnant of the old span.
     ///
     /// # Safety
     ///
-    /// As for [`Self::salvage`].
+    /// `rest` is free, in a held block, and known to nothing else.
     unsafe fn settle_span(&self, room: usize, rest: Range<usize>) {
         self.reserve_narrow_table(room);
-        // A context that has freed nothing is spared a table, at the cost of this remnant.
+        // Salvaging could build a table. A context that has no table yet loses the remnant instead.
         if self.lists.table_len() > 0 {
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller guarantees that `rest` is free, held and unshared.
             unsafe { self.salvage(rest) };
         }
     }
@@ -249,25 +267,27 @@ unsafe impl KindState for AllocSetState {
             }
             let table = if self.wants_narrow_table() { NARROW_TABLE } else { 0 };
             let rest = self.runway.extend(store, room + table, attempt)?;
-            // SAFETY: the span has moved on from it.
+            // SAFETY: `rest` has just left the span, so it is free and nothing else refers to it.
             unsafe { self.settle_span(room, rest) };
         }
     }
 
     fn cut_up_free_chunk(&self, layout: Layout) -> bool {
         let class = SizeClass::of(layout);
-        // The span must serve all that `refill` wants, or the same chunk would be cut up for ever.
+        // The new span must serve the table as well as the chunk. Otherwise `refill` would fail
+        // again, and the same free chunk would be cut up for ever.
         let table = if self.needs_wide_table(class) { table_size(LISTS) } else { 0 };
         let room = room_for(class.size, class.align) + table;
         let Some(chunk) = self.lists.take_at_least(room) else { return false };
-        // SAFETY: the span moves on from what it had left.
+        // SAFETY: `replace` returns the old span's room, which is free and now unshared.
         unsafe { self.settle_span(room, self.runway.span.replace(chunk)) };
         true
     }
 
     #[inline(always)]
     unsafe fn put(&self, _: &BlockStore, chunk: usize, layout: Layout) {
-        // SAFETY: the caller's promise; the chunk was taken or resized for this list.
+        // SAFETY: the caller guarantees that `chunk` is not used again and has `layout`. By
+        // invariant 1 of `kind`, it was allocated or resized for this class.
         unsafe { self.put_on_list(chunk, SizeClass::of(layout).list) }
     }
 
@@ -277,25 +297,28 @@ unsafe impl KindState for AllocSetState {
         if old.list == new.list {
             return true;
         }
-        // A free chunk of the new class is used first. Otherwise a loop that allocates, resizes and
-        // frees would fill that class's list without ever drawing on it.
+        // If the new class has a free chunk, the caller must move to that one. Otherwise a loop
+        // that allocates, resizes and frees would fill that class's list and never draw on it.
         if self.lists.has(new.list) || self.needs_wide_table(new) || chunk & (new.align - 1) != 0 {
             return false;
         }
         if self.runway.span.resize_last(chunk, old.size, new.size) {
             return true;
         }
-        // A shrink cannot be refused, so it stays in place and needs no block. Only one to a class
-        // of a larger alignment has had to move, above.
+        // A shrink must not be refused, so it stays in place, where it needs no block. The tests
+        // above send it elsewhere only if a free chunk is ready or the new class has a larger
+        // alignment.
         if new.size <= old.size {
-            // SAFETY: the chunk no longer includes its tail.
+            // SAFETY: the caller guarantees that `chunk` is live, so its block is held. The tail
+            // has just stopped being part of the chunk.
             unsafe { self.salvage(chunk + new.size..chunk + old.size) };
         }
         new.size <= old.size
     }
 
     fn shed(&self, store: &BlockStore) {
-        // A table shows that the context has been used. Room that is set aside for one does not.
+        // Only a block that is wholly unused can go. A table shows that the block has been used.
+        // Room that is merely reserved for a table does not, so it rejoins the span for the test.
         if self.lists.table_len() > 0 {
             return;
         }
@@ -304,7 +327,8 @@ unsafe impl KindState for AllocSetState {
             self.runway.span.replace(room.start..room.end + NARROW_TABLE);
         }
         if self.runway.is_untouched() {
-            // SAFETY: there is no table. The span is all of the block, so no chunk in it waits.
+            // SAFETY: there is no table, as tested above. The span is the whole block, so no
+            // waiting chunk lies in the block.
             unsafe {
                 self.lists.set_reserved_room(None);
                 self.runway.shed(store);
@@ -317,7 +341,8 @@ unsafe impl KindState for AllocSetState {
     #[inline]
     unsafe fn reset(&self, store: &BlockStore, owed: usize) {
         self.lists.clear();
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller guarantees that no chunk is used again and that nothing else allocates
+        // meanwhile. The lists have just forgotten their chunks.
         unsafe { self.runway.reset(store, owed) };
         self.reserve_narrow_table(0);
     }

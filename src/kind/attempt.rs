@@ -1,12 +1,14 @@
-//! The state of one request for a block across its tries: its mode, and how far it has been reduced.
+//! What one request for a block remembers between retries.
 #![forbid(unsafe_code)]
 
 use std::cell::Cell;
 
 use crate::account::Mode;
 
-/// A kind tries once and never again by itself. It only says whether a smaller block would have
-/// done, and the context decides what to give up, by the rule in [`spare`](crate::spare).
+/// The mode of a request for a block, and how far the block's size has been reduced.
+///
+/// A kind never retries by itself. It only records here whether a smaller block would have been
+/// enough. The context then decides what to give up, by the rule in [`spare`](crate::spare).
 #[allow(missing_debug_implementations)]
 pub struct BlockAttempt {
     pub(super) mode: Mode,
@@ -25,19 +27,20 @@ impl BlockAttempt {
         self.reductions.get()
     }
 
+    /// Records whether a smaller block than the one being asked for would serve the request.
     pub(super) fn set_could_be_smaller(&self, could: bool) {
         self.could_be_smaller.set(could);
     }
 
-    /// Has the next try ask for a smaller block. `false` if the last one was the smallest that will
-    /// do.
+    /// Makes the next try ask for a smaller block. Returns `false` if the last try already asked
+    /// for the smallest block that serves the request.
     pub(crate) fn reduce(&self) -> bool {
         let could = self.could_be_smaller.take();
         self.reductions.update(|reductions| reductions + u32::from(could));
         could
     }
 
-    /// Has the next try ask for the usual size again.
+    /// Makes the next try ask for the usual size again.
     pub(crate) fn restart(&self) {
         self.reductions.set(0);
     }

@@ -1,9 +1,9 @@
 //! `Bump`: chunks packed end to end, and freed all at once.
 //!
-//! A span is used from both ends. Chunks at the front are rounded up to [`GRAIN`], so they need no
-//! padding, and the last of them can grow. Strings and other values of a small alignment are packed
-//! at the back, to the byte. So a string never causes padding before an aligned value, and the path
-//! for aligned values does no more work because of it.
+//! A span is used from both ends. Chunks at the front are rounded up to [`GRAIN`], so most need no
+//! padding, and the newest of them can grow. Strings and other values of a small alignment are
+//! *packed* at the back, with no rounding. So a string never causes padding before an aligned
+//! value, and adds no work to the path for aligned values.
 
 use std::alloc::Layout;
 
@@ -16,7 +16,11 @@ use super::{
 };
 use crate::account::Denial;
 
+/// The largest chunk that is cut from the span. A larger bound gives fewer chunks a block each, but
+/// abandons more room at the end of a block, and keeps more freed memory held until a reset.
 const MAX_CHUNK: usize = 16 << 10;
+/// The largest alignment that is served from the span, which bounds the padding before a chunk. The
+/// exact value is arbitrary.
 const MAX_ALIGN: usize = 256;
 
 /// The kind for chunks that are never freed singly: a hash join's rows, or scratch space for a row.
@@ -80,7 +84,7 @@ pub struct BumpState {
     branches: Branches,
 }
 
-/// Takes a chunk back if it is the newest at either end of `span`.
+/// Gives a chunk's room back to `span`, if the chunk is the newest at either end.
 #[inline(always)]
 fn put_in(span: &Span, chunk: usize, layout: Layout) {
     if !span.resize_last(chunk, round_to_grain(layout.size()), 0) && layout.align() == 1 {
@@ -88,7 +92,7 @@ fn put_in(span: &Span, chunk: usize, layout: Layout) {
     }
 }
 
-/// Resizes a chunk where it lies. Any can shrink, but only the newest at the front can grow.
+/// Resizes a chunk in place. Any chunk can shrink, but only the newest at the front can grow.
 #[inline(always)]
 fn resize_in(span: &Span, chunk: usize, old: Layout, new: Layout) -> bool {
     span.resize_last(chunk, round_to_grain(old.size()), round_to_grain(new.size()))
@@ -115,9 +119,10 @@ unsafe impl KindState for BumpState {
 
     #[inline(always)]
     unsafe fn try_allocate(&self, layout: Layout) -> Option<usize> {
-        // This may be a buffer that is going to grow, so it is packed only where that saves the
-        // most: if it is shorter than a grain, and the context has outgrown its home block. It must
-        // also need no padding, which would hide the chunk before it once this one is freed.
+        // This may be a buffer that will grow, and a packed chunk cannot grow in place. So it is
+        // packed only where that saves the most: if it is shorter than a grain, and the context has
+        // outgrown its home block. Its alignment must also be 1. Padding would remain after the
+        // chunk is freed, and keep the chunk before it from being recognised as the newest.
         if layout.align() == 1 && layout.size() < GRAIN && self.runway.taken() > 0 {
             return self.runway.span.cut_from_end(layout.size(), layout.align());
         }
@@ -159,7 +164,8 @@ unsafe impl KindState for BumpState {
 
     fn shed(&self, store: &BlockStore) {
         if self.runway.is_untouched() {
-            // SAFETY: just checked, and only the runway refers to its blocks.
+            // SAFETY: the runway is untouched, as just checked, and nothing else refers to its
+            // block.
             unsafe { self.runway.shed(store) };
         }
     }
@@ -167,7 +173,8 @@ unsafe impl KindState for BumpState {
     #[inline]
     unsafe fn reset(&self, store: &BlockStore, owed: usize) {
         self.branches.forget();
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller guarantees that no chunk is used again and that nothing else allocates
+        // meanwhile. The branches have just forgotten their blocks.
         unsafe { self.runway.reset(store, owed) }
     }
 
@@ -188,8 +195,8 @@ impl BumpState {
         &self.branches
     }
 
-    /// Calls `action` with the span that serves `branch`. For one that is not current, that is the
-    /// runway's, which is never rewound.
+    /// Calls `action` with the span that serves `branch`. A branch that is not current is served
+    /// from the runway's span, which is never rewound.
     #[inline(always)]
     fn with_span_for<R>(
         &self,
@@ -202,6 +209,7 @@ impl BumpState {
         }
     }
 
+    /// The fast path: cuts a chunk for `branch` from one end of its span.
     #[inline(always)]
     pub(crate) fn try_allocate_for(
         &self,
@@ -225,6 +233,7 @@ impl BumpState {
         self.try_allocate_for(branch, layout, end)
     }
 
+    /// The slow path: takes a block for `branch`, and cuts the chunk from it.
     pub(crate) fn refill_for<'s>(
         &self,
         branch: BranchNumber,
@@ -246,7 +255,7 @@ impl BumpState {
 
     /// # Safety
     ///
-    /// `chunk` is live, is of `branch`, has `layout`, and is not used again.
+    /// `chunk` is live, belongs to `branch`, has `layout`, and is not used again.
     #[inline(always)]
     pub(crate) unsafe fn put_for(&self, branch: BranchNumber, chunk: usize, layout: Layout) {
         self.with_span_for(branch, |span| {
@@ -257,7 +266,7 @@ impl BumpState {
 
     /// # Safety
     ///
-    /// `chunk` is live, is of `branch`, has the layout `old`, and is aligned for `new`.
+    /// `chunk` is live, belongs to `branch`, has the layout `old`, and is aligned for `new`.
     #[inline(always)]
     pub(crate) unsafe fn resize_for(
         &self,

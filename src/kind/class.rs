@@ -1,4 +1,4 @@
-//! The classes of `AllocSet`'s chunks, each of which has a free list.
+//! The size classes of `AllocSet`'s chunks. Each class has a free list.
 //!
 //! Sizes go in *steps* of 8 bytes to 128, and then eight steps to each doubling. There are three
 //! sets of classes over those steps, so that the common chunks need no padding:
@@ -9,29 +9,41 @@
 //! | 16, as hashbrown does | Every step | 16 |
 //! | 32 to 128, which is *wide* | Four times a step | What divides its size, up to 128 |
 //!
-//! A wide request is first rounded up to its alignment. The size of its class is then a multiple of
-//! that too, so one set serves all three alignments.
+//! The first two sets are *narrow*. A wide request is first rounded up to its alignment. The size
+//! of its class is then a multiple of that alignment too, so one set serves 32, 64 and 128.
 #![forbid(unsafe_code)]
 
 use std::alloc::Layout;
 
 use super::GRAIN;
 
+/// The largest chunk that has a class. A larger bound would lengthen the table, and keep more freed
+/// memory held until a reset. A smaller one would give more chunks a block each.
 pub(super) const MAX_CHUNK: usize = 16 << 10;
+/// The largest alignment that has a class. It covers types padded to a pair of cache lines. A
+/// larger bound would put more padding before wide chunks.
 pub(super) const MAX_ALIGN: usize = 128;
 /// The largest alignment that is not wide.
 const NARROW: usize = 16;
+/// A wide class is this many times the size of its step, so that the smallest is 32 bytes.
 const WIDE_SCALE: usize = 2 * NARROW / GRAIN;
 
+/// The number of steps that are one [`GRAIN`] apart. They end where an eighth of a doubling is more
+/// than a grain.
 const LINEAR: usize = 16;
+/// The number of steps in each doubling after the linear ones. More steps waste less on rounding,
+/// but need more lists, and each free chunk then serves fewer sizes.
 const PER_DOUBLING: usize = 8;
 const STEPS: usize = steps_to(MAX_CHUNK);
 
+/// The number of lists in all three sets.
 pub(super) const LISTS: usize = NARROW_LISTS + steps_to(MAX_CHUNK / WIDE_SCALE);
 /// The lists of the first two sets. They come before the wide ones.
 pub(super) const NARROW_LISTS: usize = 2 * STEPS;
-/// The lists of chunks up to 512 bytes that are aligned to 8. They come first.
+/// The lists of chunks up to [`MAX_COMMON_CHUNK`] that are aligned to 8. They come first.
 pub(super) const COMMON_LISTS: usize = steps_to(MAX_COMMON_CHUNK);
+/// The largest chunk that a short table can list. A larger bound spares more chunks a search, but
+/// lets the table borrow more of a small context's room.
 const MAX_COMMON_CHUNK: usize = 512;
 /// The lists whose chunks are only [`GRAIN`] long.
 pub(super) const SHORTEST_LISTS: [usize; 2] = [0, STEPS];
@@ -49,8 +61,9 @@ const fn compute_size(step: usize) -> usize {
     start + start / PER_DOUBLING * ((step - LINEAR) % PER_DOUBLING + 1)
 }
 
-// Tables, as a branch on an unpredictable size costs more than a load. They are constants so that
-// the lookup folds away where the size is known.
+// `SIZES` gives the size of each step, and `BY_GRAINS` the step for each size. They are lookup
+// tables because a branch on an unpredictable size costs more than a load. They are constants, not
+// statics, so that the lookup folds away where the size is known at compile time.
 const SIZES: &[u16; STEPS] = &{
     let mut sizes = [0; STEPS];
     let mut step = 0;
@@ -110,7 +123,7 @@ impl SizeClass {
         }
     }
 
-    /// The largest class that fits in `room` bytes, wherever they lie.
+    /// The largest class that fits in `room` bytes at any multiple of [`GRAIN`].
     #[inline]
     pub(super) fn within(room: usize) -> Option<Self> {
         let steps = SIZES.partition_point(|&size| usize::from(size) <= room);
@@ -132,8 +145,8 @@ impl SizeClass {
 
 #[inline(always)]
 fn size_of_step(step: usize) -> usize {
-    // A step beyond the table cannot occur. With no panic for it, the lookup goes away on the paths
-    // that do not use the size.
+    // A step beyond the table cannot occur. Indexing would still add a possible panic, which would
+    // keep the compiler from removing the lookup on paths that do not use the size.
     SIZES.get(step).map_or(MAX_CHUNK, |&size| usize::from(size))
 }
 

@@ -1,18 +1,21 @@
 //! The free chunks of an `AllocSet`, on a list for each class.
 //!
-//! A *table* has the heads of the first so many lists. A table for them all is larger than a small
-//! context, so there may be a short one, or none. A chunk whose list is not in the table *waits* on
-//! one list that all such chunks share. That list is searched, but only a small context has it.
+//! A *table* is an array of the heads of the first `table_len` lists. A table of all the lists is
+//! larger than a small context, so there may be a short table, or none. A chunk whose list is not
+//! in the table *waits* on one list that all such chunks share. The waiting list is searched
+//! linearly, but only a small context has one.
 //!
 //! # Invariants
 //!
-//! 1. `table` is the address of `table_len` words in a held block. Each is 0 or a free chunk of that
-//!    list, whose first word is the next.
+//! 1. `table` is the address of `table_len` words in a held block. Each word is 0 or the address of
+//!    a free chunk of that list. A free chunk's first word is the next chunk, or 0.
 //! 2. A chunk of a list has the size and alignment of that list's [`SizeClass`].
-//! 3. `waiting` is 0 or a free chunk whose list is not below `table_len`. Its first word is the next.
-//!    Its second is its list, unless it is too short to have one. In that case the low bits of the
-//!    first word say which of the two shortest lists is its own.
-//! 4. While `table_len` is 0, `table` is 0 or unused room for a table of the narrow lists.
+//! 3. `waiting` is 0 or a free chunk whose list is not in the table. The chunk's first word is the
+//!    next waiting chunk, and its second word is the number of its list. A chunk of only [`GRAIN`]
+//!    bytes may have no second word. The low bits of its first word then say which of the two
+//!    [`SHORTEST_LISTS`] it belongs to.
+//! 4. While `table_len` is 0, `table` is 0 or *reserved room*: unused room for a table of the
+//!    narrow lists.
 
 use std::{cell::Cell, ops::Range};
 
@@ -47,16 +50,17 @@ impl FreeLists {
     /// The head of `list`, if it is in the table.
     #[inline(always)]
     fn head(&self, list: usize) -> Option<&Cell<usize>> {
-        // SAFETY: invariant 1. No caller keeps the reference across a change of the table.
+        // SAFETY: `list` is in the table, so its head is a word of a held block (invariant 1). No
+        // caller keeps the reference across a change of the table.
         (list < self.table_len())
             .then(|| unsafe { raw::pointer(self.table.get() + list * WORD).as_ref() })
     }
 
-    /// Takes a chunk of `list`, if that is in the table and has one.
+    /// Pops a chunk from `list`, if the list is in the table and is not empty.
     #[inline(always)]
     pub(super) fn pop(&self, list: usize) -> Option<usize> {
         let head = self.head(list).filter(|head| head.get() != 0)?;
-        // SAFETY: invariant 1.
+        // SAFETY: a head that is not 0 is a free chunk, whose first word is a link (invariant 1).
         Some(head.replace(unsafe { raw::read_word(head.get()) }))
     }
 
@@ -67,18 +71,21 @@ impl FreeLists {
     /// `chunk` is free, is on no list, and keeps invariant 2.
     #[inline(always)]
     pub(super) unsafe fn try_push(&self, chunk: usize, list: usize) -> bool {
-        // SAFETY: the caller's promise.
+        debug_assert!(chunk.is_multiple_of(GRAIN), "invariant 3 of `kind`");
+        // SAFETY: the caller guarantees that `chunk` is free. By invariant 3 of `kind` it can hold
+        // a link.
         self.head(list).map(|head| unsafe { raw::write_word(chunk, head.replace(chunk)) }).is_some()
     }
 
-    /// Adds a chunk to `list`, or has it wait.
+    /// Adds a chunk to `list`, or to the waiting list if `list` is not in the table.
     ///
     /// # Safety
     ///
     /// As for [`Self::try_push`].
     #[inline]
     pub(super) unsafe fn push(&self, chunk: usize, list: usize) {
-        // SAFETY: the caller's promise. By invariant 2 a chunk of any other list has two words.
+        // SAFETY: the caller guarantees that `chunk` is free, on no list and of this class. By
+        // invariant 2 it has two words, unless its list is one of the shortest.
         unsafe {
             if self.try_push(chunk, list) {
                 return;
@@ -101,7 +108,8 @@ impl FreeLists {
     /// `chunk` is waiting.
     #[inline]
     unsafe fn read_waiting(chunk: usize) -> (usize, usize) {
-        // SAFETY: invariant 3.
+        // SAFETY: the caller guarantees that `chunk` is waiting, so by invariant 3 its first word
+        // is set, and so is its second if the first has no tag.
         unsafe {
             let word = raw::read_word(chunk);
             match word % GRAIN {
@@ -111,13 +119,13 @@ impl FreeLists {
         }
     }
 
-    /// The first waiting chunk of a `wanted` list: the chunk before it or 0, the chunk itself, the
-    /// one after it, and its list.
+    /// Finds the first waiting chunk whose list is `wanted`. Returns the chunk before it or 0, the
+    /// chunk itself, the chunk after it or 0, and its list.
     #[inline]
     fn find_waiting(&self, wanted: impl Fn(usize) -> bool) -> Option<[usize; 4]> {
         let (mut before, mut chunk) = (0, self.waiting.get());
         while chunk != 0 {
-            // SAFETY: invariant 3.
+            // SAFETY: `chunk` was reached from `waiting`, so it is waiting (invariant 3).
             let (list, next) = unsafe { Self::read_waiting(chunk) };
             if wanted(list) {
                 return Some([before, chunk, next, list]);
@@ -133,13 +141,14 @@ impl FreeLists {
         let [before, chunk, next, list] = self.find_waiting(wanted)?;
         match before {
             0 => self.waiting.set(next),
-            // SAFETY: invariant 3, which this keeps.
+            // SAFETY: `before` is waiting, so its first word is a link (invariant 3). The write
+            // keeps the tag in its low bits.
             _ => unsafe { raw::write_word(before, next | (raw::read_word(before) % GRAIN)) },
         }
         Some((chunk, list))
     }
 
-    /// Takes any chunk of at least `bytes`, and returns all of its memory.
+    /// Removes a free chunk of at least `bytes`, and returns its whole range of addresses.
     pub(super) fn take_at_least(&self, bytes: usize) -> Option<Range<usize>> {
         let is_enough = |list| SizeClass::of_list(list).size >= bytes;
         let mut lists = (0..self.table_len()).rev().filter(|&list| is_enough(list));
@@ -174,7 +183,7 @@ impl FreeLists {
         Some(self.table.get()).filter(|&room| room != 0 && self.table_len() == 0)
     }
 
-    /// Sets room aside for a table of the narrow lists, or with `None` gives it up.
+    /// Reserves room for a table of the narrow lists. `None` forgets the reserved room.
     ///
     /// # Safety
     ///
@@ -190,13 +199,15 @@ impl FreeLists {
     ///
     /// # Safety
     ///
-    /// `lists` is more than are listed. `table` is room for them in a held block, which nothing
-    /// else uses.
+    /// `lists` is more than the present table has. `table` is room for that many heads in a held
+    /// block, and nothing else uses that room.
     #[inline]
     pub(super) unsafe fn build_table(&self, table: usize, lists: usize) {
         debug_assert!(self.table_len() < lists && lists <= LISTS && table.is_multiple_of(GRAIN));
         let (old, old_lists) = (self.table.replace(table), self.table_len.replace(lists));
-        // SAFETY: the caller's promise, and invariants 1 and 3 for what is moved.
+        // SAFETY: the caller guarantees that the new table's room is unshared, and longer than the
+        // old table. The old table is held (invariant 1) and now unused, and the chunks that move
+        // are free (invariant 3).
         unsafe {
             let heads = raw::pointer::<usize>(table);
             heads.write_bytes(0, lists);
@@ -213,8 +224,8 @@ impl FreeLists {
         }
     }
 
-    /// Gives up the table if it starts at `addr` and has only common lists, and returns its size.
-    /// Its chunks then wait.
+    /// Removes the table if it starts at `addr` and has only common lists, and returns its size in
+    /// bytes. Its chunks move to the waiting list.
     pub(super) fn remove_short_table_at(&self, addr: usize) -> Option<usize> {
         let lists = self.table_len();
         if self.table.get() != addr || !(1..=COMMON_LISTS).contains(&lists) {
@@ -248,14 +259,17 @@ impl FreeLists {
             let mut chunk = self.head(list).map_or(0, Cell::get);
             while chunk != 0 {
                 visit(chunk, SizeClass::of_list(list).size);
-                // SAFETY: invariant 1.
+                // SAFETY: `chunk` is on a list of the table, so its first word is a link (invariant
+                // 1).
                 chunk = unsafe { raw::read_word(chunk) };
             }
         }
         let (mut chunk, mut beyond_links) = (self.waiting.get(), 0);
         while chunk != 0 {
+            // A waiting chunk's size is unknown until its words are read, and `visit` must come
+            // first. So only its first grain is visited, and the rest is returned as a sum.
             visit(chunk, GRAIN);
-            // SAFETY: invariant 3.
+            // SAFETY: `chunk` was reached from `waiting`, so it is waiting (invariant 3).
             let (list, next) = unsafe { Self::read_waiting(chunk) };
             beyond_links += SizeClass::of_list(list).size - GRAIN;
             chunk = next;

@@ -10,6 +10,7 @@
 
 use std::cell::Cell;
 
+use super::GRAIN;
 use crate::raw;
 
 #[derive(Default)]
@@ -24,7 +25,9 @@ impl FreeSlots {
     /// `slot` is free, and stays in a held block and otherwise unused until it is popped.
     #[inline(always)]
     pub(super) unsafe fn push(&self, slot: usize) {
-        // SAFETY: the caller's promise.
+        debug_assert!(slot != 0 && slot.is_multiple_of(GRAIN), "invariant 3 of `kind`");
+        // SAFETY: the caller guarantees that `slot` is free and in a held block. By invariant 3 of
+        // `kind` it is aligned for a word and can hold one.
         unsafe { raw::write_word(slot, self.second.replace(self.top.replace(slot))) };
     }
 
@@ -32,7 +35,7 @@ impl FreeSlots {
     pub(super) fn pop(&self) -> Option<usize> {
         let slot = Some(self.top.get()).filter(|&slot| slot != 0)?;
         self.top.set(self.second.get());
-        // SAFETY: invariant 1.
+        // SAFETY: the slot was on the stack, so its first word is a link (invariant 1).
         self.second.set(unsafe { raw::read_word(slot) });
         Some(slot)
     }
@@ -50,7 +53,7 @@ impl FreeSlots {
             visit(rest.top.get());
             rest.pop();
         }
-        // Only a damaged link leaves anything below the bottom, and a check must see it.
+        // `second` is 0 by now, unless a link was damaged. Visit it so that the checker notices.
         if rest.second.get() != 0 {
             visit(rest.second.get());
         }

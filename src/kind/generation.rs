@@ -1,11 +1,15 @@
 //! `Generation`: bump allocation, with a count in each block of the bytes still in use.
 //!
+//! Blocks are aligned to their size, so a free finds its block by masking the chunk's address. A
+//! block whose count reaches 0 is *retired*: it goes to the reserve, or back to the pool.
+//!
 //! # Invariants
 //!
-//! 1. Every aligned block of the store has an [`InUse`] in its header, or is a reserve.
+//! 1. Every size-aligned block of the store has an [`InUse`] in its header, or is in the reserve.
 //! 2. `span` is the unused end of the block `current`, or empty if there is none.
-//! 3. A block's count is the rounded size of its live chunks. The current block's also includes
-//!    the span, so that allocating need not touch it, and [`PIN`], so that freeing never retires it.
+//! 3. A block's count is the rounded size of its live chunks. The current block's count also
+//!    includes the span, so that allocating need not update the count, and [`PIN`], so that freeing
+//!    never retires the block.
 
 use std::{alloc::Layout, cell::Cell};
 
@@ -15,9 +19,14 @@ use super::{
 };
 use crate::{account::Denial, pool::BlockSize};
 
+/// The largest alignment that is served from the span. A chunk of the largest size and its padding
+/// must fit in the smallest block, which is 1 KiB.
 const MAX_ALIGN: usize = 256;
-/// A chunk larger than this fraction of a block has a block of its own.
+/// A chunk larger than a block divided by this has a block of its own. That bounds the room that is
+/// abandoned at the end of a block. A higher value abandons less, but makes more chunks large.
 const CHUNKS_PER_BLOCK: usize = 4;
+/// Added to the current block's count to keep it above 0. Sizes are multiples of [`GRAIN`], so this
+/// bit is otherwise clear.
 const PIN: usize = 1;
 
 /// The kind for chunks of mixed sizes that are freed in roughly the order they came: a queue, a
@@ -73,11 +82,13 @@ impl Sealed for Generation {
     type __State = GenerationState;
 }
 
+/// A block's count (invariant 3).
 type InUse = Cell<usize>;
 
 #[inline(always)]
 fn in_use(block: &Block) -> &InUse {
-    // SAFETY: invariant 1: this module passes only aligned blocks that are not reserves.
+    // SAFETY: this module passes only size-aligned blocks that are not in the reserve, and those
+    // have a count (invariant 1).
     unsafe { block.extra() }
 }
 
@@ -104,19 +115,22 @@ pub struct GenerationState {
 impl GenerationState {
     /// # Safety
     ///
-    /// `chunk` is live and ours.
+    /// `chunk` is live, and was cut from this state's span.
     #[inline(always)]
     unsafe fn block_of(&self, chunk: usize) -> Block {
-        // SAFETY: the caller's promise, and blocks are aligned to their size.
+        // SAFETY: the caller guarantees that `chunk` is live, so its block is held. The block is
+        // aligned to its size, so the mask gives its start.
         unsafe { Block::at(chunk & self.block_mask) }
     }
 
     /// # Safety
     ///
-    /// `block` is ours and its count is 0.
+    /// `block` is one of this state's blocks, and its count is 0.
     #[inline(never)]
     unsafe fn retire(&self, store: &BlockStore, block: Block) {
-        // SAFETY: by invariant 3 it has no live chunk and is not current.
+        debug_assert!(self.current.get() != Some(block), "invariant 3");
+        // SAFETY: the caller guarantees a count of 0, so by invariant 3 the block has no live chunk
+        // and is not current.
         unsafe { self.reserve.put(store, block) }
     }
 
@@ -124,18 +138,19 @@ impl GenerationState {
     ///
     /// # Safety
     ///
-    /// `next` has just left the reserve.
+    /// `next` is `None`, or has just left the reserve.
     unsafe fn switch_block(&self, store: &BlockStore, next: Option<Block>) {
         let room = next.map_or(0..0, Block::room);
         if let Some(next) = next {
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller guarantees that `next` has just left the reserve, so nothing
+            // refers to its extra.
             unsafe { next.set_extra(InUse::new(room.len() + PIN)) };
         }
         let unused = self.span.replace(room).len();
         if let Some(last) = self.current.replace(next)
             && deduct(last, unused + PIN) == 0
         {
-            // SAFETY: just checked.
+            // SAFETY: `last` was the current block, and its count has just reached 0.
             unsafe { self.retire(store, last) };
         }
     }
@@ -171,8 +186,9 @@ unsafe impl KindState for GenerationState {
     unsafe fn try_allocate(&self, layout: Layout) -> Option<usize> {
         let start = self.span.room().start;
         let chunk = self.span.cut(round_to_grain(layout.size()), layout.align())?;
+        // No free will ever deduct the padding before the chunk, so it is deducted now.
         if layout.align() > GRAIN {
-            // SAFETY: the chunk is live. No free will ever account for the padding.
+            // SAFETY: the chunk has just been cut from the span.
             deduct(unsafe { self.block_of(chunk) }, chunk - start);
         }
         Some(chunk)
@@ -184,7 +200,8 @@ unsafe impl KindState for GenerationState {
         layout: Layout,
         attempt: &BlockAttempt,
     ) -> Result<usize, Denial<'s>> {
-        // SAFETY: the caller's promise for `take`, and `switch_block` gets a block from the reserve.
+        // SAFETY: the caller guarantees that `layout` suits. `switch_block` gets `None` or a block
+        // that has just left the reserve.
         unsafe {
             loop {
                 if self.current_is_empty() {
@@ -203,7 +220,8 @@ unsafe impl KindState for GenerationState {
 
     #[inline(always)]
     unsafe fn put(&self, store: &BlockStore, chunk: usize, layout: Layout) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller guarantees that `chunk` is live and suits, so by invariant 1 of `kind`
+        // it was cut from the span. The block is retired only at a count of 0.
         unsafe {
             let block = self.block_of(chunk);
             if deduct(block, round_to_grain(layout.size())) == 0 {
@@ -219,7 +237,8 @@ unsafe impl KindState for GenerationState {
             return true;
         }
         if new <= old {
-            // SAFETY: the caller's promise. The chunk is not empty, so the count stays above 0.
+            // SAFETY: the caller guarantees that `chunk` is live and suits, so it was cut from the
+            // span. It is still not empty, so the count stays above 0.
             deduct(unsafe { self.block_of(chunk) }, old - new);
         }
         new <= old
@@ -227,7 +246,7 @@ unsafe impl KindState for GenerationState {
 
     fn shed(&self, store: &BlockStore) {
         if self.current_is_empty() {
-            // SAFETY: there is no next block.
+            // SAFETY: `None` is always allowed.
             unsafe { self.switch_block(store, None) };
         }
         self.reserve.shed(store);
@@ -237,7 +256,8 @@ unsafe impl KindState for GenerationState {
         self.span.replace(0..0);
         self.current.set(None);
         self.reserve.forget();
-        // SAFETY: the caller's promise, and the state has forgotten every block.
+        // SAFETY: the caller guarantees that no chunk is used again, and the state has just
+        // forgotten every block.
         store.release(unsafe { store.give_all(None) } + owed);
     }
 

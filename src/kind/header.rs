@@ -5,27 +5,28 @@ use std::{cell::Cell, mem::ManuallyDrop, ptr::NonNull};
 use super::Visit;
 use crate::account::Account;
 
+/// A pointer to a parent, child or sibling in the tree of contexts.
 pub(crate) type ContextLink = Cell<Option<NonNull<ContextHeader>>>;
 
-/// What tree operations need to know of a kind that they cannot name.
+/// A kind's vtable, for code that walks the tree and does not know each context's type.
 pub(crate) struct KindInfo {
     pub(crate) name: &'static str,
     /// [`KindState::visit_free`](super::KindState::visit_free), for a live context of this kind.
     pub(crate) visit_free: unsafe fn(NonNull<ContextHeader>, Visit<'_>) -> usize,
 }
 
-/// How a context is tied to its account and its pool.
+/// Whether a context owns its account and its pool, or borrows them from its parent.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Tie {
-    /// It owns a handle to each.
+    /// The context owns a handle to its account and one to its pool.
     Root,
-    /// It owns an account of its own, and uses its parent's pool.
+    /// The context has an account of its own, and uses its parent's pool.
     Tracked,
-    /// It uses its parent's.
+    /// The context uses its parent's account and pool.
     Inherited,
 }
 
-/// What linking and accounting touch.
+/// The fields that linking and accounting use. They fit in one cache line.
 #[repr(C)]
 pub(crate) struct ContextHeader {
     pub(crate) kind: &'static KindInfo,
@@ -35,6 +36,7 @@ pub(crate) struct ContextHeader {
     pub(crate) next_sibling: ContextLink,
     /// The account of the nearest tracked context at or above this one.
     pub(crate) account: ManuallyDrop<Option<Account>>,
+    /// The bytes of all the context's blocks, including the home block.
     pub(crate) held: Cell<usize>,
     pub(crate) tie: Tie,
 }

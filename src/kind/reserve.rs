@@ -1,5 +1,5 @@
-//! The empty blocks that a `Slab` or `Generation` keeps, so that use which hovers at a block's edge
-//! does not go to the pool each time.
+//! The empty blocks that a `Slab` or `Generation` keeps. Without them, a context whose use hovers
+//! around a block boundary would take and return a block again and again.
 //!
 //! # Invariants
 //!
@@ -17,6 +17,8 @@ use crate::{
     pool::BlockSize,
 };
 
+/// The most emptied blocks that are kept. More would absorb larger swings in use, but each stays
+/// charged to the account.
 const MAX_KEPT: usize = 2;
 
 #[derive(Default)]
@@ -26,12 +28,13 @@ pub(super) struct Reserve {
 }
 
 fn links(block: &Block) -> &BlockLinks {
-    // SAFETY: invariant 1.
+    // SAFETY: this module passes only blocks of the reserve, whose extra is their links (invariant
+    // 1).
     unsafe { block.extra() }
 }
 
 impl Reserve {
-    /// Adds a new block.
+    /// Takes a new block from the pool, and adds it to the reserve.
     pub(super) fn stock<'s>(
         &self,
         store: &'s BlockStore,
@@ -39,19 +42,21 @@ impl Reserve {
         mode: Mode,
     ) -> Result<(), Denial<'s>> {
         let (block, _) = store.take_block(size, mode)?;
-        // SAFETY: the block is new.
+        // SAFETY: the store has just taken the block, so it has no chunk and no other user.
         unsafe { self.push(block) };
         Ok(())
     }
 
-    /// Keeps an emptied block, or returns it if enough are kept or a limit is passed.
+    /// Keeps an emptied block. Gives it back instead if the reserve is full, or if the account has
+    /// no room left under its limits.
     ///
     /// # Safety
     ///
     /// `block` is held by `store`, has no live chunk, and the caller forgets it.
     pub(super) unsafe fn put(&self, store: &BlockStore, block: Block) {
         let is_under_limit = || store.account().is_none_or(|account| account.has_room_for(1));
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller guarantees that `block` is held by `store`, is empty, and is
+        // forgotten.
         unsafe {
             if self.len.get() < MAX_KEPT && is_under_limit() {
                 self.push(block)
@@ -65,7 +70,8 @@ impl Reserve {
     ///
     /// As for [`Self::put`].
     unsafe fn push(&self, block: Block) {
-        // SAFETY: the caller has forgotten the block, and so its header.
+        // SAFETY: the caller guarantees that it has forgotten the block, so nothing refers to the
+        // old extra.
         unsafe { block.set_extra(BlockLinks::default()) };
         self.blocks.push(block, links);
         self.len.set(self.len.get() + 1);
@@ -78,14 +84,15 @@ impl Reserve {
         Some(block)
     }
 
+    /// Gives back every block of the reserve.
     pub(super) fn shed(&self, store: &BlockStore) {
         while let Some(block) = self.pop() {
-            // SAFETY: invariant 1.
+            // SAFETY: by invariant 1 the block is held, is empty, and is known to nothing else.
             unsafe { store.give(block) };
         }
     }
 
-    /// Lets go of the blocks, which the store is about to return.
+    /// Forgets the blocks, which the store is about to give back.
     pub(super) fn forget(&self) {
         self.blocks.clear();
         self.len.set(0);

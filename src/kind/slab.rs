@@ -1,16 +1,22 @@
-//! `Slab`: slots of one size, in blocks that are found by masking.
+//! `Slab`: slots of one size. Blocks are aligned to their size, so a free finds its block by
+//! masking the slot's address.
 //!
-//! Allocation draws on a *hand* of slots: all the free slots of one block, taken at once. They count
-//! as in use from then on, so the fast path touches no block header. A free goes to its block, which
-//! moves between buckets as it empties, and the next hand comes from the fullest bucket.
+//! Allocation draws on the *hand*: all the free slots of one block, taken from it at once. The
+//! block counts them as in use from then on, so the fast path touches no block header.
+//!
+//! A freed slot goes on its own block's free list. Blocks are sorted into *buckets* by how many
+//! free slots they have, and move to higher buckets as they empty. The next hand comes from the
+//! lowest bucket, whose blocks are the fullest, so that the emptier blocks can drain.
 //!
 //! # Invariants
 //!
-//! 1. Every aligned block of the store has a [`SlabHeader`] before its first slot, or is a reserve.
-//! 2. A free slot is in `hand`, in its block's `free`, or in `fresh`, which has never been used.
+//! 1. Every size-aligned block of the store has a [`SlabHeader`] before its first slot, or is in
+//!    the reserve.
+//! 2. A free slot is in `hand`, on its block's `free` list, or in `fresh`, which is the slots of a
+//!    new block that have not been handed out yet.
 //! 3. A block in bucket `b` has `threshold(b) - countdown` slots on its `free` list, and its
-//!    countdown is above 0. Bucket 0 has none and no list; the block is on `partial[b - 1]`
-//!    otherwise.
+//!    countdown is above 0. A block in bucket 0 has no slot on that list, and is not in `partial`.
+//!    Any other block is on `partial[b - 1]`.
 
 use std::{alloc::Layout, cell::Cell};
 
@@ -24,12 +30,19 @@ use super::{
 };
 use crate::{account::Denial, pool::BlockSize};
 
-/// Buckets of partly used blocks, by the quarter of their slots that is free.
+/// The number of buckets for partly used blocks: one for each quarter of the slots being free. More
+/// buckets would find the fullest block more exactly, but move blocks between lists more often.
 const BUCKETS: usize = 4;
-/// By default a block is large enough for this many slots, if any block is.
+/// By default a block is large enough for this many slots, if any block size is. More slots waste a
+/// smaller share of each block, but make the blocks larger.
 const MIN_SLOTS: usize = 8;
+/// Slots up to this size give up some of a block's room for cache colouring. Larger slots would
+/// lose too much of a block that way, so they colour only within the room that is left over.
 const SMALL_SLOT: usize = 256;
+/// Small slots give up a block's size divided by this for its header and colouring. More room
+/// spreads the headers over more cache sets, but leaves fewer slots.
 const COLOUR_DIVISOR: usize = 32;
+/// The most room that a block's header is shifted within. It bounds the cost in large blocks.
 const MAX_COLOUR: usize = 1 << 10;
 
 /// The kind for chunks of one size, freed in any order: the nodes of a tree, a list or a cache.
@@ -76,10 +89,11 @@ impl Sealed for Slab {
     type __State = SlabState;
 }
 
+/// The extra in the header of a block of slots.
 #[derive(Default)]
 struct SlabHeader {
     free: FreeSlots,
-    /// Frees until the block moves to the next bucket.
+    /// How many more frees move the block to a higher bucket.
     countdown: Cell<u32>,
     bucket: Cell<u32>,
     links: BlockLinks,
@@ -90,7 +104,7 @@ struct SlabHeader {
 pub struct SlabState {
     hand: FreeSlots,
     fresh: Span,
-    /// 0 if no slot fits a block.
+    /// The size of a slot, or 0 if no slot fits in a block. No layout suits then.
     slot_size: usize,
     slot_align: usize,
     block_mask: usize,
@@ -98,16 +112,17 @@ pub struct SlabState {
     colour_mask: u32,
 
     block_size: BlockSize,
-    /// Slots in a block. They end where it does, which aligns them.
+    /// The number of slots in a block. The last slot ends where the block does, which aligns them
+    /// all.
     capacity: usize,
     partial: [BlockList; BUCKETS],
     reserve: Reserve,
 }
 
 impl SlabState {
-    /// How far into a block its [`SlabHeader`] is shifted. Blocks are aligned to their size, so headers
-    /// at one offset would all share a set or two of the processor's caches, and frees in random
-    /// order would miss on each.
+    /// How far into a block its [`SlabHeader`] is shifted, for cache colouring. Blocks are aligned
+    /// to their size, so headers at one offset would all map to one or two cache sets. Frees in
+    /// random order would then miss the cache on every header.
     #[inline(always)]
     fn colour(&self, block: &Block) -> usize {
         (block.addr() >> self.colour_shift) & self.colour_mask as usize
@@ -115,7 +130,8 @@ impl SlabState {
 
     #[inline(always)]
     fn header<'b>(&self, block: &'b Block) -> &'b SlabHeader {
-        // SAFETY: invariant 1: this module passes only aligned blocks that are not reserves.
+        // SAFETY: this module passes only size-aligned blocks that are not in the reserve. Those
+        // have a header (invariant 1), which `mark_full` wrote at this shift.
         unsafe { block.extra_at(self.colour(block)) }
     }
 
@@ -123,14 +139,16 @@ impl SlabState {
         |block| &self.header(block).links
     }
 
-    /// Gives a block the header of one with no slot on its free list.
+    /// Resets a block's header to bucket 0, with no slot on its free list.
     ///
     /// # Safety
     ///
-    /// `block` is ours and on no list, and no reference to its header is in use.
+    /// `block` is one of this slab's blocks, is in no bucket's list and not in the reserve, and no
+    /// reference to its header is in use.
     unsafe fn mark_full(&self, block: Block) {
         let full = SlabHeader { countdown: Cell::new(1), ..SlabHeader::default() };
-        // SAFETY: the caller's promise, and `new` leaves room for the colour before the slots.
+        // SAFETY: the caller guarantees that no reference to the header is in use. `new` leaves
+        // room before the slots for every shift that `colour` returns.
         unsafe { block.set_extra_at(self.colour(&block), full) }
     }
 
@@ -143,7 +161,7 @@ impl SlabState {
     ///
     /// # Safety
     ///
-    /// `block` is one of ours, and keeps invariant 3 but for its countdown.
+    /// `block` is one of this slab's blocks, and keeps invariant 3 except that its countdown is 0.
     #[inline(never)]
     unsafe fn promote(&self, store: &BlockStore, block: Block) {
         let from = self.header(&block).bucket.get() as usize;
@@ -157,17 +175,19 @@ impl SlabState {
                 self.header(&block).countdown.set((self.threshold(to) - free) as u32);
                 self.partial[to - 1].push(block, self.bucket_links());
             }
-            // SAFETY: every slot is on its free list, so none is live or in the hand.
+            // SAFETY: no higher bucket exists, so by invariant 3 every slot is on the block's free
+            // list, and none is live or in the hand. The block has left its bucket.
             None => unsafe { self.reserve.put(store, block) },
         }
     }
 
-    /// Gives the slots in the hand back to their blocks.
+    /// Gives the slots in the hand and in `fresh` back to their blocks.
     fn empty_hand(&self, store: &BlockStore) {
         while self.capacity > 0
             && let Some(slot) = self.take_slot()
         {
-            // SAFETY: the slot was free, and counted as in use.
+            // SAFETY: the slot came from the hand or from `fresh`, so no user has it, and its block
+            // counts it as in use.
             unsafe { self.put_slot(store, slot) };
         }
     }
@@ -179,10 +199,12 @@ impl SlabState {
 
     /// # Safety
     ///
-    /// `slot` is ours, counts as in use, and is not used again.
+    /// `slot` belongs to this slab, its block counts it as in use, and it is not used again.
     #[inline(always)]
     unsafe fn put_slot(&self, store: &BlockStore, slot: usize) {
-        // SAFETY: the caller's promise, and blocks are aligned to their size.
+        // SAFETY: the caller guarantees that `slot` is this slab's and is not used again. Its block
+        // is aligned to its size, so the mask gives the block's start. The push and the decrement
+        // keep invariant 3, unless the countdown reaches 0.
         unsafe {
             let block = Block::at(slot & self.block_mask);
             let header = self.header(&block);
@@ -211,7 +233,7 @@ unsafe impl KindState for SlabState {
             let fitting = BlockSize::aligned(wanted.max(DEFAULT_BLOCK));
             if slots_in(fitting) >= MIN_SLOTS { fitting } else { BlockSize::aligned(DEFAULT_BLOCK) }
         });
-        // Small slots give up some room to the colour. Others lend it what they leave unused.
+        // The room before the first slot is for the header and its colouring. See `SMALL_SLOT`.
         let bytes = block_size.bytes();
         let front = if size <= SMALL_SLOT {
             (bytes / COLOUR_DIVISOR).clamp(BLOCK_HEADER, MAX_COLOUR)
@@ -237,7 +259,8 @@ unsafe impl KindState for SlabState {
 
     #[inline(always)]
     fn suits(&self, layout: Layout) -> bool {
-        // The first test is settled at compile time for most types.
+        // For most types the comparison with `GRAIN` is settled at compile time, which saves
+        // loading `slot_align`.
         is_within(layout, self.slot_size, usize::MAX)
             && (layout.align() <= GRAIN || layout.align() <= self.slot_align)
     }
@@ -257,14 +280,16 @@ unsafe impl KindState for SlabState {
             if let Some(slot) = self.take_slot() {
                 return Ok(slot);
             }
-            // The hand is empty, and nothing runs between that test and its being filled.
+            // The hand is empty. No user code runs before it is filled below, so replacing it loses
+            // no slot (invariant 2 of `kind`).
             if let Some((list, block)) = self.partial.iter().find_map(|l| Some((l, l.first()?))) {
                 list.remove(block, self.bucket_links());
                 self.hand.replace_with(&self.header(&block).free);
-                // SAFETY: no reference to the header is in use.
+                // SAFETY: the block has just left its bucket, and the borrow of its header has
+                // ended.
                 unsafe { self.mark_full(block) };
             } else if let Some(block) = self.reserve.pop() {
-                // SAFETY: as above.
+                // SAFETY: the block has just left the reserve, so nothing else refers to it.
                 unsafe { self.mark_full(block) };
                 let end = block.room().end;
                 self.fresh.replace(end - self.capacity * self.slot_size..end);
@@ -276,7 +301,8 @@ unsafe impl KindState for SlabState {
 
     #[inline(always)]
     unsafe fn put(&self, store: &BlockStore, chunk: usize, _: Layout) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller guarantees that `chunk` is live, suits, and is not used again. By
+        // invariant 1 of `kind` it is one of this slab's slots.
         unsafe { self.put_slot(store, chunk) }
     }
 
@@ -295,7 +321,8 @@ unsafe impl KindState for SlabState {
         self.fresh.replace(0..0);
         self.partial.iter().for_each(BlockList::clear);
         self.reserve.forget();
-        // SAFETY: the caller's promise, and the state has forgotten every block.
+        // SAFETY: the caller guarantees that no chunk is used again, and the state has just
+        // forgotten every block.
         store.release(unsafe { store.give_all(None) } + owed);
     }
 

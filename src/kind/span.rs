@@ -1,11 +1,12 @@
-//! Unused room in a block, handed out from the front, or in a `Bump` from either end.
+//! A bump region: unused room in a block. Chunks are cut from its front, or in a `Bump` from either
+//! end.
 #![forbid(unsafe_code)]
 
 use std::{cell::Cell, ops::Range};
 
 use super::GRAIN;
 
-/// `next` is a multiple of [`GRAIN`], and `next <= end`.
+/// The room from `next` to `end`. `next` is a multiple of [`GRAIN`], and `next <= end`.
 #[derive(Default)]
 pub(super) struct Span {
     next: Cell<usize>,
@@ -29,13 +30,14 @@ impl Span {
         self.next.replace(room.start)..self.end.replace(room.end)
     }
 
-    /// Takes `size` bytes, a multiple of [`GRAIN`]. `size + align` is at most the pool's
-    /// `HEADROOM`.
+    /// Cuts `size` bytes from the front. `size` must be a multiple of [`GRAIN`], and `size + align`
+    /// at most the pool's `HEADROOM`.
     #[inline(always)]
     pub(super) fn cut(&self, size: usize, align: usize) -> Option<usize> {
         let next = self.next.get();
         let padding = if align <= GRAIN { 0 } else { next.wrapping_neg() & (align - 1) };
-        // This cannot overflow, as every block leaves `HEADROOM` above it.
+        // This cannot overflow, because every block ends at least `HEADROOM` bytes below the top of
+        // the address space.
         let after = next + padding + size;
         if after > self.end.get() {
             return None;
@@ -55,8 +57,8 @@ impl Span {
         })
     }
 
-    /// Takes exactly `size` bytes from the end. The two make a `Layout`, and `align` is at most
-    /// [`GRAIN`].
+    /// Cuts exactly `size` bytes from the end. `size` and `align` must make a valid `Layout`, and
+    /// `align` must be at most [`GRAIN`].
     #[inline(always)]
     pub(super) fn cut_from_end(&self, size: usize, align: usize) -> Option<usize> {
         debug_assert!(align <= GRAIN);
@@ -70,7 +72,7 @@ impl Span {
         Some(chunk)
     }
 
-    /// Takes a chunk back if it was the last to be taken from the end.
+    /// Regains a chunk's room, if the chunk was the last to be cut from the end.
     #[inline(always)]
     pub(super) fn put_at_end(&self, chunk: usize, size: usize) {
         if chunk == self.end.get() {
@@ -78,7 +80,8 @@ impl Span {
         }
     }
 
-    /// Changes the size of the last chunk from the front. `false` if this is another, or it cannot.
+    /// Resizes the last chunk that was cut from the front. Returns `false` if `chunk` is not that
+    /// chunk, or if the new size does not fit.
     #[inline(always)]
     pub(super) fn resize_last(&self, chunk: usize, old: usize, new: usize) -> bool {
         let possible = chunk + old == self.next.get() && new <= self.end.get() - chunk;

@@ -20,18 +20,24 @@ use crate::{
     pool::{BlockSize, MIN_BLOCK, Pool, Shortage, Taken},
 };
 
-/// Where chunks may begin in the home block of a kind that puts them there.
+/// The offset in the home block at which chunks may begin, for the kinds that put chunks there. The
+/// context itself must fit before it.
 pub(crate) const HOME_OFFSET: usize = 256;
 
+/// The least charge for which [`BlockStore::probe_if_huge`] asks the system first. A probe has a
+/// cost, so the bound is high enough that ordinary blocks never pay it. The exact value is
+/// arbitrary.
 const HUGE_CHARGE: usize = 1 << 30;
 
+/// The blocks that a context holds, and the account and pool that it gets them through.
 #[repr(C)]
 #[allow(missing_debug_implementations)]
 pub struct BlockStore {
     pub(crate) header: ContextHeader,
     pub(crate) pool: ManuallyDrop<Pool>,
     blocks: BlockList,
-    /// Blocks on the list that wait for a large chunk. See `large`.
+    /// The first of the spares: empty blocks on the list that are kept for large chunks. See
+    /// `large`.
     pub(super) spare: Cell<Option<Block>>,
 }
 
@@ -64,7 +70,8 @@ fn charged<'a, T>(
 }
 
 impl BlockStore {
-    /// The fast path of [`Self::take_home`]: a block from the thread's cache, for a routine charge.
+    /// The fast path of [`Self::take_home`]. It succeeds only if the thread's cache has a block and
+    /// the account can be charged on its own fast path.
     #[inline(always)]
     pub(crate) fn take_home_at_hand(account: Option<&Account>, pool: &Pool) -> Option<usize> {
         let home = pool.take_at_hand(BlockSize::MIN)?;
@@ -73,7 +80,7 @@ impl BlockStore {
             return Some(home);
         }
         hint::cold_path();
-        // SAFETY: the pool has just given us the block.
+        // SAFETY: the pool has just given us the block, and nothing has used it.
         unsafe { pool.give(home, BlockSize::MIN) };
         None
     }
@@ -125,12 +132,14 @@ impl BlockStore {
         home + HOME_OFFSET..home + MIN_BLOCK
     }
 
-    /// Every block but the home block, newest first. None may be given back meanwhile.
+    /// Every block but the home block, newest first. No block may be given back during the
+    /// iteration.
     pub(crate) fn blocks(&self) -> impl Iterator<Item = Block> {
         self.blocks.iter(Block::links)
     }
 
-    /// Charges for a block and takes it. Also returns the offset from which it is zeroed.
+    /// Charges for a block and takes it from the pool. Also returns the offset from which the block
+    /// is known to be zero.
     pub(super) fn take_block(
         &self,
         size: BlockSize,
@@ -146,8 +155,11 @@ impl BlockStore {
         )
     }
 
-    /// A charge comes before its block, and another thread's peak can record it meanwhile. So before
-    /// a huge `charge` that no limit would stop, this sees whether the system would.
+    /// Before a huge `charge` that no limit would refuse, asks whether the system would refuse it.
+    ///
+    /// An account is charged before the block is taken, and another thread can record that charge
+    /// in the account's peak meanwhile. An impossible request would thus leave an absurd peak
+    /// behind.
     #[inline]
     fn probe_if_huge(&self, charge: usize, mode: Mode) -> Result<(), Shortage> {
         let would_pass =
@@ -158,17 +170,19 @@ impl BlockStore {
         Ok(())
     }
 
-    /// Takes `count` blocks for one charge, or as many as the pool has, and passes each to `keep`.
+    /// Takes up to `count` blocks with one charge, and passes each to `keep`. The charge for any
+    /// that the pool cannot supply is released.
     pub(super) fn take_several(&self, size: BlockSize, count: usize, keep: impl Fn(Block)) {
         let missing = charged(self.account(), count * size.bytes(), Mode::Optional, || {
             let mut missing = count;
             while missing > 0 {
                 for addr in self.pool.take_run(size, missing) {
-                    // SAFETY: the pool has just given us the block.
+                    // SAFETY: the pool has just given us the block, and the charge above covers it.
                     keep(unsafe { self.adopt(addr, size) });
                     missing -= 1;
                 }
-                // A block that is taken singly also has the pool get the next run ready.
+                // Taking a single block also makes the pool prepare its next batch of adjacent
+                // blocks.
                 match (missing > 0).then(|| self.take_charged(size, Mode::Optional)) {
                     Some(Ok((block, _))) => keep(block),
                     _ => break,
@@ -180,19 +194,23 @@ impl BlockStore {
         self.release(missing.unwrap_or(0) * size.bytes());
     }
 
+    /// Takes a block that the caller has already charged for.
     #[inline(always)]
     fn take_charged(&self, size: BlockSize, mode: Mode) -> Result<(Block, usize), Shortage> {
         let Taken { addr, zero_from } = self.pool.take(size, mode == Mode::Overdraft)?;
-        // SAFETY: the pool has just given us the block.
+        // SAFETY: the pool has just given us the block, and both callers have charged for it.
         Ok((unsafe { self.adopt(addr, size) }, zero_from))
     }
 
+    /// Puts a block on the list, and adds it to `held`.
+    ///
     /// # Safety
     ///
-    /// The caller owns a block of `size` at `addr`, from our pool, that is charged for.
+    /// The caller owns a block of `size` at `addr`. It is from this store's pool, and the account
+    /// has been charged for it.
     #[inline]
     unsafe fn adopt(&self, addr: usize, size: BlockSize) -> Block {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller guarantees that it owns the block, which the store holds from here on.
         let block = unsafe { Block::init(addr, size) };
         self.blocks.push(block, Block::links);
         self.header.held.set(self.held() + size.bytes());
@@ -207,14 +225,15 @@ impl BlockStore {
         block.size()
     }
 
-    /// Returns a block to the pool and releases it.
+    /// Gives a block back to the pool, and releases its bytes from the account.
     ///
     /// # Safety
     ///
     /// `block` is on the list. It has no live chunk, and nothing else refers to it.
     pub(super) unsafe fn give(&self, block: Block) {
         let size = self.disown(block);
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller guarantees that the block was on the list, so it is from this pool,
+        // and that nothing refers to it any more.
         unsafe { self.pool.give(block.addr(), size) };
         self.release(size.bytes());
     }
@@ -222,8 +241,9 @@ impl BlockStore {
     /// Exchanges a block for one of another size with the same contents, charging only the
     /// difference.
     ///
-    /// `moved` gets the new block and the offset from which it is zeroed. It is called before the
-    /// account can run user code, which must find the chunk in that block recorded where it now is.
+    /// `moved` gets the new block and the offset from which it is known to be zero. It is called
+    /// before the account can run user code, because that code must find the block's chunk recorded
+    /// at its new address.
     ///
     /// # Safety
     ///
@@ -241,7 +261,9 @@ impl BlockStore {
         self.probe_if_huge(gain, mode)?;
         let resized = charged(self.account(), gain, mode, || {
             self.disown(block);
-            // SAFETY: the caller's promise. Either way we then own one block, and adopt it.
+            // SAFETY: the caller guarantees that the pool can resize the block, and forgets the old
+            // addresses on success. Whether or not the resize succeeds, we then own one block that
+            // is charged for. Adopting it restores invariant 2.
             unsafe {
                 match self.pool.resize(block.addr(), old, new, mode == Mode::Overdraft) {
                     Ok(taken) => Ok(moved(self.adopt(taken.addr, new), taken.zero_from)),
@@ -256,7 +278,8 @@ impl BlockStore {
         Ok(resized)
     }
 
-    /// Returns every block on the list but `keep` to the pool. The caller releases the sum.
+    /// Gives every block on the list except `keep` back to the pool. Returns their total size,
+    /// which the caller must release from the account.
     ///
     /// # Safety
     ///
@@ -265,7 +288,8 @@ impl BlockStore {
     pub(crate) unsafe fn give_all(&self, keep: Option<Block>) -> usize {
         self.spare.set(None);
         let blocks = self.blocks.drain(Block::links).filter(|&block| Some(block) != keep);
-        // SAFETY: the caller's promise, and `drain` reads a block's link before it yields the block.
+        // SAFETY: the caller guarantees that no chunk is live and that nothing refers to these
+        // blocks. `drain` reads a block's link before it yields the block.
         unsafe {
             self.pool.give_all(blocks.map(|block| (block.addr(), block.size())), self.held())
         };

@@ -5,15 +5,18 @@
 //! other:  | the caller's bytes | tag |
 //! ```
 //!
-//! A tag at the start shares a cache line with what the caller and the inner allocator touch anyway,
-//! which spares a small allocation a cache miss. A tag at the end needs no padding whatever the
-//! alignment, and leaves a large buffer as well aligned for vector loads as it would have been.
+//! A tag at the start shares a cache line with bytes that the caller and the inner allocator touch
+//! anyway, which saves a small allocation a cache miss. A tag at the end needs no padding, whatever
+//! the alignment. It also leaves a large buffer as well aligned for vector loads as it would be
+//! without a tag.
 //!
 //! # Invariants
 //!
-//! 1. An allocation of `size` bytes lies in one of `size + TAG` bytes from the inner allocator, with
-//!    the same alignment. Its place there follows from its layout. Its tag holds its owner, if any.
-//! 2. An owner is counted `size` bytes for as long as a tag names it.
+//! 1. An allocation of `size` bytes lies within `size + TAG` bytes from the inner allocator, which
+//!    have the same alignment. The layout alone decides at which end the tag is. The tag holds the
+//!    allocation's owner, if it has one.
+//! 2. The allocation's `size` bytes are counted for an owner for as long as the tag names that
+//!    owner.
 //! 3. A pointer that comes back may be valid for the caller's bytes alone, so only its address is
 //!    used (see `raw`).
 
@@ -31,14 +34,17 @@ struct OwnerTag(Option<Owner>);
 
 const TAG: usize = size_of::<OwnerTag>();
 
-/// Past 1 KiB, one more cache miss is little beside the cost of filling the allocation.
+/// The largest allocation whose tag goes at the start. Past 1 KiB, one more cache miss costs little
+/// compared with filling the allocation.
 const MAX_SMALL: usize = 1024 - TAG;
 
 /// A global allocator that lets accounts be charged for what std's own types allocate.
 ///
-/// It wraps any other, and counts only inside [`Account::metering`](crate::Account::metering) and
-/// [`Account::metered`](crate::Account::metered). It never refuses for a limit, since std would abort.
-/// Each allocation of the process grows by one word, which names the account that it belongs to.
+/// It wraps any other allocator, and counts only inside
+/// [`Account::metering`](crate::Account::metering) and
+/// [`Account::metered`](crate::Account::metered). It never refuses an allocation because of a
+/// limit, since std would then abort. Every allocation of the process grows by one word, which
+/// records the account that it belongs to.
 ///
 /// ```
 /// use std::alloc::System;
@@ -98,8 +104,8 @@ impl Shape {
         Self { size, align, data, tag }
     }
 
-    /// Calls `action` with the shape of `layout`. Small allocations get their own inlined copy of it,
-    /// in which the offsets are constants.
+    /// Calls `action` with the shape of `layout`. Small allocations get their own inlined copy of
+    /// `action`, in which the offsets are constants.
     #[inline(always)]
     fn with<R>(layout: Layout, action: impl FnOnce(Self) -> R) -> R {
         #[inline(never)]
@@ -112,7 +118,7 @@ impl Shape {
         }
     }
 
-    /// Whether a `Layout` can hold the size with its tag, as it can without.
+    /// Whether the size still makes a valid `Layout` once the tag is added.
     #[inline(always)]
     fn fits(self) -> bool {
         self.size + TAG <= isize::MAX as usize + 1 - self.align
@@ -123,7 +129,8 @@ impl Shape {
     /// The shape [fits](Self::fits), and its alignment is that of a layout.
     #[inline(always)]
     unsafe fn inner_layout(self) -> Layout {
-        // SAFETY: those are the two conditions of a `Layout`.
+        // SAFETY: the caller guarantees that the alignment is valid and that the size fits, which
+        // are the two conditions of a `Layout`.
         unsafe { Layout::from_size_align_unchecked(self.size + TAG, self.align) }
     }
 
@@ -134,7 +141,8 @@ impl Shape {
     /// The inner allocator has given `memory`, with the [inner layout](Self::inner_layout).
     #[inline(always)]
     unsafe fn write_tag(self, memory: *mut u8, owner: Option<Owner>) -> *mut u8 {
-        // SAFETY: the tag lies within the memory, and needs no alignment.
+        // SAFETY: the caller guarantees that `memory` has the inner layout, so the tag lies within
+        // it. A tag is packed, and needs no alignment.
         unsafe { memory.add(self.tag).cast::<OwnerTag>().write(OwnerTag(owner)) };
         sanitizer::poison(memory.expose_provenance() + self.tag, TAG);
         memory.wrapping_add(self.data)
@@ -149,8 +157,10 @@ impl Shape {
     unsafe fn read_tag(self, data: *mut u8) -> (*mut u8, Option<Owner>) {
         let memory = data.addr() - self.data;
         sanitizer::unpoison(memory + self.tag, TAG);
-        // SAFETY: invariants 1 and 3. The read is volatile because the optimiser takes an allocation
-        // to be the caller's bytes alone, and must not reason from that about the tag.
+        // SAFETY: the caller guarantees a live allocation of this shape, so the tag is at this
+        // offset (invariant 1). The pointers are made from the address (invariant 3). The read is
+        // volatile because the optimiser assumes that an allocation is the caller's bytes alone,
+        // and must draw no conclusion from that about the tag.
         unsafe {
             let OwnerTag(owner) = raw::pointer::<OwnerTag>(memory + self.tag).read_volatile();
             (raw::pointer(memory).as_ptr(), owner)
@@ -164,19 +174,20 @@ fn allocate(shape: Shape, inner: impl FnOnce(Layout) -> *mut u8) -> *mut u8 {
     if !shape.fits() {
         return ptr::null_mut();
     }
-    // SAFETY: it fits.
+    // SAFETY: the shape fits, as just checked, and its alignment is from a `Layout`.
     let memory = inner(unsafe { shape.inner_layout() });
     if memory.is_null() {
         return memory;
     }
-    // SAFETY: the inner allocator has just given it, with that layout.
+    // SAFETY: the inner allocator has just returned `memory` for the inner layout.
     let data = unsafe { shape.write_tag(memory, current::current_owner()) };
     batch::count_new(shape.size);
     data
 }
 
-// SAFETY: by invariant 1, each call is passed on with the address and layout that the inner allocator
-// knows, and what it gives has room for the caller's. Counting touches only the tag, and does not unwind.
+// SAFETY: by invariant 1, each call is passed on with the address and layout that the inner
+// allocator knows, and the memory that comes back has room for the caller's bytes. Counting touches
+// only the tag, and does not unwind.
 unsafe impl<A: GlobalAlloc> GlobalAlloc for Metered<A> {
     #[inline]
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
@@ -202,8 +213,8 @@ unsafe impl<A: GlobalAlloc> GlobalAlloc for Metered<A> {
             layout,
             #[inline(always)]
             move |shape| {
-                // SAFETY: the caller gives up a live allocation. So its shape fits, and it was counted for
-                // `owner` (invariant 2).
+                // SAFETY: the caller guarantees a live allocation with this layout. So its shape
+                // fits, and its bytes were counted for `owner` (invariant 2).
                 unsafe {
                     let (memory, owner) = shape.read_tag(data);
                     self.0.dealloc(memory, shape.inner_layout());
@@ -219,9 +230,9 @@ unsafe impl<A: GlobalAlloc> GlobalAlloc for Metered<A> {
         if !new.fits() {
             return ptr::null_mut();
         }
-        // SAFETY: the caller has a live allocation, which was counted for `owner` (invariant 2). The
-        // inner allocator keeps the lesser size and a tag's worth more, which covers the caller's bytes
-        // at either offset.
+        // SAFETY: the caller guarantees a live allocation with this layout, whose bytes were
+        // counted for `owner` (invariant 2). The inner `realloc` preserves the smaller size plus
+        // `TAG` bytes, which covers the caller's bytes at either offset.
         unsafe {
             let (memory, owner) = old.read_tag(data);
             let resized = self.0.realloc(memory, old.inner_layout(), new.size + TAG);

@@ -1,15 +1,18 @@
 //! The owners that have work waiting for a safe point, and the thread that provides one.
 //!
-//! A scope catches up by itself when it ends. But memory is also freed outside any scope, by a thread
-//! that may never call this crate again, while a request waits for exactly that memory. So a *helper*
-//! thread is woken to catch up. Where there is none, the end of any scope does its work.
+//! A scope catches up by itself when it ends. But memory is also freed outside any scope, by a
+//! thread that may never call this crate again, while a request waits for exactly that memory. So a
+//! *helper* thread is woken to catch up. If there is no helper, the end of any scope empties the
+//! backlog.
 //!
 //! # Invariants
 //!
-//! 1. The backlog is a stack of owners, each of which has `link.is_queued` set and holds one claim
-//!    that keeps it alive. It is only pushed to and emptied whole, so a link never changes under a
+//! 1. The backlog is a lock-free stack of owners. It holds one claim on each, which keeps the owner
+//!    alive. An owner that can still be reached from elsewhere has `link.is_queued` set while it is
+//!    on the stack. The stack is only pushed to or emptied whole, so a link never changes under a
 //!    reader.
-//! 2. The helper starts before the first owner exists, and whoever pushes to an empty stack wakes it.
+//! 2. The helper starts before the first owner exists, and whoever pushes to an empty stack wakes
+//!    the helper.
 
 use std::{
     ptr::{self, NonNull},
@@ -27,8 +30,9 @@ use super::{
 };
 use crate::atomic::store_load_fence;
 
-/// How long the helper waits once it is woken. A thread that keeps putting work off thus makes a
-/// system call only this often, and a short scope does its own work first.
+/// How long the helper sleeps after it is woken. A thread that keeps putting work off then makes a
+/// system call to wake it only this often, and a short scope catches up by itself first. A longer
+/// delay would keep a waiting request waiting longer.
 const HELPER_DELAY: Duration = Duration::from_millis(1);
 
 static TOP: AtomicPtr<OwnerState> = AtomicPtr::new(ptr::null_mut());
@@ -50,7 +54,8 @@ impl OwnerState {
 pub(super) unsafe fn push(owner: Owner) {
     let mut below = TOP.load(SeqCst);
     loop {
-        // SAFETY: the claim is still the caller's.
+        // SAFETY: the caller guarantees a claim, which stays the caller's until the exchange
+        // succeeds.
         unsafe { owner.state() }.link.next.store(below, SeqCst);
         match TOP.compare_exchange_weak(below, owner.0.as_ptr(), SeqCst, SeqCst) {
             Ok(_) => break,
@@ -91,6 +96,7 @@ fn helper_loop() {
     }
 }
 
+/// Empties the backlog on this thread, if there is no helper to do so.
 #[inline]
 pub(super) fn drain_unless_helped() {
     if helper().is_none() && !is_empty() {
@@ -98,18 +104,20 @@ pub(super) fn drain_unless_helped() {
     }
 }
 
+/// Catches up every owner in the backlog, and frees those that have no other claim.
 #[cold]
 fn drain() {
     let mut next = TOP.swap(ptr::null_mut(), SeqCst);
     while let Some(owner) = NonNull::new(next).map(Owner) {
-        // SAFETY: invariant 1: the backlog's claim is now this thread's.
+        // SAFETY: the swap has given this thread the backlog's claim on the owner (invariant 1).
         let state = unsafe { owner.state() };
         next = state.link.next.load(SeqCst);
         // Work that is put off from here on pushes the owner again.
         state.link.is_queued.store(false, SeqCst);
         store_load_fence();
         state.catch_up();
-        // SAFETY: the same claim, and the owner is not used again.
+        // SAFETY: this thread has the backlog's claim (invariant 1), and does not use the owner
+        // again.
         unsafe { owner.drop_claims(1) };
     }
 }

@@ -50,11 +50,13 @@ pub(super) fn take_batch() -> (Option<Owner>, i64) {
 
 /// Calls `action` with the ledger of the current scope, if there is one.
 pub(crate) fn with_current_ledger<R>(action: impl FnOnce(&dyn MeterLedger) -> R) -> Option<R> {
-    // SAFETY: invariant 1: the scope outlasts this call.
+    // SAFETY: the current owner stays open until its scope ends (invariant 1), which is after this
+    // call.
     current_owner().map(|owner| action(unsafe { owner.state() }.ledger()))
 }
 
-/// Sets the current scope and its batch aside while `work` runs.
+/// Calls `work` with `owner` as the current owner and an empty batch. The previous owner and batch
+/// are restored afterwards, also on a panic.
 #[inline(always)]
 pub(super) fn with_owner<R>(owner: Option<Owner>, work: impl FnOnce() -> R) -> R {
     struct SetAside(Option<Owner>, i64);
@@ -71,8 +73,8 @@ pub(super) fn with_owner<R>(owner: Option<Owner>, work: impl FnOnce() -> R) -> R
     work()
 }
 
-/// Gives no owner to what `work` allocates. This is for the crate's own blocks and bookkeeping. It is
-/// no safe point, so it can be called under a lock.
+/// Calls `work` with metering paused, so that what it allocates has no owner. This is for the
+/// crate's own blocks and bookkeeping. It reports nothing, so it can be called under a lock.
 #[inline(always)]
 pub(crate) fn pause<R>(work: impl FnOnce() -> R) -> R {
     with_owner(None, work)

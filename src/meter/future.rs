@@ -32,9 +32,9 @@ impl<F: Future, H> Future for EachPoll<F, H> {
     type Output = F::Output;
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<F::Output> {
-        // SAFETY: nothing is moved out of it.
+        // SAFETY: nothing is moved out of `this` (invariant 1).
         let this = unsafe { self.get_unchecked_mut() };
-        // SAFETY: invariant 1.
+        // SAFETY: the wrapper is pinned, so `future` is too (invariant 1).
         let future = unsafe { Pin::new_unchecked(&mut this.future) };
         let future = future.as_pin_mut().expect("it has not been dropped");
         (this.meter_of)(&this.holder).scope(|| future.poll(cx))
@@ -42,7 +42,8 @@ impl<F: Future, H> Future for EachPoll<F, H> {
 }
 
 impl<F, H> Drop for EachPoll<F, H> {
-    /// A future that is cancelled frees all that it holds, and those frees are batched only in a scope.
+    /// Drops the future in a scope. A cancelled future frees all that it holds, and frees are
+    /// batched only in a scope.
     fn drop(&mut self) {
         (self.meter_of)(&self.holder).scope(|| self.future = None);
     }

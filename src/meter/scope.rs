@@ -9,17 +9,18 @@ use super::{
     owner::{MeterLedger, OPEN, Owner, OwnerState},
 };
 
-/// The right to start scopes for an owner.
+/// A handle that keeps an owner open, and starts scopes for it.
 pub(crate) struct Meter(Owner);
 
-// SAFETY: a `Meter` is a counted reference to a `OwnerState`, which is `Send` and `Sync`.
+// SAFETY: a `Meter` is a counted reference to an `OwnerState`, which is `Send` and `Sync`.
 unsafe impl Send for Meter {}
-// SAFETY: as above.
+// SAFETY: a shared `Meter` gives access only to a shared `OwnerState`, which is `Sync`.
 unsafe impl Sync for Meter {}
 static_assertions::assert_impl_all!(OwnerState: Send, Sync);
 
 impl Meter {
-    /// The caller has paused metering.
+    /// Creates an owner that reports to `ledger`. The caller must have paused metering, so that the
+    /// owner's own memory is not counted.
     pub(crate) fn new(ledger: Arc<dyn MeterLedger>) -> Self {
         backlog::start_helper();
         Self(Owner::new(ledger))
@@ -28,11 +29,11 @@ impl Meter {
     /// Counts what `work` allocates on this thread.
     #[inline]
     pub(crate) fn scope<R>(&self, work: impl FnOnce() -> R) -> R {
-        // SAFETY: `self` keeps the owner open until the scope has ended.
+        // SAFETY: `self` is the owner's `Meter`, and is borrowed for the whole call.
         unsafe { run_scope(self.0, work) }
     }
 
-    /// Its ledger.
+    /// The ledger that this meter reports to.
     pub(crate) fn ledger(&self) -> &dyn MeterLedger {
         self.state().ledger()
     }
@@ -45,14 +46,15 @@ impl Meter {
 
     #[inline]
     fn state(&self) -> &OwnerState {
-        // SAFETY: invariant 1.
+        // SAFETY: this meter's `OPEN` claim keeps the owner alive (invariant 1 of `owner`).
         unsafe { self.0.state() }
     }
 }
 
 impl Drop for Meter {
     fn drop(&mut self) {
-        // SAFETY: `OPEN` is this meter's claim (invariant 1).
+        // SAFETY: `OPEN` is this meter's claim (invariant 1 of `owner`), and the meter is not used
+        // again.
         unsafe { self.0.drop_claims(OPEN) }
     }
 }
@@ -72,7 +74,7 @@ fn report_outer_batch() {
 /// The owner's `Meter` outlives the call.
 #[inline]
 unsafe fn run_scope<R>(owner: Owner, work: impl FnOnce() -> R) -> R {
-    /// Keeps invariant 2.
+    /// Settles when the scope ends, also on a panic (invariant 1 of `batch`).
     struct ScopeEnd;
     impl Drop for ScopeEnd {
         #[inline]
