@@ -17,9 +17,13 @@ enum AllocatorStatus {
 }
 
 #[cfg(not(memctx_loom))]
-thread_local! { static STATUS: Cell<AllocatorStatus> = const { Cell::new(AllocatorStatus::Outside) }; }
+thread_local! {
+    static STATUS: Cell<AllocatorStatus> = const { Cell::new(AllocatorStatus::Outside) };
+}
 #[cfg(memctx_loom)]
-loom::thread_local! { static STATUS: Cell<AllocatorStatus> = Cell::new(AllocatorStatus::Outside); }
+loom::thread_local! {
+    static STATUS: Cell<AllocatorStatus> = Cell::new(AllocatorStatus::Outside);
+}
 
 /// Calls `charge` with the thread marked as inside the allocator. Returns whether a step was put
 /// off.

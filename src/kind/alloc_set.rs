@@ -122,11 +122,11 @@ impl AllocSetState {
     }
 
     /// Reserves room for the narrow table, if the table is due and the span would still have
-    /// `spare` bytes. If the context has freed anything, the table is built at once.
+    /// `keep_free` bytes. If the context has freed anything, the table is built at once.
     #[inline]
-    fn reserve_narrow_table(&self, spare: usize) {
+    fn reserve_narrow_table(&self, keep_free: usize) {
         if self.wants_narrow_table()
-            && self.runway.span.room().len() >= NARROW_TABLE + spare
+            && self.runway.span.room().len() >= NARROW_TABLE + keep_free
             && let Some(room) = self.runway.span.cut_from_end(NARROW_TABLE, GRAIN)
         {
             // SAFETY: the room has just left the span, so nothing else uses it.
@@ -305,8 +305,8 @@ unsafe impl KindState for AllocSetState {
         if self.runway.span.resize_last(chunk, old.size, new.size) {
             return true;
         }
-        // A shrink must not be refused, so it stays in place, where it needs no block. The tests
-        // above send it elsewhere only if a free chunk is ready or the new class has a larger
+        // A shrink must not be refused, so it stays in place, where it needs no block. The checks
+        // above make it move only to use a free chunk, or for the sake of the new class's
         // alignment.
         if new.size <= old.size {
             // SAFETY: the caller guarantees that `chunk` is live, so its block is held. The tail

@@ -187,8 +187,9 @@ unsafe impl KindState for BumpState {
     }
 }
 
-/// The counterparts of [`KindState`]'s methods for a branch's chunks. They serve every layout that is
-/// not empty, so that a rewind has only one kind of block to return.
+/// The counterparts of [`KindState`]'s methods for a branch's chunks. They serve every layout that
+/// is not empty, so a branch has no large chunks, and a rewind has only one sort of block to
+/// return.
 impl BumpState {
     #[inline(always)]
     pub(crate) fn branches(&self) -> &Branches {

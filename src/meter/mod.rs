@@ -1,6 +1,6 @@
 //! Counts what the global allocator gives out, so that accounts can be charged for std's own types.
 //!
-//! This layer knows nothing of accounts. It reports bytes to a [`MeterLedger`], which `account`
+//! This layer knows nothing of accounts. It reports bytes to a [`Ledger`], which `account`
 //! implements.
 //!
 //! # Terms

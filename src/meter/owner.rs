@@ -7,8 +7,8 @@
 //!    [`OPEN`] while its `Meter` exists, the bytes that have been reported for it, and 1 while it
 //!    is in the backlog.
 //! 2. A batch belongs to a scope, which borrows the `Meter`. So once `OPEN` is gone no batch is
-//!    outstanding, and each live allocation keeps its owner alive. Until then the reported bytes can
-//!    be negative, since a free can be reported before its allocation is.
+//!    outstanding, and each live allocation keeps its owner alive. Until then the reported bytes
+//!    can be negative, since a free can be reported before its allocation is.
 //! 3. Claims are raised before an increase is reported to the ledger, and lowered after a decrease
 //!    is reported. So the owner outlives each call of its ledger.
 //! 4. An owner is never freed inside the allocator, since dropping a ledger takes locks and can run
