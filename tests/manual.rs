@@ -8,4 +8,5 @@
 #[doc = include_str!("../docs/metering.md")]
 #[doc = include_str!("../docs/pool.md")]
 #[doc = include_str!("../docs/testing.md")]
+#[cfg_attr(feature = "aggregate", doc = include_str!("../docs/aggregation.md"))]
 mod manual {}

@@ -5,6 +5,8 @@
 #![no_main]
 #![allow(dead_code, unexpected_cfgs, unused_imports)]
 
+#[path = "../../src/atomic.rs"]
+mod atomic;
 #[path = "../../src/clock.rs"]
 mod clock;
 #[path = "../../src/pool/mod.rs"]
