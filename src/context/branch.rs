@@ -27,7 +27,7 @@ use super::{
 use crate::{
     Bump, OutOfMemory,
     account::Mode,
-    kind::{BranchNumber, End, Mark},
+    kind::{BranchNumber, Mark, SpanEnd},
 };
 
 /// Allocates for one alternative of a parser, in memory that is given back if the alternative
@@ -142,27 +142,33 @@ impl<'a> Branch<'a, '_> {
     /// tightly than others.
     #[inline(always)]
     pub(super) fn allocate_for_values(&self, layout: Layout) -> Result<NonNull<u8>, OutOfMemory> {
-        self.allocate_chunk(layout, End::for_values(layout), false)
+        self.allocate_chunk(layout, SpanEnd::for_values(layout), false)
             .ok_or_else(|| self.context.refusal_error())
     }
 
     /// Allocates a chunk from the given `end` of the block's unused room. On failure, the refusal
     /// is recorded in the context.
     #[inline(always)]
-    fn allocate_chunk(&self, layout: Layout, end: End, zeroed: bool) -> Option<NonNull<u8>> {
+    fn allocate_chunk(&self, layout: Layout, end: SpanEnd, zeroed: bool) -> Option<NonNull<u8>> {
         let chunk = self.allocate_real_chunk(layout, end, zeroed)?;
         Some(self.context.node.stand_ins.create(chunk, layout, zeroed))
     }
 
     #[inline(always)]
-    fn allocate_real_chunk(&self, layout: Layout, end: End, zeroed: bool) -> Option<NonNull<u8>> {
+    fn allocate_real_chunk(
+        &self,
+        layout: Layout,
+        end: SpanEnd,
+        zeroed: bool,
+    ) -> Option<NonNull<u8>> {
         if layout.size() == 0 {
             return Some(layout.dangling_ptr());
         }
-        let chunk = self.context.state().take_for(self.number, layout, end).or_else(|| {
-            hint::cold_path();
-            self.allocate_from_new_block(layout)
-        })?;
+        let chunk =
+            self.context.state().try_allocate_for(self.number, layout, end).or_else(|| {
+                hint::cold_path();
+                self.allocate_from_new_block(layout)
+            })?;
         // SAFETY: The kind has just allocated the chunk for `layout`.
         Some(unsafe { self.context.hand_out(chunk, layout, bytes_to_zero(layout, zeroed)) })
     }
@@ -175,7 +181,7 @@ impl<'a> Branch<'a, '_> {
         })
     }
 
-    /// Frees a real chunk. This is never inlined, for the reason that `State::PUT_IS_RARE` gives.
+    /// Frees a real chunk. This is never inlined, for the reason that `KindState::PUT_IS_RARE` gives.
     ///
     /// # Safety
     ///
@@ -216,7 +222,7 @@ impl<'a> Branch<'a, '_> {
             if may_stay && cx.state().resize_for(self.number, chunk, old, new) {
                 return Some(cx.finish_resize(chunk, chunk, old, new, bytes_to_zero(new, zeroed)));
             }
-            let moved = self.allocate_real_chunk(new, End::Front, zeroed)?;
+            let moved = self.allocate_real_chunk(new, SpanEnd::Front, zeroed)?;
             copy_contents(chunk, moved, old.size().min(new.size()));
             self.free_real_chunk(chunk, old);
             Some(moved)
@@ -227,7 +233,7 @@ impl<'a> Branch<'a, '_> {
 impl AllocatorCore for Branch<'_, '_> {
     #[inline(always)]
     fn new_chunk(&self, layout: Layout, zeroed: bool) -> Option<NonNull<u8>> {
-        self.context.remember_if_refused(self.allocate_chunk(layout, End::Front, zeroed))
+        self.context.remember_if_refused(self.allocate_chunk(layout, SpanEnd::Front, zeroed))
     }
 
     #[inline(always)]

@@ -15,7 +15,7 @@ use super::{Context, retry};
 use crate::{
     Kind, OutOfMemory, Reason,
     account::{Denial, Mode},
-    kind::{Attempt, State, large},
+    kind::{BlockAttempt, KindState, large},
     raw, sanitizer,
 };
 
@@ -43,7 +43,7 @@ impl<K: Kind> Context<K> {
     pub(super) fn allocate_for_values(&self, layout: Layout) -> Result<NonNull<u8>, OutOfMemory> {
         let state = self.state();
         // SAFETY: `suits` has just accepted the layout.
-        let found = state.suits(layout).then(|| unsafe { state.take_for_values(layout) });
+        let found = state.suits(layout).then(|| unsafe { state.try_allocate_values(layout) });
         let chunk = self.hand_out_or_allocate(found.flatten(), layout, Mode::Strict, false);
         Ok(self.node.stand_ins.create(chunk.ok_or_else(|| self.refusal_error())?, layout, false))
     }
@@ -83,7 +83,7 @@ impl<K: Kind> Context<K> {
     #[inline(always)]
     fn try_kind_fast_path(&self, layout: Layout) -> Option<usize> {
         // SAFETY: `suits` has just accepted the layout.
-        self.state().suits(layout).then(|| unsafe { self.state().take(layout) }).flatten()
+        self.state().suits(layout).then(|| unsafe { self.state().try_allocate(layout) }).flatten()
     }
 
     /// Serves what the fast path could not: an empty chunk, a large chunk, or a chunk for which the
@@ -147,7 +147,7 @@ impl<K: Kind> Context<K> {
                         layout.size(),
                     ))
                 } else {
-                    large::take(self.store(), layout, attempt)
+                    large::allocate(self.store(), layout, attempt)
                 }
             },
         )?;
@@ -192,7 +192,7 @@ impl<K: Kind> Context<K> {
         &'s self,
         layout: Layout,
         mode: Mode,
-        try_once: impl Fn(&Attempt) -> Result<T, Denial<'s>>,
+        try_once: impl Fn(&BlockAttempt) -> Result<T, Denial<'s>>,
     ) -> Option<T> {
         let cut_up = move || self.state().suits(layout) && self.state().cut_up_free_chunk(layout);
         retry::obtain(layout.size(), mode, try_once, cut_up, || self.release_any_spare())
@@ -276,7 +276,7 @@ impl<K: Kind> Context<K> {
         }
     }
 
-    /// Frees a real chunk in a function that is never inlined. `State::PUT_IS_RARE` says why.
+    /// Frees a real chunk in a function that is never inlined. `KindState::PUT_IS_RARE` says why.
     ///
     /// # Safety
     ///

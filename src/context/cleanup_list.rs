@@ -16,7 +16,7 @@ use std::{
     thread,
 };
 
-use crate::sync::contain;
+use crate::sync::catch_panic;
 
 /// The part of a [`CleanupRecord`] that does not depend on the type of its value.
 struct CleanupLink {
@@ -101,7 +101,7 @@ impl FirstPanic {
     /// kept, or if the thread is already unwinding.
     fn catch(&mut self, user_code: impl FnOnce()) {
         if self.0.is_some() || thread::panicking() {
-            contain(user_code);
+            catch_panic(user_code);
         } else {
             self.0 = panic::catch_unwind(AssertUnwindSafe(user_code)).err();
         }

@@ -12,7 +12,7 @@ use super::{cleanup_list::Cleanups, quarantine::StandIns};
 use crate::{
     Account, AllocSet, Bump, Kind, OutOfMemory, Pool,
     account::Refusal,
-    kind::{HOME_OFFSET, Header, State, Store},
+    kind::{BlockStore, ContextHeader, HOME_OFFSET, KindState},
     name::Name,
     raw,
 };
@@ -51,7 +51,7 @@ pub(super) struct CacheAligned<T>(pub(super) T);
 
 impl<K: Kind> Context<K> {
     #[inline(always)]
-    pub(super) fn store(&self) -> &Store {
+    pub(super) fn store(&self) -> &BlockStore {
         &self.node.store
     }
 
@@ -103,12 +103,12 @@ impl<K: Kind> fmt::Debug for Context<K> {
 
 /// The part of a context that does not depend on its kind, so that one tree can mix kinds.
 ///
-/// A context starts with its node, the node with its [`Store`], and the store with its [`Header`].
+/// A context starts with its node, the node with its [`BlockStore`], and the store with its [`ContextHeader`].
 /// A pointer to the header is therefore a pointer to all four.
 #[repr(C)]
 pub(super) struct ContextNode {
     /// The context's links in the tree, its blocks, its account and its pool.
-    pub(super) store: Store,
+    pub(super) store: BlockStore,
     pub(super) name: Name,
     pub(super) cleanups: Cleanups,
     /// The most recent refusal, for `last_refusal`.
@@ -129,7 +129,7 @@ static_assertions::const_assert!(size_of::<Context<Bump>>() <= HOME_OFFSET);
 ///
 /// `header` belongs to a context that is live for `'a`, and whose tree this thread is using.
 #[inline(always)]
-pub(super) unsafe fn node_at<'a>(header: NonNull<Header>) -> &'a ContextNode {
+pub(super) unsafe fn node_at<'a>(header: NonNull<ContextHeader>) -> &'a ContextNode {
     // SAFETY: The caller guarantees that the context is live for `'a`. A node starts with its
     // header, and by invariant 1 of `context` there is no `&mut Context`.
     unsafe { header.cast().as_ref() }
@@ -140,7 +140,7 @@ impl ContextNode {
     /// pointer derived from `self` would be valid only for the node and only for this borrow
     /// (invariant 1 of `context`).
     #[inline(always)]
-    pub(super) fn as_link(&self) -> NonNull<Header> {
+    pub(super) fn as_link(&self) -> NonNull<ContextHeader> {
         // SAFETY: The address of a reference is not 0.
         unsafe { raw::pointer(ptr::from_ref(self).addr()) }
     }
@@ -155,7 +155,7 @@ impl ContextNode {
     /// quicker than a call of the node's drop glue.
     #[inline(always)]
     pub(super) fn has_anything_to_drop(&mut self) -> bool {
-        const { assert!(!mem::needs_drop::<Store>() && !mem::needs_drop::<Cleanups>()) };
+        const { assert!(!mem::needs_drop::<BlockStore>() && !mem::needs_drop::<Cleanups>()) };
         cfg!(any(feature = "checks", memctx_asan))
             || matches!(self.name, Name::Owned(_))
             || self.refusal.get_mut().is_some()

@@ -9,7 +9,7 @@ use std::mem;
 
 use crate::{
     account::{Denial, Mode, Refusal},
-    kind::Attempt,
+    kind::BlockAttempt,
     spare::{self, Spare},
 };
 
@@ -21,11 +21,11 @@ use crate::{
 pub(super) fn obtain<'s, T>(
     requested: usize,
     mode: Mode,
-    try_once: impl Fn(&Attempt) -> Result<T, Denial<'s>>,
+    try_once: impl Fn(&BlockAttempt) -> Result<T, Denial<'s>>,
     cut_up_free_chunk: impl Fn() -> bool,
     release_empty_blocks: impl Fn() -> bool,
 ) -> Result<T, Refusal> {
-    let attempt = Attempt::new(mode);
+    let attempt = BlockAttempt::new(mode);
     try_once(&attempt).or_else(move |denial| {
         retry(denial, attempt, try_once, cut_up_free_chunk, release_empty_blocks)
             .map_err(|denial| denial.announce(requested))
@@ -37,8 +37,8 @@ pub(super) fn obtain<'s, T>(
 #[inline(never)]
 fn retry<'s, T>(
     denial: Denial<'s>,
-    attempt: Attempt,
-    try_once: impl Fn(&Attempt) -> Result<T, Denial<'s>>,
+    attempt: BlockAttempt,
+    try_once: impl Fn(&BlockAttempt) -> Result<T, Denial<'s>>,
     cut_up_free_chunk: impl Fn() -> bool,
     release_empty_blocks: impl Fn() -> bool,
 ) -> Result<T, Denial<'s>> {

@@ -7,7 +7,7 @@ use std::{fmt, panic::AssertUnwindSafe};
 use super::{Context, Overdraft, Root, handle::ContextHandle, lock::BackoffLock};
 use crate::{
     Account, AllocSet, Kind, OutOfMemory, Report, meter,
-    sync::{Arc, contain},
+    sync::{Arc, catch_panic},
     wake,
 };
 
@@ -53,7 +53,7 @@ impl<K: Kind> SharedTree<K> {
 impl<K: Kind> Drop for SharedTree<K> {
     fn drop(&mut self) {
         // Dropping an allocator must not unwind, so the panic of a cleanup is discarded.
-        contain(|| drop(self.take_root()));
+        catch_panic(|| drop(self.take_root()));
     }
 }
 

@@ -7,7 +7,7 @@ use super::{
 };
 use crate::{
     Account, Kind, Report, ReportEntry, Usage,
-    kind::{Link, Tie, Visit, large},
+    kind::{ContextLink, Tie, Visit, large},
     report,
 };
 
@@ -73,13 +73,13 @@ impl ContextNode {
     pub(super) fn children(&self) -> impl Iterator<Item = &ContextNode> {
         // SAFETY: Links point to live contexts by invariant 1 of `tree`, and by invariant 3 of
         // `context` no other thread can change them.
-        let follow = |link: &Link| link.get().map(|link| unsafe { node_at(link) });
+        let follow = |link: &ContextLink| link.get().map(|link| unsafe { node_at(link) });
         std::iter::successors(follow(&self.store.header.first_child), move |child| {
             follow(&child.store.header.next_sibling)
         })
     }
 
-    /// Like [`State::visit_free`](crate::kind::State::visit_free), but also visits the spare blocks
+    /// Like [`KindState::visit_free`](crate::kind::KindState::visit_free), but also visits the spare blocks
     /// that are kept for large chunks.
     pub(super) fn visit_free(&self, visit: Visit<'_>) -> usize {
         large::visit_free(&self.store, visit);

@@ -28,7 +28,7 @@ use super::{
 use crate::{
     Account, Kind, OutOfMemory, Pool,
     account::{Mode, Refusal},
-    kind::{Header, KindInfo, State, Store, Tie},
+    kind::{BlockStore, ContextHeader, KindInfo, KindState, Tie},
     name::Name,
     pool::{BlockSize, MIN_BLOCK},
     raw,
@@ -52,13 +52,13 @@ pub(super) fn take_home(
         pool: &Pool,
         make_room: &dyn Fn() -> bool,
     ) -> Result<usize, Refusal> {
-        let try_once = |_: &_| Store::take_home(account, pool);
+        let try_once = |_: &_| BlockStore::take_home(account, pool);
         retry::obtain(MIN_BLOCK, Mode::Strict, try_once, || false, make_room)
     }
     // Nothing here unwinds, but the compiler cannot tell. `ManuallyDrop` removes the unwinding path
     // that would drop the name, so the name can stay in registers.
     let name = ManuallyDrop::new(name);
-    let home = Store::take_home_at_hand(account, pool)
+    let home = BlockStore::take_home_at_hand(account, pool)
         .map_or_else(|| take_home_slow(account, pool, &make_room), Ok);
     let name = ManuallyDrop::into_inner(name);
     match home {
@@ -111,7 +111,7 @@ impl<K: Kind> Context<K> {
             // The fields are written one by one. Otherwise the compiler builds the whole context on
             // the stack and copies it.
             let node = &raw mut (*context.as_ptr()).node;
-            (&raw mut (*node).store).write(Store::new(Self::KIND, account, pool, tie));
+            (&raw mut (*node).store).write(BlockStore::new(Self::KIND, account, pool, tie));
             (&raw mut (*node).name).write(name);
             (&raw mut (*node).cleanups).write(Cleanups::default());
             (&raw mut (*node).refusal).write(Cell::new(None));
@@ -201,7 +201,7 @@ impl<K: Kind> Context<K> {
 ///
 /// `child` is live and not linked.
 #[inline(always)]
-pub(super) unsafe fn link_child(parent: &ContextNode, child: NonNull<Header>) {
+pub(super) unsafe fn link_child(parent: &ContextNode, child: NonNull<ContextHeader>) {
     let next = parent.store.header.first_child.replace(Some(child));
     // SAFETY: The caller guarantees that `child` is live, and `next` is live by invariant 1.
     unsafe {
@@ -217,7 +217,7 @@ pub(super) unsafe fn link_child(parent: &ContextNode, child: NonNull<Header>) {
 /// Takes a context out of its parent's list of children, if it has a parent. The context's own
 /// links are left stale, so this is called once, just before the context is freed.
 #[inline(always)]
-fn unlink(header: &Header) {
+fn unlink(header: &ContextHeader) {
     let (prev, next) = (header.prev_sibling.get(), header.next_sibling.get());
     // SAFETY: By invariant 1, the context's parent and siblings are live.
     unsafe {
@@ -238,7 +238,7 @@ fn unlink(header: &Header) {
 ///
 /// The caller is the drop of the handle that owns `top`.
 #[inline(always)]
-pub(super) unsafe fn delete(top: NonNull<Header>) {
+pub(super) unsafe fn delete(top: NonNull<ContextHeader>) {
     // SAFETY: The caller owns `top`, and by invariant 2 of `context` nothing borrows it any more.
     // `free_context` gets it unlinked and with no dependants. `node` is not used once its memory is
     // returned.
@@ -259,7 +259,7 @@ pub(super) unsafe fn delete(top: NonNull<Header>) {
 ///
 /// The caller is the drop of the handle that owns `top`, and `top` is unlinked.
 #[inline(never)]
-unsafe fn delete_with_dependants(top: NonNull<Header>) {
+unsafe fn delete_with_dependants(top: NonNull<ContextHeader>) {
     let mut panic = FirstPanic::default();
     // SAFETY: The owning handle is being dropped, so by invariant 2 of `context` no chunk or
     // descendant is used again. The caller has unlinked `top`, and `clear_subtree` leaves it no
@@ -278,7 +278,7 @@ unsafe fn delete_with_dependants(top: NonNull<Header>) {
 /// # Safety
 ///
 /// No handle to `top`'s descendants, and no chunk of theirs or `top`'s, is used again.
-unsafe fn clear_subtree(top: NonNull<Header>, panic: &mut FirstPanic) -> usize {
+unsafe fn clear_subtree(top: NonNull<ContextHeader>, panic: &mut FirstPanic) -> usize {
     let (mut current, mut owed) = (top, 0);
     // SAFETY: The caller guarantees that no chunk or descendant is used again, so cleanups may run.
     // Every link followed is live by invariants 1 and 2. A context is freed only once it is
@@ -314,7 +314,7 @@ unsafe fn clear_subtree(top: NonNull<Header>, panic: &mut FirstPanic) -> usize {
 ///
 /// The context is unlinked and unreachable, and has no child or cleanup.
 #[inline(always)]
-unsafe fn free_context(header: NonNull<Header>, owed: usize) {
+unsafe fn free_context(header: NonNull<ContextHeader>, owed: usize) {
     // SAFETY: The caller guarantees that the context is unlinked and unreachable, with no
     // dependants. The account and pool handles are copied out before the home block is returned,
     // and are dropped only if `tie` says that the context owned them.
@@ -343,7 +343,7 @@ unsafe fn free_context(header: NonNull<Header>, owed: usize) {
 /// The context is unlinked and unreachable, and has no child or cleanup. `pool` is the context's
 /// pool, through a handle that is stored outside the home block.
 #[inline(always)]
-unsafe fn return_blocks(header: NonNull<Header>, pool: &Pool) -> usize {
+unsafe fn return_blocks(header: NonNull<ContextHeader>, pool: &Pool) -> usize {
     // SAFETY: The caller guarantees that the context is unreachable, so its chunks are dead and the
     // `&mut` to its node is unique. The home block is returned last, through a pool handle that
     // lies outside it.
@@ -369,7 +369,7 @@ unsafe fn return_blocks(header: NonNull<Header>, pool: &Pool) -> usize {
 ///
 /// The context is live, and none of its chunks is used again.
 #[inline(never)]
-unsafe fn return_other_blocks(header: NonNull<Header>) {
+unsafe fn return_other_blocks(header: NonNull<ContextHeader>) {
     // SAFETY: The caller guarantees that the context is live and that none of its chunks is used
     // again.
     unsafe { node_at(header).store.give_all(None) };

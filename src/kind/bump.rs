@@ -224,16 +224,6 @@ impl BumpState {
         })
     }
 
-    #[inline(always)]
-    pub(crate) fn take_for(
-        &self,
-        branch: BranchNumber,
-        layout: Layout,
-        end: SpanEnd,
-    ) -> Option<usize> {
-        self.try_allocate_for(branch, layout, end)
-    }
-
     /// The slow path: takes a block for `branch`, and cuts the chunk from it.
     pub(crate) fn refill_for<'s>(
         &self,

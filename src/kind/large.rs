@@ -133,8 +133,6 @@ pub(crate) fn allocate<'s>(
     Ok((chunk, zero_from.saturating_sub(chunk - block.addr())))
 }
 
-pub(crate) use allocate as take;
-
 /// The size of block to ask for. The first try rounds `need` up to one of the pool's size classes.
 /// After a denial, it is rounded only to whole pages.
 #[inline(always)]

@@ -92,14 +92,9 @@ pub(crate) use branches::{BranchNumber, Mark};
 pub use bump::Bump;
 pub(crate) use bump::SpanEnd;
 pub use generation::Generation;
-pub(crate) use header::{ContextHeader, KindInfo, Tie};
+pub(crate) use header::{ContextHeader, ContextLink, KindInfo, Tie};
 pub use slab::Slab;
 pub(crate) use store::{BlockStore, HOME_OFFSET};
-
-pub(crate) use self::{
-    BlockAttempt as Attempt, BlockStore as Store, ContextHeader as Header, KindState as State,
-    SpanEnd as End, header::ContextLink as Link,
-};
 
 /// The unit of chunk sizes and addresses. It is the least that holds a link on a 64-bit target, and
 /// a larger unit would waste more on rounding.
@@ -196,24 +191,6 @@ pub unsafe trait KindState: Sized {
     unsafe fn try_allocate_values(&self, layout: Layout) -> Option<usize> {
         // SAFETY: the caller guarantees that `layout` suits.
         unsafe { self.try_allocate(layout) }
-    }
-
-    /// # Safety
-    ///
-    /// `layout` suits.
-    #[inline(always)]
-    unsafe fn take(&self, layout: Layout) -> Option<usize> {
-        // SAFETY: the caller guarantees that `layout` suits.
-        unsafe { self.try_allocate(layout) }
-    }
-
-    /// # Safety
-    ///
-    /// `layout` suits.
-    #[inline(always)]
-    unsafe fn take_for_values(&self, layout: Layout) -> Option<usize> {
-        // SAFETY: the caller guarantees that `layout` suits.
-        unsafe { self.try_allocate_values(layout) }
     }
 
     /// After `try_allocate` has failed, looks among the free chunks that are too slow for the fast

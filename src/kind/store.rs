@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     account::{Account, Denial, Mode, Reason},
-    pool::{BlockSize, MIN_BLOCK, Pool, Shortage, Taken},
+    pool::{BlockSize, MIN_BLOCK, Pool, PoolShortage, TakenBlock},
 };
 
 /// The offset in the home block at which chunks may begin, for the kinds that put chunks there. The
@@ -41,11 +41,11 @@ pub struct BlockStore {
     pub(super) spare: Cell<Option<Block>>,
 }
 
-impl From<Shortage> for Denial<'_> {
-    fn from(shortage: Shortage) -> Self {
+impl From<PoolShortage> for Denial<'_> {
+    fn from(shortage: PoolShortage) -> Self {
         Denial::new(match shortage {
-            Shortage::Limit => Reason::PoolLimit,
-            Shortage::System => Reason::System,
+            PoolShortage::Limit => Reason::PoolLimit,
+            PoolShortage::System => Reason::System,
         })
     }
 }
@@ -56,7 +56,7 @@ fn charged<'a, T>(
     account: Option<&'a Account>,
     bytes: usize,
     mode: Mode,
-    obtain: impl FnOnce() -> Result<T, Shortage>,
+    obtain: impl FnOnce() -> Result<T, PoolShortage>,
 ) -> Result<T, Denial<'a>> {
     match account {
         Some(account) => account.charge(
@@ -74,7 +74,7 @@ impl BlockStore {
     /// the account can be charged on its own fast path.
     #[inline(always)]
     pub(crate) fn take_home_at_hand(account: Option<&Account>, pool: &Pool) -> Option<usize> {
-        let home = pool.take_at_hand(BlockSize::MIN)?;
+        let home = pool.take_from_thread_cache(BlockSize::MIN)?;
         let Some(account) = account else { return Some(home) };
         if account.charge_routinely(MIN_BLOCK) {
             return Some(home);
@@ -90,7 +90,8 @@ impl BlockStore {
         account: Option<&'a Account>,
         pool: &Pool,
     ) -> Result<usize, Denial<'a>> {
-        let home = charged(account, MIN_BLOCK, Mode::Strict, || pool.take(BlockSize::MIN, false))?;
+        let home =
+            charged(account, MIN_BLOCK, Mode::Strict, || pool.take_block(BlockSize::MIN, false))?;
         Ok(home.addr)
     }
 
@@ -161,7 +162,7 @@ impl BlockStore {
     /// in the account's peak meanwhile. An impossible request would thus leave an absurd peak
     /// behind.
     #[inline]
-    fn probe_if_huge(&self, charge: usize, mode: Mode) -> Result<(), Shortage> {
+    fn probe_if_huge(&self, charge: usize, mode: Mode) -> Result<(), PoolShortage> {
         let would_pass =
             |account: &Account| mode == Mode::Overdraft || account.available() >= charge;
         if charge >= HUGE_CHARGE && self.account().is_some_and(would_pass) {
@@ -176,7 +177,7 @@ impl BlockStore {
         let missing = charged(self.account(), count * size.bytes(), Mode::Optional, || {
             let mut missing = count;
             while missing > 0 {
-                for addr in self.pool.take_run(size, missing) {
+                for addr in self.pool.take_batch(size, missing) {
                     // SAFETY: the pool has just given us the block, and the charge above covers it.
                     keep(unsafe { self.adopt(addr, size) });
                     missing -= 1;
@@ -196,8 +197,8 @@ impl BlockStore {
 
     /// Takes a block that the caller has already charged for.
     #[inline(always)]
-    fn take_charged(&self, size: BlockSize, mode: Mode) -> Result<(Block, usize), Shortage> {
-        let Taken { addr, zero_from } = self.pool.take(size, mode == Mode::Overdraft)?;
+    fn take_charged(&self, size: BlockSize, mode: Mode) -> Result<(Block, usize), PoolShortage> {
+        let TakenBlock { addr, zero_from } = self.pool.take_block(size, mode == Mode::Overdraft)?;
         // SAFETY: the pool has just given us the block, and both callers have charged for it.
         Ok((unsafe { self.adopt(addr, size) }, zero_from))
     }

@@ -111,8 +111,7 @@ use std::{fmt, iter, sync::Arc};
 
 use crate::{meter, sanitizer};
 use central::CentralCache;
-use outcome::{PoolShortage, TakenBlock};
-pub(crate) use outcome::{PoolShortage as Shortage, TakenBlock as Taken};
+pub(crate) use outcome::{PoolShortage, TakenBlock};
 use policy::DEFAULT_CAP;
 pub(crate) use size::{BLOCK_ALIGN, BlockSize, MIN_BLOCK, PAGE};
 use source::PageSource;
@@ -443,27 +442,6 @@ impl Pool {
         // SAFETY: the caller owns the block, which this pool gave with the size `old` (invariant
         // 1), and has checked `can_resize`.
         unsafe { self.central().resize(global::shard(), addr, old, new, overdraft) }
-    }
-}
-
-impl Pool {
-    #[inline(always)]
-    pub(crate) fn take(
-        &self,
-        size: BlockSize,
-        overdraft: bool,
-    ) -> Result<TakenBlock, PoolShortage> {
-        self.take_block(size, overdraft)
-    }
-
-    #[inline(always)]
-    pub(crate) fn take_at_hand(&self, size: BlockSize) -> Option<usize> {
-        self.take_from_thread_cache(size)
-    }
-
-    #[inline(always)]
-    pub(crate) fn take_run(&self, size: BlockSize, most: usize) -> impl Iterator<Item = usize> {
-        self.take_batch(size, most)
     }
 }
 
