@@ -10,7 +10,7 @@ use super::{
     distinct::GATHERED,
     operator::{Engines, Operator},
     policy::BATCH,
-    rows::{RowTable, Rows},
+    rows::{RowSource, RowTable},
     table::{PREFETCH, Tables},
 };
 use crate::Account;
@@ -59,8 +59,9 @@ impl<K: Key + ?Sized, G: Aggregate> Aggregator<K, G> {
     /// If the row is too large for the limit, or spilling fails, which ends the aggregation.
     ///
     /// A row that lacks memory only because neighbours hold it goes straight to disk. That takes an
-    /// aggregate with [`save_input`](Aggregate::save_input) and no distinct count, and a row of at most
-    /// a quarter of the limit. Otherwise the error is a [`Shortage`](super::Shortage), which is not final.
+    /// aggregate with [`save_input`](Aggregate::save_input) and no distinct count, and a row of at
+    /// most a quarter of the limit. Otherwise the error is a [`Shortage`](super::Shortage), which
+    /// is not final.
     #[inline]
     pub fn push(&mut self, key: K::Ref<'_>, input: G::Input<'_>) -> Result<(), Error> {
         self.0.take_rows(|engines, flag, stats| {
@@ -69,8 +70,9 @@ impl<K: Key + ?Sized, G: Aggregate> Aggregator<K, G> {
         })
     }
 
-    /// Gives the distinct pieces of `rows`, `PAIRS` bytes at a time, to the second engine, and then the
-    /// rows to the main one. A piece counts once, so it does no harm if a shortage has it pushed again.
+    /// Gives the distinct pieces of `rows`, `PAIRS` bytes at a time, to the second engine, and then
+    /// the rows to the main one. A piece counts once, so it does no harm if a shortage has it
+    /// pushed again.
     #[inline]
     fn feed_slice<const PAIRS: usize>(
         engines: &mut Engines<Tables<RowTable<K::Codec, G>>>,
@@ -84,7 +86,7 @@ impl<K: Key + ?Sized, G: Aggregate> Aggregator<K, G> {
             }
             pairs.finish()?;
         }
-        let mut source = Rows::new(rows.iter().copied());
+        let mut source = RowSource::new(rows.iter().copied());
         engines.main.feed(&mut source).inspect_err(|_| stats.rows += source.taken() as u64)?;
         stats.rows += rows.len() as u64;
         Ok(())
@@ -94,8 +96,8 @@ impl<K: Key + ?Sized, G: Aggregate> Aggregator<K, G> {
     ///
     /// # Errors
     ///
-    /// As for `push`. After a [`Shortage`](super::Shortage), wait, and push again from the first row that
-    /// was not taken. The iterator may have been advanced past it.
+    /// As for `push`. After a [`Shortage`](super::Shortage), wait, and push again from the first
+    /// row that was not taken. The iterator may have been advanced past it.
     pub fn push_batch<'k, 'r>(
         &mut self,
         rows: impl IntoIterator<Item = (K::Ref<'k>, G::Input<'r>)>,
@@ -110,7 +112,7 @@ impl<K: Key + ?Sized, G: Aggregate> Aggregator<K, G> {
                     return Ok(());
                 }
             }
-            let mut rows = Rows::new(rows);
+            let mut rows = RowSource::new(rows);
             loop {
                 engines.erased().poll(flag)?;
                 engines.main.feed(&mut rows).inspect_err(|_| stats.rows += rows.taken() as u64)?;
@@ -182,21 +184,22 @@ impl<K: Key + ?Sized, G: Aggregate> Aggregator<K, G> {
         self.0.holder.flag.is_requested()
     }
 
-    /// Waits until an account above asks the operator to spill. A task that is idle awaits this beside
-    /// its other work, and then calls [`spill`](Self::spill).
+    /// Waits until an account above asks the operator to spill. A task that is idle awaits this
+    /// beside its other work, and then calls [`spill`](Self::spill).
     pub fn spill_requested(&self) -> impl Future<Output = ()> + Send + Unpin + '_ {
         self.0.holder.flag.requested()
     }
 
-    /// Waits for the memory that the last call lacked, and keeps it for the next. It is ready at once
-    /// unless that call was stopped by a [`Shortage`](crate::aggregate::Shortage).
+    /// Waits for the memory that the last call lacked, and keeps it for the next. It is ready at
+    /// once unless that call was stopped by a [`Shortage`](crate::aggregate::Shortage).
     ///
-    /// **The wait has no end if the neighbours cannot spill and never finish**, as when they wait for
-    /// this operator. Put your runtime's timeout around it unless you know that they will.
+    /// **The wait has no end if the neighbours cannot spill and never finish**, as when they wait
+    /// for this operator. Put your runtime's timeout around it unless you know that they will.
     ///
     /// # Errors
     ///
-    /// [`Error::Shortage`] if a host's [`Budget`](crate::Budget) refuses, which cannot be waited for.
+    /// [`Error::Shortage`] if a host's [`Budget`](crate::Budget) refuses, which cannot be waited
+    /// for.
     pub async fn wait_for_memory(&mut self) -> Result<(), Error> {
         self.0.wait_for_memory().await
     }
@@ -226,6 +229,19 @@ impl<K: Key + ?Sized, G: Aggregate> Aggregator<K, G> {
     #[must_use]
     pub fn account(&self) -> &Account {
         &self.0.holder.account
+    }
+}
+
+impl<K: Key + ?Sized, G: Aggregate> Builder<K, G> {
+    /// Makes the operator. No file is created until it spills.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::LimitTooSmall`], or [`Error::OutOfMemory`] if the parent refuses the floor.
+    pub fn build(self) -> Result<Aggregator<K, G>, Error> {
+        let (aggregate, setup) = self.open()?;
+        let counts_distinct = aggregate.has_save_distinct();
+        Operator::new(aggregate, setup, counts_distinct).map(Aggregator)
     }
 }
 

@@ -12,20 +12,16 @@ use std::{
 use foldhash::quality::FixedState;
 
 use super::{
-    Aggregate, Aggregator, DiskQuota, Error, Key, MIN_LIMIT, Storage,
-    engine::{Setup, Share},
-    operator::Operator,
-    spill::Space,
-    storage::TempFiles,
-    table::Memory,
+    DiskQuota, Error, MIN_LIMIT, Storage, budget::EngineShare, engine::Setup, memory::Memory,
+    spill::SpillSettings, storage::TempFiles,
 };
 use crate::{Account, Limit, Pool};
 
 /// Operators share one random seed by default, so that their partitions can be joined as they are.
 static SEED: LazyLock<u64> = LazyLock::new(|| RandomState::new().hash_one(()));
 
-/// The settings of an operator, from [`Aggregator::builder`] or, for columns, from
-/// [`GroupBy::builder`](super::columns::GroupBy::builder).
+/// The settings of an operator, from [`Aggregator::builder`](super::Aggregator::builder) or, for
+/// columns, from [`GroupBy::builder`](super::columns::GroupBy::builder).
 ///
 /// ```
 /// use memctx::aggregate::{Aggregator, Count};
@@ -51,7 +47,7 @@ pub struct Builder<K: ?Sized, G> {
     floor: Option<usize>,
     seed: Option<u64>,
     pool: Option<Pool>,
-    space: Space,
+    space: SpillSettings,
     key: PhantomData<fn(&K)>,
 }
 
@@ -65,7 +61,7 @@ impl<K: ?Sized, G> Builder<K, G> {
             floor: Some(MIN_LIMIT),
             seed: None,
             pool: None,
-            space: Space {
+            space: SpillSettings {
                 storage: Arc::new(TempFiles(None)),
                 quota: DiskQuota::new(u64::MAX),
                 compress: false,
@@ -95,18 +91,20 @@ impl<K: ?Sized, G> Builder<K, G> {
     /// Sets how much is charged to the parent from the start, and so cannot be taken by a sibling.
     ///
     /// It is raised to [`MIN_LIMIT`], the default, and lowered to the limit. An operator that is
-    /// left with only its floor is faster with a larger one, and can hold larger groups. To wait for
-    /// the floor, [`admit`](Account::admit) an account with it and make that the [`parent`](Self::parent).
+    /// left with only its floor is faster with a larger one, and can hold larger groups. To wait
+    /// for the floor, [`admit`](Account::admit) an account with it and make that the
+    /// [`parent`](Self::parent).
     pub fn floor(mut self, bytes: usize) -> Self {
         self.floor = Some(bytes);
         self
     }
 
-    /// Starts with a floor of only 8 KiB, or twice that with a distinct count, and none at all for a
-    /// partial operator. This suits a plan with many operators, most of which stay small.
+    /// Starts with a floor of only 8 KiB, or twice that with a distinct count, and none at all for
+    /// a partial operator. This suits a plan with many operators, most of which stay small.
     ///
-    /// The operator takes 96 KiB as its floor once it reads partitions back. Until then it is slow if
-    /// its neighbours leave it nothing, and more likely to report a [`Shortage`](super::Shortage).
+    /// The operator takes 96 KiB as its floor once it reads partitions back. Until then it is slow
+    /// if its neighbours leave it nothing, and more likely to report a
+    /// [`Shortage`](super::Shortage).
     ///
     /// ```
     /// use memctx::aggregate::{Aggregator, Count};
@@ -186,7 +184,7 @@ impl<K: ?Sized, G> Builder<K, G> {
         };
         let setup = Setup {
             memory: Memory { account, pool: self.pool },
-            share: Share { floor, limit, threads: 1 },
+            share: EngineShare { floor, limit, threads: 1 },
             space: self.space,
             seed: self.seed.unwrap_or_else(|| *SEED),
             // A result's order must not come to be relied on, so it differs between operators.
@@ -196,19 +194,6 @@ impl<K: ?Sized, G> Builder<K, G> {
             },
         };
         Ok((self.aggregate, setup))
-    }
-}
-
-impl<K: Key + ?Sized, G: Aggregate> Builder<K, G> {
-    /// Makes the operator. No file is created until it spills.
-    ///
-    /// # Errors
-    ///
-    /// [`Error::LimitTooSmall`], or [`Error::OutOfMemory`] if the parent refuses the floor.
-    pub fn build(self) -> Result<Aggregator<K, G>, Error> {
-        let (aggregate, setup) = self.open()?;
-        let counts_distinct = aggregate.has_save_distinct();
-        Operator::new(aggregate, setup, counts_distinct).map(Aggregator)
     }
 }
 

@@ -1,7 +1,7 @@
 //! How values are laid out in tables, states and pages.
 //!
-//! Every [`Value`](super::Value) has one of two codecs, [`Inline`] or [`Bytes`], and the operator
-//! is compiled for the codec. The items are `pub` only because sealed traits name them.
+//! Every [`Value`](super::Value) has one of two codecs, [`Inline`] or [`BytesCodec`], and the
+//! operator is compiled for the codec. The items are `pub` only because sealed traits name them.
 
 use allocator_api2::{alloc::Allocator, vec::Vec};
 
@@ -201,9 +201,9 @@ impl<T: Fixed + PartialOrd> OrderedCodec for Inline<T> {
 
 /// The codec of byte strings. As a key, a string is packed into `W` words if it fits.
 #[derive(Debug)]
-pub struct Bytes<const W: usize = 2>;
+pub struct BytesCodec<const W: usize = 2>;
 
-impl<const W: usize> Codec for Bytes<W> {
+impl<const W: usize> Codec for BytesCodec<W> {
     type Raw<'a> = &'a [u8];
     /// The value, and whether there is one.
     type Cell<A: Allocator + Copy> = (Vec<u8, A>, bool);
@@ -255,12 +255,16 @@ impl<const W: usize> Codec for Bytes<W> {
     }
 }
 
-impl OrderedCodec for Bytes {
+impl OrderedCodec for BytesCodec {
     #[inline]
     fn less(a: &[u8], b: &[u8]) -> bool {
         a < b
     }
 }
+
+/// A vector that is refused doubling grows by `1 / this`. Smaller steps fit more often but copy
+/// more.
+const FALLBACK_GROWTH_DIVISOR: usize = 8;
 
 /// Makes room for `more` bytes, by doubling or, where that is refused, by an eighth.
 #[inline(always)]
@@ -268,9 +272,12 @@ pub fn reserve_bytes<A: Allocator>(bytes: &mut Vec<u8, A>, more: usize) -> Resul
     #[inline(never)]
     fn grow<A: Allocator>(bytes: &mut Vec<u8, A>, more: usize) -> Result<(), OutOfMemory> {
         if bytes.try_reserve(more).is_err() {
-            bytes.try_reserve_exact(more.max(bytes.len() / 8))?;
+            bytes.try_reserve_exact(more.max(bytes.len() / FALLBACK_GROWTH_DIVISOR))?;
         }
         Ok(())
     }
     if bytes.capacity() - bytes.len() >= more { Ok(()) } else { grow(bytes, more) }
 }
+
+// Old names, for `columns`.
+pub(super) use BytesCodec as Bytes;

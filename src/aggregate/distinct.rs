@@ -8,13 +8,14 @@ use allocator_api2::vec::Vec;
 
 use super::{
     Error,
-    codec::{Bytes, Encode},
+    codec::{BytesCodec, Encode},
     engine::{Engine, Progress, Setup},
     function::Put,
+    memory::filled,
     partitions::{Records, record},
     policy::BATCH,
-    rows::{RowTable, Rows},
-    table::{AnyTables, Tables, filled},
+    rows::{RowSource, RowTable},
+    table::{AnyTables, Tables},
 };
 use crate::{OutOfMemory, Shared};
 
@@ -22,12 +23,12 @@ use crate::{OutOfMemory, Shared};
 pub(super) const GATHERED: usize = 4 << 10;
 
 pub(super) struct Distinct {
-    pub(super) engine: Engine<Tables<RowTable<Bytes, ()>>>,
+    pub(super) engine: Engine<Tables<RowTable<BytesCodec, ()>>>,
 }
 
 /// Takes pairs for [`Distinct`]. They are not all added until [`finish`](Self::finish).
 pub(super) struct Pairs<'a, const N: usize> {
-    engine: &'a mut Engine<Tables<RowTable<Bytes, ()>>>,
+    engine: &'a mut Engine<Tables<RowTable<BytesCodec, ()>>>,
     /// Pairs, each after its length.
     gathered: [u8; N],
     len: usize,
@@ -53,7 +54,7 @@ impl Distinct {
         if let Progress::Done = self.engine.erased().advance()? {
             return Ok(false);
         }
-        let Some((_, table, groups)) = self.engine.take(BATCH) else { return Ok(true) };
+        let Some((_, table, groups)) = self.engine.take_groups(BATCH) else { return Ok(true) };
         let (mut gathered, mut next) = ([0; GATHERED], groups.start);
         while next < groups.end {
             let (first, mut len) = (table.key(next), 0);
@@ -115,7 +116,7 @@ impl<const N: usize> Pairs<'_, N> {
             (pair, gathered) = rest.split_at(u16::from_le_bytes(*length).into());
             Some((pair, ()))
         });
-        let mut pairs = Rows::new(pairs);
+        let mut pairs = RowSource::new(pairs);
         while self.result.is_ok() {
             self.result = self.engine.feed(&mut pairs);
             if self.result.is_ok() && pairs.next_batch() < BATCH {
@@ -130,7 +131,7 @@ impl<const N: usize> Pairs<'_, N> {
         let mut bytes: Vec<u8, Shared> = (self.engine.erased())
             .allocate(|memory| filled(0, pair.size(), memory.root("buffer")?.into_shared()))?;
         pair.copy_to(&mut bytes);
-        let outcome = self.engine.feed(&mut Rows::new(once((&*bytes, ()))));
+        let outcome = self.engine.feed(&mut RowSource::new(once((&*bytes, ()))));
         self.engine.erased().free(bytes);
         outcome
     }

@@ -2,7 +2,7 @@
 
 use std::{fmt, io};
 
-use super::columns::Invalid;
+use super::{columns::Invalid, policy::LIMIT_PER_RECORD};
 use crate::OutOfMemory;
 
 /// Why an aggregation stopped.
@@ -69,10 +69,10 @@ pub enum Error {
 
 /// What an operator lacks, in an [`Error::Shortage`].
 ///
-/// If it stopped a push, call `wait_for_memory` or `wait_for_memory_timeout`, and then push the rows that
-/// were not taken. Until that call an `Aggregator` refuses every push in the same way, and if it is
-/// finished without another push its result is [`Error::Failed`]. So a caller that overlooks the error
-/// never takes a partial result for a whole one.
+/// If it stopped a push, call `wait_for_memory` or `wait_for_memory_timeout`, and then push the
+/// rows that were not taken. Until that call an `Aggregator` refuses every push in the same way,
+/// and if it is finished without another push its result is [`Error::Failed`]. So a caller that
+/// overlooks the error never takes a partial result for a whole one.
 ///
 /// ```
 /// use memctx::aggregate::{Error, columns::{Aggregator, Column}};
@@ -106,8 +106,8 @@ impl Shortage {
         self.bytes
     }
 
-    /// How many of the first rows of the call were added. Push all the others again, and skip none: the
-    /// operator may have their keys and their distinct values already.
+    /// How many of the first rows of the call were added. Push all the others again, and skip none:
+    /// the operator may have their keys and their distinct values already.
     #[must_use]
     pub fn rows_taken(&self) -> usize {
         self.rows_taken
@@ -126,7 +126,7 @@ impl fmt::Display for Error {
                 f,
                 "one row needs at least {size} bytes, too large for the memory limit of {limit} bytes: \
                  a row, or the saved state of a group, may take a quarter of that, which is {} bytes",
-                limit / 4
+                limit / LIMIT_PER_RECORD
             ),
             Self::GroupTooLarge { size, limit } => write!(
                 f,

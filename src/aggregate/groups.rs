@@ -17,14 +17,15 @@ pub struct Groups<K: Key + ?Sized, G: Aggregate>(pub(super) Operator<RowTable<K:
 impl<K: Key + ?Sized, G: Aggregate> Groups<K, G> {
     /// Gives the next group, or `None` after the last.
     ///
-    /// One call may have to aggregate a whole partition, and to wait up to five seconds at a time for
-    /// neighbours to spill. Where that is too long to block, use [`next_batch`](Self::next_batch).
+    /// One call may have to aggregate a whole partition, and to wait up to five seconds at a time
+    /// for neighbours to spill. Where that is too long to block, use
+    /// [`next_batch`](Self::next_batch).
     ///
     /// # Errors
     ///
     /// If a group is too large for the limit, its result overflows, or the spill file fails, which
-    /// ends the aggregation. [`Error::Shortage`] does not: it means that neighbours hold the memory for
-    /// the next group, and have not freed it in five seconds, or that a host's
+    /// ends the aggregation. [`Error::Shortage`] does not: it means that neighbours hold the memory
+    /// for the next group, and have not freed it in five seconds, or that a host's
     /// [`Budget`](crate::Budget) refuses it.
     #[inline]
     pub fn next_group(&mut self) -> Result<Option<Group<'_, K, G>>, Error> {
@@ -32,7 +33,7 @@ impl<K: Key + ?Sized, G: Aggregate> Groups<K, G> {
             return Ok(None);
         }
         let Operator { engines, stats, failed, .. } = &mut self.0;
-        let ready = engines.as_mut().and_then(|engines| engines.main.take(1));
+        let ready = engines.as_mut().and_then(|engines| engines.main.take_groups(1));
         let (spec, table, groups) = ready.expect("groups are ready");
         *failed = true;
         let (key, output) = table.group(spec, groups.start)?;
@@ -45,9 +46,9 @@ impl<K: Key + ?Sized, G: Aggregate> Groups<K, G> {
     ///
     /// The work is bounded however large the input was: a call reads at most 1 MiB of partitions,
     /// and writes a few MiB at most. So it may return `true` having visited no group, which is the
-    /// moment for an async task to yield. It also does so while neighbours are being asked for memory,
-    /// which [`wait_for_memory`](Self::wait_for_memory) can wait for. The call that finds itself short
-    /// first writes out all that the operator holds.
+    /// moment for an async task to yield. It also does so while neighbours are being asked for
+    /// memory, which [`wait_for_memory`](Self::wait_for_memory) can wait for. The call that finds
+    /// itself short first writes out all that the operator holds.
     ///
     /// ```
     /// use memctx::aggregate::{Aggregator, Count};
@@ -76,7 +77,7 @@ impl<K: Key + ?Sized, G: Aggregate> Groups<K, G> {
         assert!(most > 0, "a batch needs room for a group");
         let mut room = most;
         self.0.next_batch(|engine, stats| {
-            let (aggregate, table, groups) = engine.take(room).expect("groups are ready");
+            let (aggregate, table, groups) = engine.take_groups(room).expect("groups are ready");
             for group in groups.clone() {
                 let (key, output) = table.group(aggregate, group)?;
                 visit(K::from_raw(key), output);
@@ -128,21 +129,22 @@ impl<K: Key + ?Sized, G: Aggregate> Groups<K, G> {
         self.0.holder.flag.is_requested()
     }
 
-    /// Waits until an account above asks the operator to spill. A task that is idle awaits this beside
-    /// its other work, and then calls [`spill`](Self::spill).
+    /// Waits until an account above asks the operator to spill. A task that is idle awaits this
+    /// beside its other work, and then calls [`spill`](Self::spill).
     pub fn spill_requested(&self) -> impl Future<Output = ()> + Send + Unpin + '_ {
         self.0.holder.flag.requested()
     }
 
-    /// Waits for the memory that the last call lacked, and keeps it for the next. It is ready at once
-    /// unless that call was stopped by a [`Shortage`](crate::aggregate::Shortage).
+    /// Waits for the memory that the last call lacked, and keeps it for the next. It is ready at
+    /// once unless that call was stopped by a [`Shortage`](crate::aggregate::Shortage).
     ///
-    /// **The wait has no end if the neighbours cannot spill and never finish**, as when they wait for
-    /// this operator. Put your runtime's timeout around it unless you know that they will.
+    /// **The wait has no end if the neighbours cannot spill and never finish**, as when they wait
+    /// for this operator. Put your runtime's timeout around it unless you know that they will.
     ///
     /// # Errors
     ///
-    /// [`Error::Shortage`] if a host's [`Budget`](crate::Budget) refuses, which cannot be waited for.
+    /// [`Error::Shortage`] if a host's [`Budget`](crate::Budget) refuses, which cannot be waited
+    /// for.
     pub async fn wait_for_memory(&mut self) -> Result<(), Error> {
         self.0.wait_for_memory().await
     }

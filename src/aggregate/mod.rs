@@ -36,6 +36,7 @@
 #![forbid(unsafe_code)]
 
 mod aggregator;
+mod budget;
 mod builder;
 mod builtin;
 mod codec;
@@ -43,10 +44,15 @@ pub mod columns;
 mod distinct;
 mod engine;
 mod error;
+mod fixed;
 mod function;
 mod groups;
+mod keys;
+mod memory;
 mod neighbours;
+mod old_names;
 mod operator;
+mod pages;
 mod partitions;
 mod policy;
 mod quota;
@@ -64,12 +70,13 @@ pub use builtin::{
     Outputs, Sum,
 };
 pub use error::{Error, Shortage};
+pub use fixed::Fixed;
 pub use function::{Aggregate, Sink};
 pub use groups::Groups;
 pub use quota::DiskQuota;
 pub use stats::Stats;
 pub use storage::{SpillFile, Storage};
-pub use value::{Fixed, Key, Ordered, Value};
+pub use value::{Key, Ordered, Value};
 
 /// The smallest limit that an operator accepts, and its default floor: 256 KiB.
 pub const MIN_LIMIT: usize = 256 << 10;

@@ -1,4 +1,5 @@
-//! An operator's dealings with the others under its parent: asking them to spill, and waiting for them.
+//! An operator's dealings with the others under its parent: asking them to spill, and waiting for
+//! them.
 //!
 //! An operator keeps within what is available, so it is its own accounts that refuse. The ancestors
 //! learn that it is short only from here.
@@ -12,8 +13,8 @@ use crate::{
     clock::{self, Instant},
 };
 
-/// How long a result waits for its neighbours to free anything, before it tells its caller. They may
-/// be waiting for that very thread to call them.
+/// How long a result waits for its neighbours to free anything, before it tells its caller. They
+/// may be waiting for that very thread to call them.
 const LONGEST_WAIT: Duration = Duration::from_secs(5);
 
 /// The lowest hard limit of `account` and its ancestors: what it could hold if it were alone.
@@ -64,16 +65,17 @@ pub(super) fn shortage_of(operator: &Account, bytes: usize) -> Option<Shortage> 
 }
 
 /// An operator's account and spill flag, and the memory that it waits for.
-pub(super) struct Holder {
+pub(super) struct OperatorAccount {
     pub(super) account: Account,
     pub(super) flag: SpillFlag,
-    /// The floor that the operator was built with. The account's is higher for a while after a wait.
+    /// The floor that the operator was built with. The account's is higher for a while after a
+    /// wait.
     floor: usize,
     /// Set from a shortage until the work that it stopped is done.
-    wait: Option<Box<Wait>>,
+    wait: Option<Box<MemoryWait>>,
 }
 
-struct Wait {
+struct MemoryWait {
     /// `None` once the work has gone on.
     shortage: Option<Shortage>,
     /// Whether the work has been tried again. The operator's own spilling may have made the room.
@@ -84,7 +86,7 @@ struct Wait {
     reminded: Instant,
 }
 
-impl Holder {
+impl OperatorAccount {
     pub(super) fn new(account: Account) -> Self {
         Self { flag: account.spill_flag(), floor: account.floor(), account, wait: None }
     }
@@ -98,10 +100,11 @@ impl Holder {
     /// Asks the neighbours for what is lacking. The operator has spilled all but the `kept` bytes.
     #[cold]
     pub(super) fn ask(&mut self, shortage: Shortage, kept: usize) {
-        // A second refusal would tell the accounts to pass over those whom the first has just asked.
+        // A second refusal would tell the accounts to pass over those whom the first has just
+        // asked.
         let occasion = if self.shortage().is_some() { Occasion::Change } else { Occasion::Refusal };
         let (has_retried, since) = (self.is_waiting(), Instant::now());
-        let wait = Wait { shortage: Some(shortage), has_retried, since, reminded: since };
+        let wait = MemoryWait { shortage: Some(shortage), has_retried, since, reminded: since };
         self.wait = Some(Box::new(wait));
         // What an earlier wait has won was not enough, and to keep it could block a neighbour.
         self.restore_floor();
@@ -111,8 +114,8 @@ impl Holder {
         self.account.ask_for_room(self.lacking(shortage), 0, occasion);
     }
 
-    /// Asks again for a [standing shortage](Self::standing_shortage). Those who were asked have some
-    /// time to answer before others are, however often this is called.
+    /// Asks again for a [standing shortage](Self::standing_shortage). Those who were asked have
+    /// some time to answer before others are, however often this is called.
     pub(super) fn remind(&mut self, shortage: Shortage) {
         let mut occasion = Occasion::Change;
         if let Some(wait) = self.wait.as_mut().filter(|wait| wait.reminded.elapsed() >= PATIENCE) {
@@ -127,7 +130,7 @@ impl Holder {
     }
 
     /// Whether a result should go on waiting. Nothing shows when a host has room again.
-    pub(super) fn is_patient(&self, shortage: Shortage) -> bool {
+    pub(super) fn should_keep_waiting(&self, shortage: Shortage) -> bool {
         // Where the clock stands still a wait would never end, so the result goes on only if its
         // work is worth trying again at once.
         let is_endless = clock::STANDS_STILL && self.standing_shortage().is_some();
@@ -156,13 +159,13 @@ impl Holder {
     pub(super) async fn wait(&mut self) -> Result<(), Error> {
         let Some(shortage) = self.shortage() else { return Ok(()) };
         let room = self.account.reserve_async(self.lacking(shortage)).await;
-        self.keep(shortage, room)
+        self.keep_as_floor(shortage, room)
     }
 
     /// As [`Self::wait`], but blocks the thread, for at most `timeout`.
     pub(super) fn wait_timeout(&mut self, timeout: Duration) -> Result<(), Error> {
         let Some(shortage) = self.shortage() else { return Ok(()) };
-        self.keep(shortage, self.account.reserve_timeout(self.lacking(shortage), timeout))
+        self.keep_as_floor(shortage, self.account.reserve_timeout(self.lacking(shortage), timeout))
     }
 
     /// Blocks the thread for a limited time, unless the work is worth trying again at once.
@@ -175,14 +178,16 @@ impl Holder {
         shortage.used.saturating_add(shortage.bytes).saturating_sub(self.account.used())
     }
 
-    /// Turns the room that a wait has won into floor, where contexts can use it and nobody else can.
-    fn keep(
+    /// Turns the room that a wait has won into floor, where contexts can use it and nobody else
+    /// can.
+    fn keep_as_floor(
         &mut self,
         shortage: Shortage,
         room: Result<Reservation, OutOfMemory>,
     ) -> Result<(), Error> {
         match room {
-            // The bytes are charged already, so this can fail only for a racing part of a split result.
+            // The bytes are charged already, so this can fail only for a racing part of a split
+            // result.
             Ok(_room) => drop(self.account.set_floor(self.account.used().max(self.floor))),
             // A limit has been lowered. The next try finds out whether the work still fits.
             Err(refusal) if refusal.reason() == Reason::Limit => {}
@@ -199,7 +204,8 @@ impl Holder {
         }
     }
 
-    /// Notes that the work which a shortage stopped, if any, is done, and gives up the floor for it.
+    /// Notes that the work which a shortage stopped, if any, is done, and gives up the floor for
+    /// it.
     #[inline]
     pub(super) fn end_wait(&mut self) {
         if self.wait.take().is_some() {
@@ -207,7 +213,8 @@ impl Holder {
         }
     }
 
-    /// As [`Self::end_wait`], when rows have been taken, after which the operator can spill all that it holds.
+    /// As [`Self::end_wait`], when rows have been taken, after which the operator can spill all
+    /// that it holds.
     #[inline]
     pub(super) fn end_wait_for_rows(&mut self) {
         if self.is_waiting() {
@@ -222,3 +229,6 @@ impl Holder {
         let _ = self.account.set_floor(self.floor);
     }
 }
+
+// Old names, for `columns`.
+pub(super) use OperatorAccount as Holder;

@@ -5,11 +5,12 @@ use std::{fmt, time::Duration};
 
 use super::{
     Error, MIN_LIMIT, Shortage, Stats,
+    budget::EngineShare,
     distinct::Distinct,
-    engine::{Engine, Progress, Setup, Share},
-    neighbours::Holder,
+    engine::{Engine, Progress, Setup},
+    neighbours::OperatorAccount,
     policy::{LONG_STEP, STEPS_PER_CALL},
-    table::{AnyTables, Table, Tables},
+    table::{AnyTables, GroupTable, Tables},
 };
 use crate::{Account, SpillFlag};
 
@@ -18,7 +19,7 @@ pub(super) struct Engines<T: ?Sized> {
     pub(super) main: Engine<T>,
 }
 
-impl<T: Table> Engines<Tables<T>> {
+impl<T: GroupTable> Engines<Tables<T>> {
     #[inline]
     pub(super) fn erased(&mut self) -> &mut Engines<dyn AnyTables + '_> {
         self
@@ -29,14 +30,14 @@ impl Engines<dyn AnyTables + '_> {
     /// Does a step of spilling if the accounts have asked for it.
     #[inline]
     pub(super) fn poll(&mut self, flag: &SpillFlag) -> Result<(), Error> {
-        if flag.is_requested() { self.give_way(flag) } else { Ok(()) }
+        if flag.is_requested() { self.spill_on_request(flag) } else { Ok(()) }
     }
 
     #[cold]
-    fn give_way(&mut self, flag: &SpillFlag) -> Result<(), Error> {
-        let mut more = self.main.give_way()?;
+    fn spill_on_request(&mut self, flag: &SpillFlag) -> Result<(), Error> {
+        let mut more = self.main.spill_on_request()?;
         if let Some(distinct) = &mut self.distinct {
-            more |= distinct.engine.erased().give_way()?;
+            more |= distinct.engine.erased().spill_on_request()?;
         }
         if !more {
             self.declare_unspillable(flag);
@@ -61,7 +62,7 @@ impl Engines<dyn AnyTables + '_> {
         if !distinct.hand_over(&mut self.main)? {
             distinct.engine.add_to(stats);
             self.distinct = None;
-            self.main.take_whole_limit();
+            self.main.use_whole_limit();
         }
         Ok(true)
     }
@@ -95,26 +96,27 @@ impl<T: ?Sized> Engines<T> {
 
 /// Whether a shortage has left rows that are to be pushed again.
 #[derive(Clone, Copy)]
-enum Input {
+enum InputStatus {
     Whole,
-    /// It has, and the caller has not yet shown that it knows. To take other rows now would hide the gap.
+    /// It has, and the caller has not yet shown that it knows. To take other rows now would hide
+    /// the gap.
     Stopped(Shortage),
     /// It has, and the caller has waited for the memory.
     Resumable,
 }
 
-pub(super) struct Operator<T: Table> {
+pub(super) struct Operator<T: GroupTable> {
     /// `None` after the last group or an error.
     pub(super) engines: Option<Box<Engines<Tables<T>>>>,
-    pub(super) holder: Holder,
+    pub(super) holder: OperatorAccount,
     /// Leaves out what the live engines count themselves.
     pub(super) stats: Stats,
     /// Set during each call, and so left set by an error or a panic.
     pub(super) failed: bool,
-    input: Input,
+    input: InputStatus,
 }
 
-impl<T: Table> Operator<T> {
+impl<T: GroupTable> Operator<T> {
     /// An operator that `counts_distinct` values gives half its memory to a second engine.
     pub(super) fn new(
         spec: T::Spec,
@@ -123,21 +125,21 @@ impl<T: Table> Operator<T> {
     ) -> Result<Self, Error> {
         let (account, mut distinct) = (setup.memory.account.clone(), None);
         if counts_distinct {
-            let Share { floor, limit, threads } = setup.share;
-            setup.share = Share { floor: floor / 2, limit: limit / 2, threads };
+            let EngineShare { floor, limit, threads } = setup.share;
+            setup.share = EngineShare { floor: floor / 2, limit: limit / 2, threads };
             distinct = Some(Distinct::new(Setup { seed: !setup.seed, ..setup.clone() })?);
         }
         Ok(Self::from_engines(account, Engines { main: Engine::new(spec, setup)?, distinct }))
     }
 
     fn from_engines(account: Account, engines: Engines<Tables<T>>) -> Self {
-        let (engines, holder) = (Some(Box::new(engines)), Holder::new(account));
-        Self { engines, holder, stats: Stats::default(), failed: false, input: Input::Whole }
+        let (engines, holder) = (Some(Box::new(engines)), OperatorAccount::new(account));
+        Self { engines, holder, stats: Stats::default(), failed: false, input: InputStatus::Whole }
     }
 
     /// Runs `work`, unless an earlier call failed. If this one does for good, releases everything.
     #[inline]
-    pub(super) fn run<R>(
+    pub(super) fn run_guarded<R>(
         &mut self,
         work: impl FnOnce(&mut Engines<Tables<T>>, &SpillFlag, &mut Stats) -> Result<R, Error>,
     ) -> Result<R, Error> {
@@ -161,19 +163,19 @@ impl<T: Table> Operator<T> {
         &mut self,
         work: impl FnOnce(&mut Engines<Tables<T>>, &SpillFlag, &mut Stats) -> Result<(), Error>,
     ) -> Result<(), Error> {
-        if let (Input::Stopped(shortage), false) = (&self.input, self.failed) {
+        if let (InputStatus::Stopped(shortage), false) = (&self.input, self.failed) {
             return Err(Error::Shortage(*shortage));
         }
         let before = self.stats.rows;
-        match self.run(work) {
+        match self.run_guarded(work) {
             Err(Error::Shortage(shortage)) => {
                 let rows_taken = (self.stats.rows - before) as usize;
-                self.input = Input::Stopped(shortage);
+                self.input = InputStatus::Stopped(shortage);
                 self.ask_neighbours(shortage)?;
                 Err(self.holder.report(Shortage { rows_taken, ..shortage }))
             }
             outcome => {
-                self.input = Input::Whole;
+                self.input = InputStatus::Whole;
                 self.holder.end_wait_for_rows();
                 outcome
             }
@@ -191,8 +193,8 @@ impl<T: Table> Operator<T> {
     }
 
     fn allow_resuming(&mut self) {
-        if let Input::Stopped(_) = self.input {
-            self.input = Input::Resumable;
+        if let InputStatus::Stopped(_) = self.input {
+            self.input = InputStatus::Resumable;
         }
     }
 
@@ -203,7 +205,7 @@ impl<T: Table> Operator<T> {
     ) -> Result<bool, Error> {
         let outcome = match self.holder.standing_shortage() {
             Some(shortage) => Err(Error::Shortage(shortage)),
-            None => self.run(|engines, _, _| work(engines)),
+            None => self.run_guarded(|engines, _, _| work(engines)),
         };
         let is_done = outcome.is_ok();
         outcome
@@ -214,7 +216,7 @@ impl<T: Table> Operator<T> {
 
     /// Ends the input. If a shortage has left rows to be pushed again, the result cannot be whole.
     pub(super) fn end_input(mut self) -> Self {
-        if !matches!(self.input, Input::Whole) {
+        if !matches!(self.input, InputStatus::Whole) {
             self.failed = true;
             self.close();
         }
@@ -225,7 +227,7 @@ impl<T: Table> Operator<T> {
     #[cold]
     fn ask_neighbours(&mut self, shortage: Shortage) -> Result<(), Error> {
         let kept =
-            self.run(|engines, _, _| engines.erased().spill().map(|()| engines.charged()))?;
+            self.run_guarded(|engines, _, _| engines.erased().spill().map(|()| engines.charged()))?;
         self.holder.ask(shortage, kept);
         Ok(())
     }
@@ -256,7 +258,7 @@ impl<T: Table> Operator<T> {
         {
             return Err(Error::Shortage(shortage));
         }
-        let progress = self.run(|engines, flag, stats| {
+        let progress = self.run_guarded(|engines, flag, stats| {
             let engines = engines.erased();
             engines.poll(flag)?;
             let progress = match engines.distinct.is_some() && engines.hand_over(stats)? {
@@ -276,7 +278,8 @@ impl<T: Table> Operator<T> {
         Ok(progress)
     }
 
-    /// Works, and waits for neighbours if need be, until groups are ready. False if all were given out.
+    /// Works, and waits for neighbours if need be, until groups are ready. False if all were given
+    /// out.
     #[inline]
     pub(super) fn advance_until_ready(&mut self) -> Result<bool, Error> {
         loop {
@@ -297,22 +300,26 @@ impl<T: Table> Operator<T> {
             Some(_) => self.holder.remind(shortage),
             None => self.ask_neighbours(shortage)?,
         }
-        if self.holder.is_patient(shortage) { Ok(()) } else { Err(self.holder.report(shortage)) }
+        if self.holder.should_keep_waiting(shortage) {
+            Ok(())
+        } else {
+            Err(self.holder.report(shortage))
+        }
     }
 
-    /// Does one call's worth of steps. Whenever groups are ready, `take` takes some and says whether
-    /// it wants more. Returns false once all have been given out.
+    /// Does one call's worth of steps. Whenever groups are ready, `take` takes some and says
+    /// whether it wants more. Returns false once all have been given out.
     #[inline]
     pub(super) fn next_batch(
         &mut self,
-        mut take: impl FnMut(&mut Engine<Tables<T>>, &mut Stats) -> Result<bool, Error>,
+        mut give_out: impl FnMut(&mut Engine<Tables<T>>, &mut Stats) -> Result<bool, Error>,
     ) -> Result<bool, Error> {
         let work = |operator: &Self| operator.engines.as_ref().map_or(0, |engines| engines.work());
         let before = work(self);
         for _ in 0..STEPS_PER_CALL {
             let goes_on = match self.advance() {
                 Ok(Progress::Ready) => {
-                    self.run(|engines, _, stats| take(&mut engines.main, stats))?
+                    self.run_guarded(|engines, _, stats| give_out(&mut engines.main, stats))?
                 }
                 Ok(Progress::Working) => true,
                 Ok(Progress::Done) => return Ok(false),
@@ -327,10 +334,12 @@ impl<T: Table> Operator<T> {
 
     pub(super) fn combine(&mut self, other: Self) -> Result<(), Error> {
         let mut other = other.end_input();
-        self.run(|engines, flag, stats| {
+        self.run_guarded(|engines, flag, stats| {
             engines.erased().poll(flag)?;
-            let joined = other.run(|theirs, _, _| engines.erased().combine(theirs.erased()));
-            // Only a table that is too wide for its floor can be short here, with `other` half read.
+            let joined =
+                other.run_guarded(|theirs, _, _| engines.erased().combine(theirs.erased()));
+            // Only a table that is too wide for its floor can be short here, with `other` half
+            // read.
             if let Err(Error::Shortage(Shortage { bytes, .. })) = joined {
                 return Err(Error::RowTooLarge { size: bytes, limit: MIN_LIMIT });
             }
@@ -352,7 +361,7 @@ impl<T: Table> Operator<T> {
         if self.is_done() || parts == 1 {
             return Ok(vec![self]);
         }
-        let forks = self.run(|engines, _, stats| {
+        let forks = self.run_guarded(|engines, _, stats| {
             while engines.erased().hand_over(stats)? {}
             engines.main.fork(parts - 1)
         });
@@ -368,7 +377,7 @@ impl<T: Table> Operator<T> {
     pub(super) fn spill(&mut self) -> Result<(), Error> {
         self.holder.end_wait();
         if !self.is_done() {
-            self.run(|engines, flag, _| {
+            self.run_guarded(|engines, flag, _| {
                 let engines = engines.erased();
                 engines.spill().map(|()| engines.declare_unspillable(flag))
             })?;

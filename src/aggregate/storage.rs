@@ -10,8 +10,8 @@ use std::{
 /// Makes the files that an operator spills to.
 ///
 /// The default makes files with no name in the system's temporary directory, which only their owner
-/// can read, and which vanish when they are closed or the process dies. On Linux, if `TMPDIR` is not
-/// set and `/tmp` is in memory, it prefers `/var/tmp`.
+/// can read, and which vanish when they are closed or the process dies. On Linux, if `TMPDIR` is
+/// not set and `/tmp` is in memory, it prefers `/var/tmp`.
 ///
 /// `wasm32-unknown-unknown` has no file system. There the default fails with
 /// [`io::ErrorKind::Unsupported`], and an operator can spill only to a storage of your own.
@@ -34,8 +34,8 @@ pub trait Storage: Send + Sync + 'static {
 pub trait SpillFile: Send {
     /// Writes some of `buffers`, in order, from `offset`, and returns how many bytes that was.
     ///
-    /// `offset` is never past the end of the file. If it is before the end, nothing that was written
-    /// from there on is read again.
+    /// `offset` is never past the end of the file. If it is before the end, nothing that was
+    /// written from there on is read again.
     ///
     /// # Errors
     ///
@@ -125,7 +125,8 @@ fn default_dir() -> PathBuf {
     if was_chosen { dir } else { on_disk(dir, "/var/tmp".into()) }
 }
 
-/// `dir`, unless its files would take the memory that spilling is meant to save and `other` will do.
+/// `dir`, unless its files would take the memory that spilling is meant to save and `other` will
+/// do.
 #[cfg(target_os = "linux")]
 fn on_disk(dir: PathBuf, other: PathBuf) -> PathBuf {
     use rustix::fs::{Access, access, statfs};

@@ -240,11 +240,11 @@ fn paired<'a, G, I: Copy>(
 }
 
 /// The states of a `Vec` of aggregates, without the type of their allocator.
-trait States<G: Aggregate> {
+trait MemberStates<G: Aggregate> {
     fn output<'s>(&'s self, index: usize, member: &'s G) -> Result<G::Output<'s>, Error>;
 }
 
-impl<G: Aggregate, A: Allocator + Copy> States<G> for BoxIn<[G::State<A>], A> {
+impl<G: Aggregate, A: Allocator + Copy> MemberStates<G> for BoxIn<[G::State<A>], A> {
     fn output<'s>(&'s self, index: usize, member: &'s G) -> Result<G::Output<'s>, Error> {
         member.output(&self[index])
     }
@@ -253,7 +253,7 @@ impl<G: Aggregate, A: Allocator + Copy> States<G> for BoxIn<[G::State<A>], A> {
 /// The result of a `Vec` of aggregates: an iterator over the result of each.
 pub struct Outputs<'s, G: Aggregate> {
     members: std::iter::Enumerate<std::slice::Iter<'s, G>>,
-    states: &'s dyn States<G>,
+    states: &'s dyn MemberStates<G>,
 }
 
 impl<'s, G: Aggregate> Iterator for Outputs<'s, G> {

@@ -12,7 +12,8 @@ use crate::{
     },
 };
 
-/// The longest piece of a saved state. Pieces are joined again in order, so a cut may fall anywhere.
+/// The longest piece of a saved state. Pieces are joined again in order, so a cut may fall
+/// anywhere.
 const PIECE: usize = 4096;
 
 /// The methods of an aggregate whose state is the bytes that `self.entry` gives for each row.

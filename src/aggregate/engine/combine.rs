@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
-use super::{Budget, Engine, Phase, Setup, Share};
+use super::{Engine, Phase, Setup};
 use crate::aggregate::{
     Error, MIN_LIMIT,
+    budget::{EngineBudget, EngineShare},
     partitions::{Level, SharedPartitions},
     policy,
-    table::{AnyTables, Table, Tables},
+    table::{AnyTables, GroupTable, Tables},
 };
 
 impl Engine<dyn AnyTables + '_> {
@@ -22,7 +23,7 @@ impl Engine<dyn AnyTables + '_> {
     pub fn combine(&mut self, other: &mut Engine<dyn AnyTables + '_>) -> Result<(), Error> {
         let is_small = !other.ingest.has_partitions()
             && other.store.sealed.is_empty()
-            && policy::pours(other.store.budget.charged() as u64, 0, 0);
+            && policy::absorbs_at_once(other.store.budget.charged() as u64, 0, 0);
         if is_small {
             other.ingest.start_partitions(&mut other.store, 1)?;
         }
@@ -33,10 +34,10 @@ impl Engine<dyn AnyTables + '_> {
             (bytes, on_disk) = (bytes + partitions.bytes, on_disk + partitions.runs.bytes);
             longest = partitions.longest_record.max(longest);
         }
-        if is_small || policy::pours(bytes, on_disk, self.store.sealed.len()) {
+        if is_small || policy::absorbs_at_once(bytes, on_disk, self.store.sealed.len()) {
             // Keeping the partitions takes no memory, so that is the way when memory is short.
             match other.prepare_to_read(longest) {
-                Ok(()) if self.store.budget.secure(0).is_ok() => return self.pour(other),
+                Ok(()) if self.store.budget.raise_floors(0).is_ok() => return self.absorb(other),
                 Ok(()) | Err(Error::Shortage(_)) => {}
                 Err(error) => return Err(error),
             }
@@ -48,16 +49,16 @@ impl Engine<dyn AnyTables + '_> {
             self.store.sealed.push(set);
         }
         self.store.deepest = self.store.deepest.max(1);
-        self.ingest.plan_front(&mut self.store);
-        self.store.settle(false)
+        self.ingest.plan_front_table(&mut self.store);
+        self.store.adopt_pages(false)
     }
 
     /// Feeds all the records of `other`, which has a buffer for them, to this engine.
-    fn pour(&mut self, other: &mut Engine<dyn AnyTables + '_>) -> Result<(), Error> {
+    fn absorb(&mut self, other: &mut Engine<dyn AnyTables + '_>) -> Result<(), Error> {
         let level = Level::new(std::mem::take(&mut other.store.sealed))?;
         other.store.levels.push(level.clone());
         let buffer = other.buffer.as_mut().expect("it was prepared");
-        while let Some(mut partition) = level.take(false) {
+        while let Some(mut partition) = level.claim_partition(false) {
             while partition.read(buffer)? {
                 if buffer.has_records() {
                     buffer.consume(|records| self.feed_records(records))?;
@@ -70,20 +71,24 @@ impl Engine<dyn AnyTables + '_> {
     /// Ends the input, and takes an equal share of the memory with up to `more` other engines.
     /// Returns the setup of each of those, and the partitions that they are all to take.
     fn share_out(&mut self, more: usize) -> Result<Vec<(Setup, Arc<Level>)>, Error> {
-        while matches!(self.phase, Phase::Input | Phase::Ended) || self.store.in_debt {
+        while matches!(self.phase, Phase::Input | Phase::Ended) || self.store.has_foreign_pages {
             self.step()?;
         }
         let Some(level) = self.store.levels.first().cloned() else { return Ok(Vec::new()) };
-        let Budget { operator, share, .. } = &self.store.budget;
+        let EngineBudget { operator, share, .. } = &self.store.budget;
         let limit = self.store.budget.limit();
-        let smallest = MIN_LIMIT.max(4 * level.longest_record);
+        let smallest = MIN_LIMIT.max(policy::LIMIT_PER_RECORD * level.longest_record);
         let parts = more.saturating_add(1).min(limit / smallest).min(level.fanout);
         if parts < 2 {
             return Ok(Vec::new());
         }
         let setup = Setup {
             memory: operator.clone(),
-            share: Share { floor: MIN_LIMIT, limit: limit / parts, threads: share.threads * parts },
+            share: EngineShare {
+                floor: MIN_LIMIT,
+                limit: limit / parts,
+                threads: share.threads * parts,
+            },
             space: self.store.disk.space.clone(),
             seed: self.store.seed,
             turn: self.turn,
@@ -92,14 +97,16 @@ impl Engine<dyn AnyTables + '_> {
         while setup.memory.account.available() < needed && self.store.evict()? {}
 
         // The pages that the engines share stay charged to the old budget's account.
-        let Ok(budget) = Budget::new(&setup.memory, setup.share) else { return Ok(Vec::new()) };
+        let Ok(budget) = EngineBudget::new(&setup.memory, setup.share) else {
+            return Ok(Vec::new());
+        };
         self.store.budget = budget;
-        self.ingest.apply(&self.store);
+        self.ingest.apply_allowance(&self.store);
         Ok(vec![(setup, level); parts - 1])
     }
 }
 
-impl<T: Table<Spec: Clone>> Engine<Tables<T>> {
+impl<T: GroupTable<Spec: Clone>> Engine<Tables<T>> {
     /// Ends the input, and makes up to `more` engines that take the same partitions as this one.
     pub fn fork(&mut self, more: usize) -> Result<Vec<Self>, Error> {
         let forks = self.erased().share_out(more)?.into_iter().map_while(|(setup, level)| {

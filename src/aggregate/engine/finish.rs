@@ -2,26 +2,13 @@
 
 use std::ops::Range;
 
-use super::{Engine, Remaining};
+use super::{Engine, Phase, remaining::RemainingGroups};
 use crate::aggregate::{
     Error,
-    partitions::{Level, Partition, SharedPartitions},
+    partitions::{Level, SharedPartitions},
     policy::{self, OVERFLOWS_TO_GIVE_UP},
-    table::{AnyTables, Role::Main, Table, Tables},
+    table::{AnyTables, GroupTable, Role::Main, Tables},
 };
-
-pub(super) enum Phase {
-    /// Taking the caller's rows.
-    Input,
-    /// Those rows, or a partition, have all been taken.
-    Ended,
-    /// Between partitions.
-    Next,
-    /// Aggregating a partition of the innermost level, of which so many bytes were read.
-    Read(Partition, u64),
-    /// Giving out the table's groups.
-    Output(Remaining),
-}
 
 pub enum Progress {
     /// There are groups to [`take`](Engine::take).
@@ -30,20 +17,20 @@ pub enum Progress {
     Done,
 }
 
-impl<T: Table> Engine<Tables<T>> {
+impl<T: GroupTable> Engine<Tables<T>> {
     /// The spec, the table, and up to `most` of its finished groups. They stay until the next step.
     #[inline]
-    pub fn take(&mut self, most: usize) -> Option<(&T::Spec, &mut T, Range<usize>)> {
+    pub fn take_groups(&mut self, most: usize) -> Option<(&T::Spec, &mut T, Range<usize>)> {
         let Phase::Output(left) = &mut self.phase else { return None };
         let (spec, table) =
             self.ingest.tables.is_open(Main).then(|| self.ingest.tables.typed(Main))?;
-        Some((spec, table, left.take(most)))
+        Some((spec, table, left.next_range(most)))
     }
 
     /// Puts back the last `groups` that were taken.
     pub fn put_back(&mut self, groups: usize) {
         if let Phase::Output(left) = &mut self.phase {
-            left.0.start -= groups;
+            left.put_back(groups);
         }
     }
 }
@@ -59,8 +46,8 @@ impl Engine<dyn AnyTables + '_> {
     }
 
     pub(super) fn step(&mut self) -> Result<Progress, Error> {
-        if self.store.in_debt {
-            self.store.settle(true)?;
+        if self.store.has_foreign_pages {
+            self.store.adopt_pages(true)?;
             return Ok(Progress::Working);
         }
         match self.phase {
@@ -87,11 +74,11 @@ impl Engine<dyn AnyTables + '_> {
             }
             let turn = if depth == 0 && groups <= policy::SMALL_RESULT { 0 } else { self.turn };
             let first = (groups as u64 * u64::from(turn)) >> 32;
-            self.phase = Phase::Output(Remaining::new(groups, first as usize));
+            self.phase = Phase::Output(RemainingGroups::new(groups, first as usize));
             return Ok(());
         }
         if groups > 0 {
-            return self.ingest.start_last_flush(&mut self.store, Remaining::new(groups, 0));
+            return self.ingest.start_last_flush(&mut self.store, RemainingGroups::new(groups, 0));
         }
         let mut sets = std::mem::take(&mut self.store.sealed);
         sets.reserve_exact(1);
@@ -121,7 +108,7 @@ impl Engine<dyn AnyTables + '_> {
         // The memory comes first, so that a shortage loses no partition.
         let level = self.store.levels.last().expect("there is a level").clone();
         self.prepare_to_read(level.longest_record)?;
-        let Some(partition) = level.take(self.store.levels.len() == 1) else {
+        let Some(partition) = level.claim_partition(self.store.levels.len() == 1) else {
             self.store.levels.pop();
             self.overflows.pop();
             self.need.take_if(|need| need.depth > self.store.levels.len());
@@ -169,7 +156,7 @@ impl Engine<dyn AnyTables + '_> {
             return Ok(());
         }
         match buffer.consume(|records| self.ingest.feed_records(&mut self.store, records)) {
-            Err(Error::Shortage(shortage)) => self.retreat(shortage),
+            Err(Error::Shortage(shortage)) => self.defer_partition(shortage),
             outcome => outcome,
         }
     }

@@ -1,19 +1,28 @@
 //! Merging the records in the pages, so that memory follows the groups and not the rows.
 //!
 //! A round takes the partitions in turn through a small table, and puts the groups in place of the
-//! records. The first few partitions are a sample of the rest: if they do not shrink, the round ends
-//! there. It runs a little at a time, while rows go on arriving, and only until the first spill.
+//! records. The first few partitions are a sample of the rest: if they do not shrink, the round
+//! ends there. It runs a little at a time, while rows go on arriving, and only until the first
+//! spill.
 
-use super::Store;
 use crate::aggregate::{
     Error,
-    partitions::{PageCursor, Partitions, RecordBuffer, Writer},
+    keys::KeyHasher,
+    pages::PageCursor,
+    partitions::{EngineStore, PartitionWriter, Partitions, RecordBuffer},
     policy::{self, Growth, Merged, Resident},
-    table::{AnyTables, Full, KeyHasher, Role::Merging},
+    table::{AnyTables, Full, Role::Merging},
 };
 
 /// A round is judged once it has seen this fraction of the bytes.
-const SAMPLE: u64 = 128;
+const SAMPLE_DIVISOR: u64 = 128;
+
+/// The part of the pages' limit that is counted on for records. The rest is a margin for partly
+/// filled pages.
+const USABLE_SIXTEENTHS: usize = 15;
+/// A partition is rewritten only if its records outnumber its groups by more than `1 / this`. A
+/// smaller gain is not worth the copy.
+const LEAST_REPEATS_DIVISOR: usize = 32;
 
 pub(super) struct Merger {
     /// How many bytes the partitions have when the next round starts.
@@ -35,7 +44,7 @@ struct Round {
 }
 
 /// How far one partition has come.
-enum Outcome {
+enum MergeOutcome {
     /// So many more records are in the table, and there are more pages.
     Read(usize),
     Merged(usize),
@@ -54,7 +63,7 @@ impl Merger {
         (self.due, self.round) = (NEVER, None);
     }
 
-    pub(super) fn may_run(&self, out: &Partitions) -> bool {
+    pub(super) fn may_merge(&self, out: &Partitions) -> bool {
         self.due != NEVER && !out.has_spilled()
     }
 
@@ -79,10 +88,10 @@ impl Merger {
 
     /// Does the work that `rows` of input pay for. When a round has merged every partition, returns
     /// how many groups they have.
-    pub(super) fn run(
+    pub(super) fn advance(
         &mut self,
         tables: &mut dyn AnyTables,
-        store: &mut Store,
+        store: &mut EngineStore,
         out: &mut Partitions,
         hasher: &KeyHasher,
         rows: usize,
@@ -105,14 +114,14 @@ impl Merger {
                 return Ok(None);
             }
             let outcome = round.step(tables, store, out, hasher, self.next)?;
-            if let Outcome::Read(records) | Outcome::Merged(records) = outcome {
+            if let MergeOutcome::Read(records) | MergeOutcome::Merged(records) = outcome {
                 credit = credit.saturating_sub(records);
             }
-            if let Outcome::Read(_) = outcome {
+            if let MergeOutcome::Read(_) = outcome {
                 continue;
             }
             (self.next, round.left) = ((self.next + 1) % out.fanout, round.left - 1);
-            let judged = round.left == 0 || round.before as u64 >= out.bytes / SAMPLE;
+            let judged = round.left == 0 || round.before as u64 >= out.bytes / SAMPLE_DIVISOR;
             // The round is judged by how things stood when it began.
             let gained = round.before.saturating_sub(round.after);
             let Resident { bytes, room } = resident(store, out);
@@ -129,7 +138,7 @@ impl Merger {
         }
     }
 
-    fn schedule(&mut self, store: &Store, out: &Partitions, merged: bool) {
+    fn schedule(&mut self, store: &EngineStore, out: &Partitions, merged: bool) {
         self.round = None;
         let interval = policy::merge_interval(resident(store, out), merged, store.budget.total());
         self.due = out.bytes.saturating_add(interval as u64).min(NEVER - 1);
@@ -137,8 +146,8 @@ impl Merger {
 }
 
 /// The pages must keep room for their partly filled ends, and for a flush of the table.
-fn resident(store: &Store, out: &Partitions) -> Resident {
-    let usable = store.budget.pages_limit() / 16 * 15;
+fn resident(store: &EngineStore, out: &Partitions) -> Resident {
+    let usable = store.budget.pages_limit() / 16 * USABLE_SIXTEENTHS;
     let kept = out.resident().saturating_add(store.budget.table_limit() / 2);
     Resident { bytes: out.bytes as usize, room: usable.saturating_sub(kept) }
 }
@@ -153,29 +162,29 @@ impl Round {
     fn step(
         &mut self,
         tables: &mut dyn AnyTables,
-        store: &mut Store,
+        store: &mut EngineStore,
         out: &mut Partitions,
         hasher: &KeyHasher,
         partition: usize,
-    ) -> Result<Outcome, Error> {
+    ) -> Result<MergeOutcome, Error> {
         let data_in = |out: &Partitions| out.pages.as_ref().map_or(0, |all| all.data_in(partition));
         let before = data_in(out);
         if before == 0 {
-            return Ok(Outcome::Merged(0));
+            return Ok(MergeOutcome::Merged(0));
         }
         let outcome = match self.read(tables, store, out, hasher, partition) {
-            Ok(Outcome::Read(records)) => return Ok(Outcome::Read(records)),
+            Ok(MergeOutcome::Read(records)) => return Ok(MergeOutcome::Read(records)),
             Ok(outcome) => outcome,
             Err(Full::Failed(error)) => return Err(*error),
-            Err(_) => Outcome::TooLarge,
+            Err(_) => MergeOutcome::TooLarge,
         };
         self.cursor = PageCursor::default();
-        if let (Outcome::Merged(_), Some(table)) = (&outcome, tables.get_mut(Merging)) {
+        if let (MergeOutcome::Merged(_), Some(table)) = (&outcome, tables.get_mut(Merging)) {
             let groups = table.len();
-            if table.tally().rows > (groups + groups / 32) as u64 {
+            if table.tally().rows > (groups + groups / LEAST_REPEATS_DIVISOR) as u64 {
                 out.pages.as_mut().expect("a page was read").clear(partition, None);
                 out.bytes -= before as u64;
-                let mut writer = Writer::new(out, store);
+                let mut writer = PartitionWriter::new(out, store);
                 tables.save(Merging, 0..groups, &mut writer)?;
                 writer.finish()?;
             }
@@ -194,11 +203,11 @@ impl Round {
     fn read(
         &mut self,
         tables: &mut dyn AnyTables,
-        store: &Store,
+        store: &EngineStore,
         out: &Partitions,
         hasher: &KeyHasher,
         partition: usize,
-    ) -> Result<Outcome, Full> {
+    ) -> Result<MergeOutcome, Full> {
         let (memory, pages) = (&store.budget.merging, out.pages.as_ref().expect("it has data"));
         let buffer = match &mut self.buffer {
             Some(buffer) => buffer,
@@ -209,7 +218,7 @@ impl Round {
         }
         let (data, is_last) = pages.peek(partition, &mut self.cursor);
         if buffer.len() + data.len() > buffer.size() {
-            return Ok(Outcome::TooLarge);
+            return Ok(MergeOutcome::TooLarge);
         }
         buffer.push(data)?;
 
@@ -223,6 +232,6 @@ impl Round {
             }
         }
         let records = (tables.rows(Merging) - before) as usize;
-        Ok(if is_last { Outcome::Merged(records) } else { Outcome::Read(records) })
+        Ok(if is_last { MergeOutcome::Merged(records) } else { MergeOutcome::Read(records) })
     }
 }

@@ -4,23 +4,22 @@
 //! partition through an ingest of its own, which gives its groups or partitions it again.
 //! `docs/architecture.md` follows a row all the way.
 
-mod budget;
 mod combine;
 mod finish;
 mod ingest;
 mod merge;
 mod reading;
-mod store;
+mod remaining;
 
-use std::ops::Range;
-
-use self::{budget::Budget, finish::Phase, ingest::Ingest, reading::Need};
-pub(super) use self::{budget::Share, finish::Progress, store::Store};
+pub(super) use self::finish::Progress;
+use self::{ingest::Ingest, remaining::RemainingGroups};
 use super::{
     Error, Stats,
-    partitions::{RecordBuffer, Records},
-    spill::Space,
-    table::{AnyTables, Memory, Source, Table, Tables},
+    budget::{EngineBudget, EngineShare},
+    memory::Memory,
+    partitions::{EngineStore, Partition, RecordBuffer, Records},
+    spill::{Disk, SpillSettings},
+    table::{AnyTables, GroupTable, TableSource, Tables},
 };
 use crate::OutOfMemory;
 
@@ -28,11 +27,32 @@ use crate::OutOfMemory;
 #[derive(Clone)]
 pub(super) struct Setup {
     pub(super) memory: Memory,
-    pub(super) share: Share,
-    pub(super) space: Space,
+    pub(super) share: EngineShare,
+    pub(super) space: SpillSettings,
     pub(super) seed: u64,
     /// The fraction of 2^32 of the way through a table at which its output starts.
     pub(super) turn: u32,
+}
+
+enum Phase {
+    /// Taking the caller's rows.
+    Input,
+    /// Those rows, or a partition, have all been taken.
+    Ended,
+    /// Between partitions.
+    Next,
+    /// Aggregating a partition of the innermost level, of which so many bytes were read.
+    Read(Partition, u64),
+    /// Giving out the table's groups.
+    Output(RemainingGroups),
+}
+
+/// What the table needs for a partition that had to be put off.
+#[derive(Clone, Copy)]
+struct DeferredNeed {
+    bytes: usize,
+    /// The depth of the level that its records went to.
+    depth: usize,
 }
 
 /// `T` is [`Tables`] where rows and groups pass, and `dyn AnyTables` for all else.
@@ -44,14 +64,14 @@ pub(super) struct Engine<T: ?Sized> {
     overflows: Vec<(usize, usize)>,
     turn: u32,
     /// Set while it works on a level that a retreat has made.
-    need: Option<Need>,
+    need: Option<DeferredNeed>,
     /// Set from a request to spill until it has been answered in full.
-    giving_way: bool,
-    store: Store,
+    answering_request: bool,
+    store: EngineStore,
     ingest: Ingest<T>,
 }
 
-impl<T: Table> Engine<Tables<T>> {
+impl<T: GroupTable> Engine<Tables<T>> {
     pub(super) fn new(spec: T::Spec, setup: Setup) -> Result<Self, OutOfMemory> {
         let mut engine = Self {
             phase: Phase::Input,
@@ -59,9 +79,13 @@ impl<T: Table> Engine<Tables<T>> {
             overflows: Vec::new(),
             turn: setup.turn,
             need: None,
-            giving_way: false,
+            answering_request: false,
             ingest: Ingest::new(Tables::new(spec), setup.seed),
-            store: Store::new(setup)?,
+            store: EngineStore::new(
+                EngineBudget::new(&setup.memory, setup.share)?,
+                Disk::new(setup.space),
+                setup.seed,
+            ),
         };
         let erased = engine.erased();
         erased.ingest.restart(&erased.store);
@@ -80,9 +104,9 @@ impl<T: Table> Engine<Tables<T>> {
 
     /// Takes all that `source` has, which should be at most a few thousand rows.
     #[inline]
-    pub(super) fn feed(&mut self, source: &mut impl Source<T>) -> Result<(), Error> {
-        if self.store.in_debt {
-            self.store.settle(true)?;
+    pub(super) fn feed(&mut self, source: &mut impl TableSource<T>) -> Result<(), Error> {
+        if self.store.has_foreign_pages {
+            self.store.adopt_pages(true)?;
         }
         self.ingest.feed(&mut self.store, source)
     }
@@ -107,14 +131,14 @@ impl<T: ?Sized> Engine<T> {
 
 impl Engine<dyn AnyTables + '_> {
     /// Called once the operator has no other engine.
-    pub(super) fn take_whole_limit(&mut self) {
+    pub(super) fn use_whole_limit(&mut self) {
         self.store.budget.share.limit = usize::MAX;
     }
 
     /// Takes all of `records`, which should be at most a few thousand.
     pub(super) fn feed_records(&mut self, records: &mut Records<'_>) -> Result<(), Error> {
-        if self.store.in_debt {
-            self.store.settle(true)?;
+        if self.store.has_foreign_pages {
+            self.store.adopt_pages(true)?;
         }
         loop {
             self.ingest.complete_flush(&mut self.store)?;
@@ -136,13 +160,13 @@ impl Engine<dyn AnyTables + '_> {
     /// Drops a buffer from [`allocate`](Self::allocate), and lets the pages have its memory again.
     pub(super) fn free<R>(&mut self, buffer: R) {
         drop(buffer);
-        self.ingest.apply(&self.store);
+        self.ingest.apply_allowance(&self.store);
     }
 
     /// Moves all that it can to disk, and releases the memory.
     pub(super) fn spill(&mut self) -> Result<(), Error> {
         while self.spill_step()? {}
-        self.giving_way = false;
+        self.answering_request = false;
         Ok(())
     }
 
@@ -159,40 +183,15 @@ impl Engine<dyn AnyTables + '_> {
         }
         self.ingest.evict(&mut self.store)?;
         if flushes {
-            self.ingest.plan_front(&mut self.store);
+            self.ingest.plan_front_table(&mut self.store);
         }
         Ok(self.ingest.has_pages() || self.store.has_pages())
     }
 
     /// Does a step towards answering a request from the accounts. False once it is answered.
-    pub(super) fn give_way(&mut self) -> Result<bool, Error> {
-        let must = self.giving_way || self.store.budget.back_off();
-        self.giving_way = must && self.spill_step()?;
-        Ok(self.giving_way)
-    }
-}
-
-/// The groups of a table that are still to be taken: those from some group on, then those before it.
-#[derive(Clone)]
-struct Remaining(Range<usize>, Range<usize>);
-
-impl Remaining {
-    fn new(groups: usize, first: usize) -> Self {
-        Self(first..groups, 0..first)
-    }
-
-    #[inline]
-    fn is_empty(&self) -> bool {
-        self.0.is_empty() && self.1.is_empty()
-    }
-
-    #[inline]
-    fn take(&mut self, most: usize) -> Range<usize> {
-        if self.0.is_empty() {
-            std::mem::swap(&mut self.0, &mut self.1);
-        }
-        let taken = self.0.start..self.0.start + self.0.len().min(most);
-        self.0.start = taken.end;
-        taken
+    pub(super) fn spill_on_request(&mut self) -> Result<bool, Error> {
+        let must = self.answering_request || self.store.budget.back_off();
+        self.answering_request = must && self.spill_step()?;
+        Ok(self.answering_request)
     }
 }

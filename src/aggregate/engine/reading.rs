@@ -1,10 +1,10 @@
 //! The memory for reading partitions back, when neighbours may hold it.
 //!
 //! Operators that each held a part of what they need, and waited for the rest, would wait for each
-//! other. So an engine waits only between partitions, where it can release all but its floors, and it
-//! takes all that it knows it will need in one piece, as a floor.
+//! other. So an engine waits only between partitions, where it can release all but its floors, and
+//! it takes all that it knows it will need in one piece, as a floor.
 
-use super::Engine;
+use super::{DeferredNeed, Engine};
 use crate::aggregate::{
     Error, Shortage,
     partitions::{RecordBuffer, SHORT_RECORD},
@@ -12,14 +12,6 @@ use crate::aggregate::{
     spill::READ_SIZE,
     table::{AnyTables, Role::Main},
 };
-
-/// What the table needs for a partition that had to be put off.
-#[derive(Clone, Copy)]
-pub(super) struct Need {
-    bytes: usize,
-    /// The depth of the level that its records went to.
-    pub(super) depth: usize,
-}
 
 impl Engine<dyn AnyTables + '_> {
     /// Gets a buffer for records of up to `longest` bytes, and a floor for it and for the table.
@@ -31,7 +23,7 @@ impl Engine<dyn AnyTables + '_> {
         // The usual floor has room for a buffer of short records.
         let longest = self.buffer.as_ref().map_or(size, RecordBuffer::size) - READ_SIZE;
         let for_buffer = if longest > SHORT_RECORD { policy::in_blocks(longest) } else { 0 };
-        self.secure(self.need.map_or(0, |need| need.bytes).max(for_buffer))?;
+        self.raise_floors(self.need.map_or(0, |need| need.bytes).max(for_buffer))?;
         if self.buffer.is_none() {
             self.ingest.tables.discard(Main);
             self.buffer = Some(self.allocate(|memory| RecordBuffer::new(memory, size))?);
@@ -40,12 +32,14 @@ impl Engine<dyn AnyTables + '_> {
     }
 
     /// Gives the table its floor and `more`. If neighbours hold that, releases all that it can.
-    fn secure(&mut self, more: usize) -> Result<(), Error> {
+    fn raise_floors(&mut self, more: usize) -> Result<(), Error> {
         let operator = self.store.budget.operator.account.clone();
-        while operator.available() < self.store.budget.cost_of_securing(more)
+        while operator.available() < self.store.budget.cost_of_raising_floors(more)
             && self.store.evict()?
         {}
-        let Some(shortage) = self.store.budget.secure_unless_short(more)? else { return Ok(()) };
+        let Some(shortage) = self.store.budget.raise_floors_unless_short(more)? else {
+            return Ok(());
+        };
         self.buffer = None;
         self.ingest.tables.discard(Main);
         self.store.budget.return_to_first_floors();
@@ -55,18 +49,18 @@ impl Engine<dyn AnyTables + '_> {
     /// Deals with a shortage in the middle of a partition. Its groups so far and the rest of its
     /// records go to a level of their own, which is started only once all that they need is there.
     ///
-    /// A large table stays, and the engine waits with it, since a group of that size might be saved in
-    /// a record too long to be read back.
-    pub(super) fn retreat(&mut self, shortage: Shortage) -> Result<(), Error> {
+    /// A large table stays, and the engine waits with it, since a group of that size might be saved
+    /// in a record too long to be read back.
+    pub(super) fn defer_partition(&mut self, shortage: Shortage) -> Result<(), Error> {
         let (depth, budget) = (self.store.levels.len(), &self.store.budget);
         let held = self.ingest.tables.get(Main).map(|table| table.held());
-        if depth >= policy::MAX_RETREAT_DEPTH
+        if depth >= policy::MAX_DEFERRAL_DEPTH
             || held.is_none_or(|held| held > budget.longest_record())
         {
             return Err(Error::Shortage(shortage));
         }
         let bytes = budget.table.account.used().saturating_add(shortage.bytes);
-        self.need = Some(Need { bytes, depth: depth + 1 });
+        self.need = Some(DeferredNeed { bytes, depth: depth + 1 });
         self.ingest.partition_all(&mut self.store, policy::MIN_FANOUT)
     }
 }

@@ -2,13 +2,10 @@
 
 use std::{
     ops::Range,
-    sync::{
-        Arc, Mutex, MutexGuard,
-        atomic::{AtomicUsize, Ordering},
-    },
+    sync::{Arc, Mutex, MutexGuard, atomic::AtomicUsize},
 };
 
-use super::{Partition, Partitions};
+use super::Partitions;
 use crate::aggregate::{
     Error,
     policy::{self, MAX_FANOUT},
@@ -18,10 +15,10 @@ use crate::aggregate::{
 pub struct SharedPartitions {
     pub(super) fanout: usize,
     partitions: Mutex<Partitions>,
-    progress: Mutex<Progress>,
+    progress: Mutex<ReadProgress>,
 }
 
-struct Progress {
+struct ReadProgress {
     finished: [bool; MAX_FANOUT],
     /// The partitions before this one have had their space on disk given back.
     released: usize,
@@ -29,7 +26,7 @@ struct Progress {
 
 impl SharedPartitions {
     pub fn new(partitions: Partitions) -> Self {
-        let progress = Mutex::new(Progress { finished: [false; MAX_FANOUT], released: 0 });
+        let progress = Mutex::new(ReadProgress { finished: [false; MAX_FANOUT], released: 0 });
         Self { fanout: partitions.fanout, partitions: Mutex::new(partitions), progress }
     }
 
@@ -61,7 +58,7 @@ pub struct Level {
     pub fanout: usize,
     pub bytes: u64,
     pub longest_record: usize,
-    next: AtomicUsize,
+    pub(super) next: AtomicUsize,
 }
 
 impl Level {
@@ -75,13 +72,6 @@ impl Level {
             longest_record = longest_record.max(set.longest_record);
         }
         Ok(Arc::new(Self { sets, fanout, bytes, longest_record, next: AtomicUsize::new(0) }))
-    }
-
-    /// Takes a partition that nobody else has. With `release`, its space on disk is given back as
-    /// it is read; otherwise that space is left to be overwritten, which is quicker.
-    pub fn take(self: &Arc<Self>, release: bool) -> Option<Partition> {
-        let number = self.next.fetch_add(1, Ordering::Relaxed);
-        (number < self.fanout).then(|| Partition::new(self.clone(), number, release))
     }
 }
 

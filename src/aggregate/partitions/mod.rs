@@ -3,104 +3,21 @@
 //! A partition is a stream of records in the order that they were written. Its older bytes are in
 //! runs and its newer ones in pages, and a record may cross from any page or run to the next.
 
-mod charge;
 mod level;
-mod pages;
 mod reader;
 mod record;
+mod set;
+mod store;
 mod writer;
 
 pub(super) use self::{
     level::{Level, SharedPartitions},
-    pages::{Page, PageCursor, Pages},
     reader::{Partition, RecordBuffer},
-    record::{Header, Records, key_only, record, split_short},
-    writer::Writer,
-};
-use super::{
-    Error,
-    policy::STEP_BYTES,
-    spill::{Disk, Runs},
+    record::{PieceHeader, Records, key_only, record, split_short},
+    set::{Partitions, SHORT_RECORD},
+    store::EngineStore,
+    writer::PartitionWriter,
 };
 
-/// The longest record that is written in one step, and that more pieces are added to.
-pub(super) const SHORT_RECORD: usize = 1024;
-
-/// The partitions that one stretch of input was divided into.
-pub(super) struct Partitions {
-    /// A power of two. The top bits of a hash are the number of its partition.
-    pub(super) fanout: usize,
-    /// The seed of that hash.
-    seed: u64,
-    /// The bytes of all the records that were written.
-    pub(super) bytes: u64,
-    /// No record is longer.
-    pub(super) longest_record: usize,
-    pub(super) pages: Option<Pages>,
-    pub(super) runs: Runs,
-    /// Where the next run starts, if it cannot take every partition.
-    next_evicted: usize,
-    /// Set while a run is being written, and so left set if that fails.
-    broken: bool,
-}
-
-impl Partitions {
-    pub(super) fn new(fanout: usize, seed: u64) -> Self {
-        Self {
-            fanout,
-            seed,
-            bytes: 0,
-            longest_record: SHORT_RECORD,
-            pages: None,
-            runs: Runs::new(fanout),
-            next_evicted: 0,
-            broken: false,
-        }
-    }
-
-    pub(super) fn has_spilled(&self) -> bool {
-        self.runs.count > 0
-    }
-
-    /// The bytes of the pages that have records.
-    pub(super) fn resident(&self) -> usize {
-        self.pages.as_ref().map_or(0, Pages::bytes)
-    }
-
-    /// Moves a step's worth of pages to disk, and frees them for others. False if there are none.
-    fn write_run(&mut self, disk: &mut Disk) -> Result<bool, Error> {
-        let Some(pages) = self.pages.as_mut().filter(|pages| pages.bytes() > 0) else {
-            return Ok(false);
-        };
-        let mut chosen = 0..self.fanout;
-        if pages.bytes() > STEP_BYTES {
-            let mut order = (self.next_evicted..self.fanout).chain(0..self.next_evicted);
-            let first = order.find(|&partition| pages.bytes_in(partition) > 0);
-            chosen.start = first.expect("some partition has the pages");
-            let mut bytes = 0;
-            chosen.end = (chosen.start + 1..self.fanout)
-                .find(|&end| {
-                    bytes += pages.bytes_in(end - 1);
-                    bytes + pages.bytes_in(end) > STEP_BYTES
-                })
-                .unwrap_or(self.fanout);
-        }
-        // A partition that is more than a step by itself is written a part at a time.
-        let mut rest = pages.split_off(chosen.start, STEP_BYTES);
-        debug_assert!(rest.is_none() || chosen.len() == 1);
-        self.next_evicted = chosen.end;
-        self.broken = true;
-        self.runs.write(pages, chosen.clone(), disk)?;
-        self.broken = false;
-        chosen.for_each(|partition| pages.clear(partition, rest.take()));
-        Ok(true)
-    }
-
-    /// Does a step towards releasing all the memory of the pages. False if they have none.
-    pub(super) fn evict(&mut self, disk: &mut Disk) -> Result<bool, Error> {
-        let had_pages = self.pages.is_some();
-        self.write_run(disk)?;
-        self.pages.take_if(|pages| pages.bytes() == 0);
-        Ok(had_pages)
-    }
-}
+// Old names, for `columns`.
+pub(super) use self::{PartitionWriter as Writer, PieceHeader as Header, record::ParsedRecord};

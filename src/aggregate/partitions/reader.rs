@@ -1,6 +1,9 @@
 //! Reading one partition back, a few pages at a time.
 
-use std::{ops::Range, sync::Arc};
+use std::{
+    ops::Range,
+    sync::{Arc, atomic::Ordering},
+};
 
 use allocator_api2::vec::Vec;
 
@@ -9,9 +12,10 @@ use crate::{
     OutOfMemory, Shared,
     aggregate::{
         Error,
+        memory::{Memory, filled},
+        pages::HEADER,
         policy::STEPS_PER_CALL,
-        spill::{HEADER, READ_SIZE, RunCursor},
-        table::{Memory, filled},
+        spill::{READ_SIZE, RunCursor},
     },
 };
 
@@ -28,8 +32,17 @@ pub struct Partition {
     releasing: Range<usize>,
 }
 
+impl Level {
+    /// Takes a partition that nobody else has. With `release`, its space on disk is given back as
+    /// it is read; otherwise that space is left to be overwritten, which is quicker.
+    pub fn claim_partition(self: &Arc<Self>, release: bool) -> Option<Partition> {
+        let number = self.next.fetch_add(1, Ordering::Relaxed);
+        (number < self.fanout).then(|| Partition::new(self.clone(), number, release))
+    }
+}
+
 impl Partition {
-    pub(super) fn new(level: Arc<Level>, number: usize, release: bool) -> Self {
+    fn new(level: Arc<Level>, number: usize, release: bool) -> Self {
         let cursor = RunCursor::default();
         Self { level, number, set: 0, done: 0, cursor, release, releasing: 0..0 }
     }

@@ -1,14 +1,14 @@
 //! The form that rows and states take in partitions.
 //!
-//! A record is a framed key and then pieces, each after a [`Header`].
+//! A record is a framed key and then pieces, each after a [`PieceHeader`].
 
 use crate::aggregate::codec::{Codec, Encode, Varint};
 
 /// A piece's length plus one, or zero for no piece; and in the lowest bit, whether another follows.
 #[derive(Clone, Copy)]
-pub struct Header(usize);
+pub struct PieceHeader(usize);
 
-impl Header {
+impl PieceHeader {
     pub(super) const KEY_ONLY: Self = Self(0);
     pub(super) const MORE: u8 = 1;
 
@@ -26,7 +26,7 @@ impl Header {
 /// The record of a framed key and one piece.
 #[inline(always)]
 pub fn record(key: impl Encode, piece: impl Encode) -> impl Encode {
-    (key, (Header::of_piece(piece.size()).encoded(), piece))
+    (key, (PieceHeader::of_piece(piece.size()).encoded(), piece))
 }
 
 /// Takes a record from the front of `bytes`, if it has a key of bytes and one piece, each with a
@@ -36,7 +36,7 @@ pub fn record(key: impl Encode, piece: impl Encode) -> impl Encode {
 pub fn split_short(bytes: &[u8]) -> Option<(usize, &[u8], &[u8])> {
     let &[key_len @ ..0x80, ref rest @ ..] = bytes else { return None };
     let (&header, piece) = rest.get(key_len.into()..)?.split_first()?;
-    if header & (0x80 | Header::MORE) != 0 {
+    if header & (0x80 | PieceHeader::MORE) != 0 {
         return None;
     }
     Some((key_len.into(), piece, piece.get(usize::from(header >> 1).checked_sub(1)?..)?))
@@ -44,7 +44,7 @@ pub fn split_short(bytes: &[u8]) -> Option<(usize, &[u8], &[u8])> {
 
 /// The record of a framed key with no piece, which makes sure that the key has a group.
 pub fn key_only(key: impl Encode) -> impl Encode {
-    (key, Header::KEY_ONLY.encoded())
+    (key, PieceHeader::KEY_ONLY.encoded())
 }
 
 /// The piece after a header, if it has one, and whether the record goes on.
@@ -56,10 +56,10 @@ fn split_piece(bytes: &[u8]) -> Option<(Piece<'_>, &[u8])> {
     let (header, rest) = Varint::split(bytes)?;
     let Some(size) = (header >> 1).checked_sub(1) else { return Some(((None, false), rest)) };
     let (piece, rest) = rest.split_at_checked(size)?;
-    Some(((Some(piece), header & usize::from(Header::MORE) != 0), rest))
+    Some(((Some(piece), header & usize::from(PieceHeader::MORE) != 0), rest))
 }
 
-pub struct Record<'a, C: Codec> {
+pub struct ParsedRecord<'a, C: Codec> {
     pub key: C::Raw<'a>,
     /// The first piece that is still to be merged.
     pub piece: Option<&'a [u8]>,
@@ -69,15 +69,15 @@ pub struct Record<'a, C: Codec> {
     pub after: &'a [u8],
 }
 
-impl<C: Codec> Clone for Record<'_, C> {
+impl<C: Codec> Clone for ParsedRecord<'_, C> {
     fn clone(&self) -> Self {
         *self
     }
 }
 
-impl<C: Codec> Copy for Record<'_, C> {}
+impl<C: Codec> Copy for ParsedRecord<'_, C> {}
 
-impl<'a, C: Codec> Record<'a, C> {
+impl<'a, C: Codec> ParsedRecord<'a, C> {
     /// The record at the front of `bytes`, unless they end first.
     #[inline(always)]
     pub fn parse(bytes: &'a [u8]) -> Option<Self> {
@@ -131,8 +131,8 @@ impl<'a> Records<'a> {
     }
 
     #[inline(always)]
-    pub fn first<C: Codec>(&mut self) -> Option<Record<'a, C>> {
-        let Some(mut record) = Record::parse(self.bytes) else {
+    pub fn first<C: Codec>(&mut self) -> Option<ParsedRecord<'a, C>> {
+        let Some(mut record) = ParsedRecord::parse(self.bytes) else {
             self.exhausted = true;
             return None;
         };
@@ -145,13 +145,13 @@ impl<'a> Records<'a> {
 
     /// Marks a piece of the first record as merged.
     #[inline(always)]
-    pub fn take_piece(&mut self) {
+    pub fn note_piece_merged(&mut self) {
         self.merged += 1;
     }
 
     /// Takes the first record out.
     #[inline(always)]
-    pub fn take<C: Codec>(&mut self, record: &Record<'a, C>) {
+    pub fn skip_record<C: Codec>(&mut self, record: &ParsedRecord<'a, C>) {
         (self.bytes, self.merged) = (record.after, 0);
     }
 }

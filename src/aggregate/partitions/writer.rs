@@ -1,21 +1,25 @@
 //! Writing records to partitions, and spilling when the pages run out.
 
 use super::{
-    Pages, Partitions, Records, SHORT_RECORD,
-    record::{Header, Record},
+    EngineStore, Partitions, Records, SHORT_RECORD,
+    record::{ParsedRecord, PieceHeader},
 };
 use crate::aggregate::{
     Error, Sink,
     codec::Encode,
-    engine::Store,
     function::Put,
+    keys::{KeyCodec, KeyHasher},
+    pages::Pages,
     policy::{self, MIN_PAGE},
-    table::{KeyCodec, KeyHasher},
 };
 
-pub struct Writer<'a> {
+/// A record of up to this many bytes is routed with one fixed-size copy. A larger size would cover
+/// more records, but copy more padding for each.
+const PADDED_COPY: usize = 32;
+
+pub struct PartitionWriter<'a> {
     partitions: &'a mut Partitions,
-    store: &'a mut Store,
+    store: &'a mut EngineStore,
     /// How far the top byte of a hash is shifted to give a partition.
     shift: u32,
     /// The bytes that the partitions had at the start.
@@ -24,9 +28,9 @@ pub struct Writer<'a> {
     error: Option<Error>,
 }
 
-impl<'a> Writer<'a> {
+impl<'a> PartitionWriter<'a> {
     #[inline]
-    pub fn new(partitions: &'a mut Partitions, store: &'a mut Store) -> Self {
+    pub fn new(partitions: &'a mut Partitions, store: &'a mut EngineStore) -> Self {
         let (shift, start) = (8 - partitions.fanout.ilog2(), partitions.bytes);
         Self { shift, start, partitions, store, error: None }
     }
@@ -53,7 +57,7 @@ impl<'a> Writer<'a> {
         let mut record = RecordWriter { out: self, partition, key, open: None, written: false };
         save(&mut record);
         if !record.written {
-            record.start(Header::KEY_ONLY, &[][..]);
+            record.start(PieceHeader::KEY_ONLY, &[][..]);
         }
     }
 
@@ -97,8 +101,8 @@ impl<'a> Writer<'a> {
             let size = bytes.len() - record.after.len();
             if merged > 0 {
                 self.write_rest(hash, record);
-            } else if size > 32
-                || !bytes.first_chunk::<32>().is_some_and(|padded| {
+            } else if size > PADDED_COPY
+                || !bytes.first_chunk::<PADDED_COPY>().is_some_and(|padded| {
                     self.try_build(hash, |room| {
                         *room = *padded;
                         size
@@ -107,7 +111,7 @@ impl<'a> Writer<'a> {
             {
                 self.write_whole(self.partition(hash), &bytes[..size]);
             }
-            left.take(&record);
+            left.skip_record(&record);
             count += 1;
         }
         *records = left;
@@ -116,7 +120,7 @@ impl<'a> Writer<'a> {
 
     /// Writes the pieces of `record` that are still to be merged.
     #[cold]
-    fn write_rest<C: KeyCodec>(&mut self, hash: u64, mut record: Record<'_, C>) {
+    fn write_rest<C: KeyCodec>(&mut self, hash: u64, mut record: ParsedRecord<'_, C>) {
         self.write(C::framed(record.key), hash, |out| {
             while let Some(piece) = record.piece {
                 out.write(piece);
@@ -157,8 +161,9 @@ impl<'a> Writer<'a> {
         if size > SHORT_RECORD {
             // A longer record could not be read back and merged.
             let limit = self.store.budget.own_limit();
-            if size > limit / 4 {
-                // An engine that has only a share of the limit cannot promise a quarter of all of it.
+            if size > limit / policy::LIMIT_PER_RECORD {
+                // An engine that has only a share of the limit cannot promise a quarter of all of
+                // it.
                 let limit = limit.min(self.store.budget.share.limit);
                 self.error.get_or_insert(Error::RowTooLarge { size, limit });
             }
@@ -216,7 +221,7 @@ impl<'a> Writer<'a> {
 
 /// Turns the pieces of one row or state into as few records as it easily can.
 pub struct RecordWriter<'w, 'a, K> {
-    out: &'w mut Writer<'a>,
+    out: &'w mut PartitionWriter<'a>,
     partition: usize,
     key: K,
     /// Where the latest record starts in the partition's last page, where its latest header is, and
@@ -227,7 +232,7 @@ pub struct RecordWriter<'w, 'a, K> {
 
 impl<K: Encode> RecordWriter<'_, '_, K> {
     #[inline(always)]
-    fn start(&mut self, header: Header, piece: impl Encode) {
+    fn start(&mut self, header: PieceHeader, piece: impl Encode) {
         let record = (self.key, (header.encoded(), piece));
         self.written = true;
         self.open = (self.out.write_whole(self.partition, record))
@@ -238,13 +243,13 @@ impl<K: Encode> RecordWriter<'_, '_, K> {
 impl<K: Encode> Put for RecordWriter<'_, '_, K> {
     #[inline(always)]
     fn put(&mut self, piece: impl Encode) {
-        let header = Header::of_piece(piece.size());
+        let header = PieceHeader::of_piece(piece.size());
         let addition = (header.encoded(), piece);
         if let Some((start, last_header, end)) = self.open
             && end + addition.size() - start <= SHORT_RECORD
             && let Some((page, _)) = self.out.extend(self.partition, addition.size())
         {
-            page[last_header] |= Header::MORE;
+            page[last_header] |= PieceHeader::MORE;
             addition.copy_to(&mut page[end..]);
             self.open = Some((start, end, page.len()));
         } else {

@@ -15,6 +15,10 @@ pub const STEPS_PER_CALL: usize = 32;
 /// A step that flushes or writes this much is the last of its call.
 pub const LONG_STEP: u64 = 256 << 10;
 
+/// The limit must be this many times the longest record. Reading a record back takes a buffer for
+/// it, the state that it is merged into, and room for that state to grow.
+pub const LIMIT_PER_RECORD: usize = 4;
+
 /// The capacity at which a table starts, unless more groups are expected.
 pub const MIN_GROUPS: usize = 16;
 /// The most groups in one table, so that rebuilding its slots is a short step.
@@ -29,9 +33,9 @@ pub const SMALL_RESULT: usize = 16 << 10;
 
 /// Each level divides the keys by at least [`MIN_FANOUT`], so only equal hashes go deeper.
 pub const MAX_DEPTH: usize = 16;
-/// From this depth on, a partition whose memory neighbours hold is no longer put off to a deeper level.
-/// That leaves the other levels for dividing keys.
-pub const MAX_RETREAT_DEPTH: usize = MAX_DEPTH - 6;
+/// From this depth on, a partition whose memory neighbours hold is no longer put off to a deeper
+/// level. That leaves the other levels for dividing keys.
+pub const MAX_DEFERRAL_DEPTH: usize = MAX_DEPTH - 6;
 pub const MIN_FANOUT: usize = 8;
 pub const MAX_FANOUT: usize = 256;
 /// Once this many partitions in a row did not fit, the rest are partitioned without a try.
@@ -50,6 +54,10 @@ pub const MERGES_PER_ROW: usize = 16;
 /// Pages of up to this many bytes are merged in one go.
 pub const MERGED_AT_ONCE: usize = 2 * MIB;
 
+/// A sparse table has this many times the slots of a dense one, trading memory for fewer
+/// collisions.
+const SPARSE_FACTOR: usize = 16;
+
 /// How many slots a table of `capacity` groups gets, if `spare` bytes may go to slots.
 ///
 /// Half full is enough, but in a small table each collision costs a mispredicted branch. So where
@@ -57,7 +65,7 @@ pub const MERGED_AT_ONCE: usize = 2 * MIB;
 pub fn slots(capacity: usize, spare: usize) -> usize {
     const CACHED_SLOTS: usize = 64 << 10;
     let dense = (2 * capacity).next_power_of_two();
-    let sparse = (16 * dense).min(CACHED_SLOTS);
+    let sparse = (SPARSE_FACTOR * dense).min(CACHED_SLOTS);
     let affordable = 1 << (spare / size_of::<u32>()).max(1).ilog2();
     sparse.min(affordable).max(dense)
 }
@@ -65,14 +73,25 @@ pub fn slots(capacity: usize, spare: usize) -> usize {
 /// No table is allowed less, since its account is guaranteed about this much in any case.
 pub const MIN_ALLOWANCE: usize = 56 * KIB;
 
+/// The first table gets `1 / this` of the memory. A larger one finishes more inputs without
+/// partitions, but is wasted on keys that never repeat.
+const FIRST_TABLE_DIVISOR: usize = 4;
+/// Caps that waste, and the time of the first table's flush, under a large limit.
+const MAX_FIRST_TABLE: usize = 4 * MIB;
+/// A front table gets `1 / this` of the memory. A larger one merges more rows but leaves fewer
+/// pages.
+const FRONT_TABLE_DIVISOR: usize = 8;
+/// About the size of a level 2 cache, beyond which lookups in a front table become slow.
+const MAX_FRONT_TABLE: usize = MIB;
+
 /// The bytes that the first table may hold before it must show that growing pays.
 pub fn first_allowance(total: usize) -> usize {
-    (total / 4).min(4 * MIB)
+    (total / FIRST_TABLE_DIVISOR).min(MAX_FIRST_TABLE)
 }
 
 /// The same for a table in front of partitions, which should stay in the level 2 cache.
 pub fn front_allowance(total: usize) -> usize {
-    (total / 8).min(MIB)
+    (total / FRONT_TABLE_DIVISOR).min(MAX_FRONT_TABLE)
 }
 
 /// How often lookups found a group from the older half of a table.
@@ -80,13 +99,13 @@ pub fn front_allowance(total: usize) -> usize {
 /// Runs and clusters of a key find young groups, and a small table serves them as well as a large
 /// one. Only keys that come back later find old groups.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Returns {
+pub struct Revisits {
     hits: u64,
     /// The sum, over the lookups, of how many groups counted as old.
     chances: u64,
 }
 
-impl Returns {
+impl Revisits {
     /// Counts `lookups`, of which `hits` found one of the first `old` groups.
     #[inline]
     pub fn add(&mut self, lookups: usize, old: usize, hits: usize) {
@@ -101,17 +120,26 @@ impl Returns {
     }
 }
 
+/// An estimate counts as rising only beyond this ratio, so that a slight drift is ignored.
+const LEAST_RISE: f64 = 1.05;
+/// The standard errors by which a rise must also exceed sampling noise. Fewer would reject good
+/// estimates.
+const NOISE_DEVIATIONS: f64 = 3.0;
+/// A rising estimate is still used up to this many times the groups seen, which bounds the memory
+/// bet on it.
+const MAX_EXTRAPOLATION: usize = 4;
+
 /// How many keys the input seems to have, by the two latest stretches of a table's growth.
 ///
-/// Where a few common keys lie among endless rare ones, the estimate rises as the table grows. It is
-/// then trusted only if the table's `groups` are already a good part of it.
-pub fn keys(earlier: Returns, latest: Returns, groups: usize) -> Option<usize> {
+/// Where a few common keys lie among endless rare ones, the estimate rises as the table grows. It
+/// is then trusted only if the table's `groups` are already a good part of it.
+pub fn keys(earlier: Revisits, latest: Revisits, groups: usize) -> Option<usize> {
     let chances = earlier.chances.saturating_add(latest.chances);
-    let keys = Returns { hits: earlier.hits + latest.hits, chances }.keys()?;
+    let keys = Revisits { hits: earlier.hits + latest.hits, chances }.keys()?;
     let Some((before, now)) = earlier.keys().zip(latest.keys()) else { return Some(keys) };
     let noise = (1.0 / earlier.hits as f64 + 1.0 / latest.hits as f64).sqrt();
-    let rises = now as f64 > before as f64 * (1.05 + 3.0 * noise);
-    (!rises || keys / 4 <= groups).then_some(keys)
+    let rises = now as f64 > before as f64 * (LEAST_RISE + NOISE_DEVIATIONS * noise);
+    (!rises || keys / MAX_EXTRAPOLATION <= groups).then_some(keys)
 }
 
 /// Where groups have gone so far.
@@ -123,6 +151,16 @@ pub enum Outflow {
     Disk,
 }
 
+/// The table's part of the memory before there are partitions. The rest is for the pages of its
+/// flush.
+const TABLE_EIGHTHS_IN_MEMORY: usize = 5;
+/// The table's part once the disk is in use. The rest keeps writes from becoming tiny.
+const TABLE_QUARTERS_WITH_DISK: usize = 3;
+/// A larger table holds more keys, but its flush is a longer pause within one push.
+const MAX_TABLE: usize = 48 * MIB;
+/// The lower cap once a largest table has filled up, since another is likely to be flushed too.
+const MAX_TABLE_AFTER_OVERFLOW: usize = 16 * MIB;
+
 /// The most bytes that a table may grow to while rows arrive.
 ///
 /// Until something is on disk, the table leaves room to flush itself into pages. A flush is done
@@ -130,14 +168,14 @@ pub enum Outflow {
 /// is lifted if rows cannot skip the table, since then each one could cost a whole saved state.
 pub fn largest_table(total: usize, outflow: Outflow, overflowed: bool, can_pass: bool) -> usize {
     let room = match outflow {
-        Outflow::Nowhere => total / 8 * 5,
+        Outflow::Nowhere => total / 8 * TABLE_EIGHTHS_IN_MEMORY,
         Outflow::Pages(held) => (total - merge_reserve(total)).saturating_sub(held) / 2,
-        Outflow::Disk => total / 4 * 3,
+        Outflow::Disk => total / 4 * TABLE_QUARTERS_WITH_DISK,
     };
     match (can_pass, overflowed) {
         (false, _) => room,
-        (true, false) => room.min(48 * MIB),
-        (true, true) => room.min(16 * MIB),
+        (true, false) => room.min(MAX_TABLE),
+        (true, true) => room.min(MAX_TABLE_AFTER_OVERFLOW),
     }
 }
 
@@ -163,6 +201,13 @@ pub struct Growth {
     pub expected: usize,
 }
 
+/// A full table with fewer groups may grow without an estimate of the keys, at the risk of growing
+/// in vain.
+const GROUPS_FOR_ESTIMATE: usize = 16 * MANY_GROUPS;
+/// A table is sized for `1 / this` more keys than estimated, so that a small error does not fill
+/// it.
+const KEY_MARGIN_DIVISOR: usize = 8;
+
 /// Lets a full table grow, up to `largest` bytes, if all the keys would then fit.
 ///
 /// States that grow with their rows, such as lists, would fill any table, and are cheaper in pages.
@@ -171,7 +216,7 @@ pub fn grow(table: FullTable, largest: usize) -> Option<Growth> {
         return None;
     }
     // A few large groups say too little about the keys to come.
-    let keys = table.keys.or((table.groups < 16 * MANY_GROUPS).then_some(0))?.max(table.groups);
+    let keys = table.keys.or((table.groups < GROUPS_FOR_ESTIMATE).then_some(0))?.max(table.groups);
     let growth = room_for(keys, table.group_size, largest)?;
     let doubled = table.allowance.saturating_mul(2).min(largest);
     Some(Growth { allowance: growth.allowance.max(doubled), ..growth })
@@ -181,13 +226,23 @@ pub fn grow(table: FullTable, largest: usize) -> Option<Growth> {
 pub fn room_for(keys: usize, group_size: usize, largest: usize) -> Option<Growth> {
     let needed = (keys <= MAX_GROUPS).then(|| table_bytes(keys, group_size))?;
     let allowance = needed.saturating_mul(2).min(largest);
-    (needed <= largest).then_some(Growth { allowance, expected: keys + keys / 8 })
+    (needed <= largest).then_some(Growth { allowance, expected: keys + keys / KEY_MARGIN_DIVISOR })
 }
 
 /// The least that a table with room for `capacity` groups holds.
 fn table_bytes(capacity: usize, group_size: usize) -> usize {
     capacity.saturating_mul(group_size).saturating_add(slots(capacity, 0) * size_of::<u32>())
 }
+
+/// The last growth overshoots by this factor, and is then shrunk until it fits the allowance.
+const LAST_GROWTH_FACTOR: usize = 4;
+/// Each try removes `1 / this` of the capacity. Finer tries waste less memory but are more
+/// numerous.
+const SHRINK_DIVISOR: usize = 32;
+/// Growth by no more than `1 / this` of the groups is not worth copying the table.
+const LEAST_GROWTH_DIVISOR: usize = 8;
+/// Sparse slots may use `1 / this` of the allowance, which is then not available to groups.
+const SLOTS_DIVISOR: usize = 4;
 
 /// The capacity to give a table that has `groups`, and the bytes to spare for its slots, unless it
 /// cannot grow by a useful amount.
@@ -203,20 +258,25 @@ pub fn capacity(groups: usize, group_size: usize, growth: Growth) -> Option<(usi
     };
     let mut capacity = (2 * groups).max(growth.expected).max(MIN_GROUPS);
     if groups >= growth.expected.max(1) && needed(capacity, 2 * capacity) > growth.allowance {
-        capacity *= 4;
+        capacity *= LAST_GROWTH_FACTOR;
     }
     capacity = capacity.min(MAX_GROUPS);
     while capacity > groups && needed(groups, capacity) > growth.allowance {
-        capacity -= capacity.div_ceil(32);
+        capacity -= capacity.div_ceil(SHRINK_DIVISOR);
     }
     let spare = growth.allowance.saturating_sub(capacity.saturating_mul(group_size));
-    (capacity > groups + groups / 8).then_some((capacity, spare.min(growth.allowance / 4)))
+    (capacity > groups + groups / LEAST_GROWTH_DIVISOR)
+        .then_some((capacity, spare.min(growth.allowance / SLOTS_DIVISOR)))
 }
+
+/// A partition's table leaves `1 / this` of the memory to pages. Leaving more would make fewer
+/// partitions fit.
+const FLUSH_RESERVE_DIVISOR: usize = 8;
 
 /// The bytes that a table may hold to aggregate a whole partition. If that is too little, the rest
 /// lets it be flushed in writes of a fair size.
 pub fn partition_allowance(total: usize) -> usize {
-    total - total / 8
+    total - total / FLUSH_RESERVE_DIVISOR
 }
 
 /// Rows, and the bytes that they came to in partitions.
@@ -226,10 +286,13 @@ pub struct Yield {
     pub bytes: u64,
 }
 
+/// A table must save `1 / this` of the bytes to pay for its lookups.
+const SAVING_DIVISOR: u128 = 3;
+
 /// How many rows should skip the table: none if it saved a third of the bytes that rows take.
 pub fn bypass(merged: Yield, passed: Yield) -> usize {
     let cost = |a: Yield, b: Yield| u128::from(a.bytes) * u128::from(b.rows);
-    if 3 * cost(merged, passed) <= 2 * cost(passed, merged) {
+    if SAVING_DIVISOR * cost(merged, passed) <= (SAVING_DIVISOR - 1) * cost(passed, merged) {
         return 0;
     }
     usize::try_from(merged.rows).unwrap_or(usize::MAX).saturating_mul(BYPASS_FACTOR)
@@ -238,40 +301,58 @@ pub fn bypass(merged: Yield, passed: Yield) -> usize {
 /// For how many rows a table stays closed before that is judged again.
 pub const CLOSED_ROWS: usize = 32 << 10;
 
+/// About how many lookups cost as much as writing a row to disk and reading it back.
+const LOOKUPS_PER_DISK_TRIP: u64 = 3;
+/// The table size used to work out the bytes per group with slots. It is an arbitrary power of two.
+const NOMINAL_GROUPS: usize = 1024;
+
 /// Whether a full table should be closed, if `hits` of so many `rows` would have one of its keys.
 ///
-/// A closed table takes the rows of the keys that it has, and the others skip it. Each row then pays
-/// for a lookup, which costs about a third of a trip through the disk.
+/// A closed table takes the rows of the keys that it has, and the others skip it. Each row then
+/// pays for a lookup, which costs about a third of a trip through the disk.
 pub fn closes(hits: u64, rows: u64) -> bool {
-    hits >= rows.div_ceil(3)
+    hits >= rows.div_ceil(LOOKUPS_PER_DISK_TRIP)
 }
 
 /// Lets a table grow to `largest` bytes, if it cannot take all the keys but enough to be closed.
 pub fn grow_to_close(table: FullTable, largest: usize) -> Option<Growth> {
     let keys = table.keys.filter(|_| table.allowance < largest)?;
-    let fitting = largest / (table_bytes(1024, table.group_size) / 1024);
+    let fitting = largest / (table_bytes(NOMINAL_GROUPS, table.group_size) / NOMINAL_GROUPS);
     closes(fitting as u64, keys as u64).then_some(Growth { allowance: largest, expected: keys })
 }
 
+/// A partial operator's table must remove `1 / this` of the rows to pay for its lookups.
+const REDUCTION_DIVISOR: u64 = 5;
+
 /// How many rows a partial operator passes straight on, after `rows` made `groups`.
 pub fn pass_on(rows: u64, groups: usize) -> usize {
-    let reduced = groups as u64 <= rows / 5 * 4;
+    let reduced = groups as u64 <= rows / REDUCTION_DIVISOR * (REDUCTION_DIVISOR - 1);
     if reduced { 0 } else { groups.saturating_mul(BYPASS_FACTOR) }
 }
+
+/// Each try waits for `2^this` times the bytes of the last. Longer waits waste less but find a
+/// cycle later.
+const RETRY_BACKOFF_BITS: u32 = 2;
 
 /// Whether an operator that has spilled should try its largest table, having partitioned `bytes`.
 ///
 /// Keys that come round in a long cycle look new to a small table. The tries grow ever rarer.
 pub fn tries_large_table(bytes: u64, total: usize, tries: u32) -> bool {
-    bytes >> (2 * (tries + 1)).min(63) >= total as u64
+    bytes >> (RETRY_BACKOFF_BITS * (tries + 1)).min(63) >= total as u64
 }
+
+/// The part of the memory that the choice of a fanout assumes pages will have.
+const PAGES_QUARTERS: usize = 3;
+/// Partitions for each tableful of input. The margin costs smaller pages, but makes a further level
+/// unlikely.
+const PARTITIONS_PER_TABLE: u64 = 4;
 
 /// How many partitions a level gets, if the table filled on `1 / tables` of its input.
 pub fn fanout(total: usize, tables: Option<u64>) -> usize {
     /// The memory for pages that makes another partition worth its small writes and reads.
     const BYTES_PER_PARTITION: usize = 8 * KIB;
-    let affordable = 1 << (total / 4 * 3 / BYTES_PER_PARTITION).max(1).ilog2();
-    let needed = tables.unwrap_or(u64::MAX).saturating_mul(4);
+    let affordable = 1 << (total / 4 * PAGES_QUARTERS / BYTES_PER_PARTITION).max(1).ilog2();
+    let needed = tables.unwrap_or(u64::MAX).saturating_mul(PARTITIONS_PER_TABLE);
     (needed.min(MAX_FANOUT as u64) as usize).next_power_of_two().min(affordable).max(MIN_FANOUT)
 }
 
@@ -285,16 +366,31 @@ pub fn first_fanout(total: usize, bytes: Option<usize>) -> usize {
     fanout(total, tables.map(|tables| tables as u64))
 }
 
+/// The fewest pages that each partition should be able to have. See [`page_size`].
+const PAGES_PER_PARTITION: usize = 4;
+
 /// The size of page at which `budget` gives each partition four to eight.
 ///
 /// Larger pages would be spilled half empty, and smaller ones cost more to change and to write.
 pub fn page_size(budget: usize, fanout: usize) -> usize {
-    (1 << (budget / (4 * fanout)).max(MIN_PAGE).ilog2()).min(MAX_PAGE)
+    (1 << (budget / (PAGES_PER_PARTITION * fanout)).max(MIN_PAGE).ilog2()).min(MAX_PAGE)
 }
+
+/// With less memory, the reserve would be too small for a useful table and its buffer.
+const LEAST_TOTAL_FOR_MERGING: usize = 384 * KIB;
+/// Merging gets `1 / this` of the memory. More could merge larger partitions, but leaves fewer
+/// pages.
+const MERGE_RESERVE_DIVISOR: usize = 8;
+/// Caps the reserve under a large limit, since only one partition is merged at a time.
+const MAX_MERGE_RESERVE: usize = 64 * MIB;
 
 /// The memory that is set aside for merging pages. With too little for that, it is zero.
 pub fn merge_reserve(total: usize) -> usize {
-    if total < 384 * KIB { 0 } else { (total / 8).min(64 * MIB) }
+    if total < LEAST_TOTAL_FOR_MERGING {
+        0
+    } else {
+        (total / MERGE_RESERVE_DIVISOR).min(MAX_MERGE_RESERVE)
+    }
 }
 
 /// The pages of an operator that has written nothing to disk.
@@ -315,6 +411,17 @@ pub struct Merged {
     pub least: usize,
 }
 
+/// Merging is worth its time if it shrinks pages to this fraction of their size.
+const WORTHWHILE_RATIO: f64 = 0.5;
+/// The much weaker result that is accepted when the alternative is the first write to disk.
+const RATIO_TO_AVOID_SPILL: f64 = 0.9375;
+/// The next round starts once this part of the free room is used. The rest takes the rows that
+/// arrive during the round.
+const ROOM_QUARTERS_BEFORE_MERGE: usize = 3;
+/// Rounds are at least `1 / this` of the memory apart, so that nearly full pages are not merged
+/// constantly.
+const MERGE_INTERVAL_DIVISOR: usize = 64;
+
 /// Whether to go on merging pages, of which these are a `sample`.
 ///
 /// Merging must about halve them to be worth its time. But a write to disk is put off for a far
@@ -324,41 +431,60 @@ pub fn merging_pays(sample: Merged, pages: Resident, total: usize) -> bool {
         [sample.after, sample.least].map(|bytes| bytes as f64 / sample.before.max(1) as f64);
     let groups_fit = ratio.max(least) * pages.bytes as f64 <= (total / 2) as f64;
     let about_to_spill = pages.room < pages.bytes / 2;
-    ratio <= 0.5 || (about_to_spill && ratio <= 0.9375 && groups_fit)
+    ratio <= WORTHWHILE_RATIO || (about_to_spill && ratio <= RATIO_TO_AVOID_SPILL && groups_fit)
 }
 
 /// How many more bytes may go to the pages before the next try at merging them.
 pub fn merge_interval(pages: Resident, merged: bool, total: usize) -> usize {
     let wanted = if merged { pages.bytes.saturating_mul(2) } else { pages.bytes / 2 };
-    wanted.max(front_allowance(total)).min((pages.room / 4 * 3).max(total / 64))
+    wanted
+        .max(front_allowance(total))
+        .min((pages.room / 4 * ROOM_QUARTERS_BEFORE_MERGE).max(total / MERGE_INTERVAL_DIVISOR))
 }
+
+/// The most that `combine` reads from disk by choice. More would close more files but lengthen the
+/// call.
+const MAX_ABSORBED_FROM_DISK: u64 = 1 << 20;
 
 /// Whether `combine` reads the other operator's groups at once, in place of keeping its partitions.
 ///
 /// That is quick for few bytes. It also keeps the number of open files down, once many are `kept`.
-pub fn pours(bytes: u64, on_disk: u64, kept: usize) -> bool {
+pub fn absorbs_at_once(bytes: u64, on_disk: u64, kept: usize) -> bool {
     const MOST_KEPT: usize = 64;
-    (bytes <= STEP_BYTES as u64 && on_disk <= MIB as u64) || kept >= MOST_KEPT
+    (bytes <= STEP_BYTES as u64 && on_disk <= MAX_ABSORBED_FROM_DISK) || kept >= MOST_KEPT
 }
+
+/// The part of a run that is worth a system call to free.
+const BYTES_PER_RELEASE: u64 = 128 << 10;
+/// Even a small run is freed in this many parts, so that disk use falls while it is read.
+const FEWEST_RELEASES: u64 = 4;
+/// Even a large run is freed in only this many parts, to bound the system calls.
+const MOST_RELEASES: u64 = 8;
 
 /// After how many partitions the space that they took in runs of `run_bytes` is given back.
 ///
 /// Each time costs a system call for every run, so it should free a good part of each.
 pub fn release_interval(fanout: usize, run_bytes: u64) -> usize {
-    let times = (run_bytes / (128 << 10)).clamp(4, 8).next_power_of_two();
+    let times =
+        (run_bytes / BYTES_PER_RELEASE).clamp(FEWEST_RELEASES, MOST_RELEASES).next_power_of_two();
     (fanout / times as usize).max(1)
 }
 
+/// A sparser array would spare more inputs from hashing, but cost more memory and cache.
+const DIRECT_ENTRIES_PER_GROUP: usize = 8;
+/// An array of this many entries is small enough to allow however few the groups are.
+const LEAST_DIRECT_RANGE: usize = 2048;
+
 /// The largest range of integer keys that is worth an array with an entry for each.
 pub fn direct_range(groups: usize) -> usize {
-    groups.saturating_mul(8).max(2048)
+    groups.saturating_mul(DIRECT_ENTRIES_PER_GROUP).max(LEAST_DIRECT_RANGE)
 }
 
-/// For an operator that holds `used` bytes and must write to disk: how many more to ask its neighbours
-/// for, and the size up to which they are left alone.
+/// For an operator that holds `used` bytes and must write to disk: how many more to ask its
+/// neighbours for, and the size up to which they are left alone.
 ///
-/// It asks to double, or for a step's worth. Only a neighbour twice its size is asked, which then backs
-/// off to half. So two busy operators do not take memory from each other in turn.
+/// It asks to double, or for a step's worth. Only a neighbour twice its size is asked, which then
+/// backs off to half. So two busy operators do not take memory from each other in turn.
 pub fn request_to_neighbours(used: usize) -> (usize, usize) {
     (used.max(STEP_BYTES), used.saturating_mul(2))
 }
@@ -373,9 +499,15 @@ pub fn in_blocks(bytes: usize) -> usize {
     bytes.saturating_add(bytes / 4 + 4 * KIB)
 }
 
+/// A batch of output ends at `1 / this` of the limit. Larger batches mean fewer calls but more
+/// memory.
+const OUTPUT_DIVISOR: usize = 8;
+/// Caps a batch of output under a large limit, which keeps each call short.
+const MAX_OUTPUT_BYTES: usize = MIB;
+
 /// The bytes of text and lists after which a batch of output is ended.
 pub fn output_bytes(limit: usize) -> usize {
-    (limit / 8).min(MIB)
+    (limit / OUTPUT_DIVISOR).min(MAX_OUTPUT_BYTES)
 }
 
 #[cfg(test)]

@@ -18,15 +18,15 @@ fn tables_start_with_a_share_of_the_memory_that_has_a_cap() {
 #[test]
 fn the_keys_are_estimated_once_enough_have_come_back() {
     // One lookup in a hundred finds one of 500 groups, so those are a hundredth of the keys.
-    let mut returns = Returns::default();
+    let mut returns = Revisits::default();
     returns.add(1000, 500, 10);
-    assert_eq!(keys(Returns::default(), returns, 1000), None);
+    assert_eq!(keys(Revisits::default(), returns, 1000), None);
     assert_eq!(keys(returns, returns, 1000), Some(50_000));
 }
 
 #[test]
 fn an_estimate_that_keeps_rising_is_trusted_only_near_the_groups() {
-    let (mut earlier, mut latest) = (Returns::default(), Returns::default());
+    let (mut earlier, mut latest) = (Revisits::default(), Revisits::default());
     earlier.add(10_000, 10_000, 1000);
     latest.add(10_000, 20_000, 1000);
     assert_eq!(keys(earlier, latest, 30_000), None);
@@ -193,10 +193,10 @@ fn the_next_merge_is_due_before_the_pages_run_out() {
 
 #[test]
 fn combine_reads_the_other_operator_at_once_if_it_is_small_or_many_are_kept() {
-    assert!(pours(4 << 20, 1 << 20, 0));
-    assert!(!pours(5 << 20, 0, 0));
-    assert!(!pours(2 << 20, 2 << 20, 63));
-    assert!(pours(1 << 30, 1 << 30, 64));
+    assert!(absorbs_at_once(4 << 20, 1 << 20, 0));
+    assert!(!absorbs_at_once(5 << 20, 0, 0));
+    assert!(!absorbs_at_once(2 << 20, 2 << 20, 63));
+    assert!(absorbs_at_once(1 << 30, 1 << 30, 64));
 }
 
 #[test]

@@ -6,14 +6,20 @@ use std::{marker::PhantomData, ops::Range};
 
 use allocator_api2::alloc::{Allocator, Global};
 
-pub(super) use self::source::Rows;
+pub(super) use self::source::RowSource;
 use super::{
     Aggregate, Error,
-    partitions::{Records, Writer},
+    keys::{KeyCodec, KeyHasher},
+    memory::Memory,
+    partitions::{PartitionWriter, Records},
     policy::UNCACHED_GROUPS,
-    table::{Full, Index, KeyCodec, KeyHasher, Memory, PREFETCH, Room, Table, Tally, Traits},
+    table::{Capabilities, Full, GroupTable, Index, PREFETCH, TableSizing, Tally},
 };
 use crate::{Family, OutOfMemory, Owned};
+
+/// From this capacity, merging prefetches slots. That parses and hashes each record twice, so it is
+/// kept for tables well beyond the cache.
+const PREFETCHED_CAPACITY: usize = 2 * UNCACHED_GROUPS;
 
 struct Indexes<C, G>(PhantomData<(C, G)>);
 
@@ -46,7 +52,7 @@ impl<C: KeyCodec, G: Aggregate> RowTable<C, G> {
     }
 }
 
-impl<C: KeyCodec, G: Aggregate> Room for RowTable<C, G> {
+impl<C: KeyCodec, G: Aggregate> TableSizing for RowTable<C, G> {
     fn len(&self) -> usize {
         self.index.with(|_, index| index.len())
     }
@@ -73,7 +79,7 @@ impl<C: KeyCodec, G: Aggregate> Room for RowTable<C, G> {
     }
 }
 
-impl<C: KeyCodec, G: Aggregate> Table for RowTable<C, G> {
+impl<C: KeyCodec, G: Aggregate> GroupTable for RowTable<C, G> {
     type Spec = G;
 
     fn new(_: &G, memory: &Memory, hasher: KeyHasher) -> Result<Self, OutOfMemory> {
@@ -81,15 +87,15 @@ impl<C: KeyCodec, G: Aggregate> Table for RowTable<C, G> {
         Ok(Self { index, tally: Tally::default() })
     }
 
-    fn traits(aggregate: &G) -> Traits {
-        Traits { can_pass: aggregate.has_save_input(), can_close: false, least_group_size: 0 }
+    fn traits(aggregate: &G) -> Capabilities {
+        Capabilities { can_pass: aggregate.has_save_input(), can_close: false, least_group_size: 0 }
     }
 
     fn merge(&mut self, aggregate: &G, records: &mut Records<'_>) -> Result<(), Full> {
         // Copies in locals stay in registers.
         let (mut left, mut merged) = (*records, 0);
         let result = self.index.with_mut(|arena, index| {
-            let prefetches = index.capacity() >= 2 * UNCACHED_GROUPS;
+            let prefetches = index.capacity() >= PREFETCHED_CAPACITY;
             let mut prefetched = 0;
             while let Some(mut record) = left.first::<C>() {
                 if prefetches && merged >= prefetched {
@@ -102,10 +108,10 @@ impl<C: KeyCodec, G: Aggregate> Table for RowTable<C, G> {
                 while let Some(piece) = record.piece {
                     aggregate.reserve_merge(state, piece).map_err(Full::Outgrown)?;
                     aggregate.merge(state, piece);
-                    left.take_piece();
+                    left.note_piece_merged();
                     record.advance();
                 }
-                left.take(&record);
+                left.skip_record(&record);
                 merged += 1;
             }
             Ok(())
@@ -115,7 +121,12 @@ impl<C: KeyCodec, G: Aggregate> Table for RowTable<C, G> {
         result
     }
 
-    fn route(&self, records: &mut Records<'_>, out: &mut Writer<'_>, most: usize) -> usize {
+    fn route(
+        &self,
+        records: &mut Records<'_>,
+        out: &mut PartitionWriter<'_>,
+        most: usize,
+    ) -> usize {
         self.index.with(|_, index| out.route::<C>(records, &index.hasher, most))
     }
 
@@ -123,7 +134,7 @@ impl<C: KeyCodec, G: Aggregate> Table for RowTable<C, G> {
         &mut self,
         aggregate: &G,
         groups: Range<usize>,
-        out: &mut Writer<'_>,
+        out: &mut PartitionWriter<'_>,
     ) -> Result<(), Error> {
         self.index.with(|_, index| {
             for group in groups {
@@ -156,7 +167,7 @@ fn prefetch_slots<C: KeyCodec, S, A: Allocator + Clone>(
         && let Some(record) = records.first::<C>()
     {
         index.finder().prefetch_slot(index.hasher.hash::<C>(C::probe(record.key)));
-        records.take(&record);
+        records.skip_record(&record);
         count += 1;
     }
     count

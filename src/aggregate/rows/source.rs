@@ -7,23 +7,24 @@ use super::RowTable;
 use crate::aggregate::{
     Aggregate,
     codec::Raw,
-    partitions::Writer,
+    keys::KeyCodec,
+    partitions::PartitionWriter,
     policy::{BATCH, MANY_GROUPS, UNCACHED_GROUPS},
-    table::{Full, Index, KeyCodec, PREFETCH, Source, count_changes},
+    table::{Full, Index, PREFETCH, TableSource, count_changes},
 };
 
 type Row<'k, 'r, C, G> = (Raw<'k, C>, <G as Aggregate>::Input<'r>);
 
 /// Rows from an iterator of keys and inputs. The engine is given a [`BATCH`] of them at a time.
-pub struct Rows<I: Iterator> {
+pub struct RowSource<I: Iterator> {
     /// Those that were taken from the iterator and not yet added, from `next` on.
     held: SmallVec<[I::Item; PREFETCH]>,
     next: usize,
-    rest: Batch<I>,
+    rest: BatchIter<I>,
 }
 
 /// Some of the items of an iterator. Unlike `Take`, it can go on to more.
-struct Batch<I> {
+struct BatchIter<I> {
     items: I,
     /// How many more may be taken.
     left: usize,
@@ -31,7 +32,7 @@ struct Batch<I> {
     missing: usize,
 }
 
-impl<I: Iterator> Iterator for Batch<I> {
+impl<I: Iterator> Iterator for BatchIter<I> {
     type Item = I::Item;
 
     #[inline(always)]
@@ -45,10 +46,10 @@ impl<I: Iterator> Iterator for Batch<I> {
     }
 }
 
-impl<I: Iterator> Rows<I> {
+impl<I: Iterator> RowSource<I> {
     #[inline]
     pub fn new(items: I) -> Self {
-        Self { held: SmallVec::new(), next: 0, rest: Batch { items, left: BATCH, missing: 0 } }
+        Self { held: SmallVec::new(), next: 0, rest: BatchIter { items, left: BATCH, missing: 0 } }
     }
 
     /// How many rows of the present batch have been added.
@@ -56,8 +57,8 @@ impl<I: Iterator> Rows<I> {
         BATCH - self.rest.left - self.rest.missing - (self.held.len() - self.next)
     }
 
-    /// Goes on from a batch that has been fed, and returns how many rows it had. If that is less than
-    /// a [`BATCH`], there are no more.
+    /// Goes on from a batch that has been fed, and returns how many rows it had. If that is less
+    /// than a [`BATCH`], there are no more.
     #[inline]
     pub fn next_batch(&mut self) -> usize {
         debug_assert!(self.rest.left == 0 && self.next == self.held.len());
@@ -68,8 +69,8 @@ impl<I: Iterator> Rows<I> {
 
 /// Adds rows up to the first that needs a new group or is refused memory, and returns that one.
 ///
-/// This is the whole of the work once a small table has stopped growing. Nothing in the loop changes
-/// the index itself, so all that it needs stays in registers.
+/// This is the whole of the work once a small table has stopped growing. Nothing in the loop
+/// changes the index itself, so all that it needs stays in registers.
 #[inline(never)]
 fn add_to_known<'k, 'r, C: KeyCodec, G: Aggregate, A: Allocator + Copy>(
     index: &mut Index<C, G::State<A>, A>,
@@ -100,7 +101,8 @@ struct Counts {
     /// The groups before this one are the older half.
     old: usize,
     rows: usize,
-    /// The rows whose key differed from that of the row before, and those of them with an old group.
+    /// The rows whose key differed from that of the row before, and those of them with an old
+    /// group.
     changes: usize,
     hits: usize,
 }
@@ -123,7 +125,7 @@ fn update<G: Aggregate, A: Allocator + Copy>(
 /// Adds `row` and then `rest`, with one lookup for each run of a key. Returns the row that was not
 /// taken, if any.
 #[inline(never)]
-fn add_runs<'k, 'r, C: KeyCodec, G: Aggregate, A: Allocator + Copy>(
+fn add_streaks<'k, 'r, C: KeyCodec, G: Aggregate, A: Allocator + Copy>(
     index: &mut Index<C, G::State<A>, A>,
     (aggregate, alloc): (&G, A),
     mut row: Row<'k, 'r, C, G>,
@@ -138,7 +140,7 @@ fn add_runs<'k, 'r, C: KeyCodec, G: Aggregate, A: Allocator + Copy>(
         };
         counts.changes += 1;
         counts.hits += usize::from(group < counts.old);
-        let (is_newest, run_key) = (group + 1 == index.len(), key);
+        let (is_newest, streak_key) = (group + 1 == index.len(), key);
         let state = index.state_mut(group);
         loop {
             if let Err(full) = update(aggregate, state, row.1, is_newest) {
@@ -147,7 +149,7 @@ fn add_runs<'k, 'r, C: KeyCodec, G: Aggregate, A: Allocator + Copy>(
             counts.rows += 1;
             row = rest.next()?;
             key = C::probe(row.0);
-            if key != run_key {
+            if key != streak_key {
                 break;
             }
         }
@@ -195,7 +197,7 @@ fn add_prefetched<C: KeyCodec, G: Aggregate, A: Allocator + Copy>(
     result
 }
 
-impl<'k, 'r, C, G, I> Source<RowTable<C, G>> for Rows<I>
+impl<'k, 'r, C, G, I> TableSource<RowTable<C, G>> for RowSource<I>
 where
     C: KeyCodec,
     G: Aggregate,
@@ -211,7 +213,8 @@ where
         let tally = &mut table.tally;
         table.index.with_mut(|alloc, index| {
             let (groups, mut first) = (index.len(), None);
-            // Nothing is to be decided about a table that has stopped growing, so nothing is counted.
+            // Nothing is to be decided about a table that has stopped growing, so nothing is
+            // counted.
             if groups < UNCACHED_GROUPS && !tally.is_growing && self.next == self.held.len() {
                 let before = self.rest.left + self.rest.missing;
                 first = add_to_known::<C, G, _>(index, aggregate, &mut self.rest);
@@ -244,7 +247,7 @@ where
                 }
                 let rest = &mut self.rest;
                 let rejected =
-                    add_runs::<C, G, _>(index, (aggregate, alloc), row, rest, &mut counts);
+                    add_streaks::<C, G, _>(index, (aggregate, alloc), row, rest, &mut counts);
                 let Some((row, full)) = rejected else { break Ok(()) };
                 self.held.push(row);
                 break Err(full);
@@ -262,7 +265,7 @@ where
         &mut self,
         aggregate: &G,
         table: &mut RowTable<C, G>,
-        out: &mut Writer<'_>,
+        out: &mut PartitionWriter<'_>,
         most: usize,
     ) -> Result<usize, Full> {
         let hasher = table.index.with(|_, index| index.hasher.clone());

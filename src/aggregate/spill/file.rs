@@ -10,7 +10,7 @@ use crate::aggregate::{DiskQuota, Error, SpillFile, Storage};
 
 /// Where and how an operator spills.
 #[derive(Clone)]
-pub struct Space {
+pub struct SpillSettings {
     pub storage: Arc<dyn Storage>,
     pub quota: DiskQuota,
     pub compress: bool,
@@ -18,14 +18,14 @@ pub struct Space {
 
 /// What an engine writes to.
 pub struct Disk {
-    pub space: Space,
+    pub space: SpillSettings,
     file: Option<SharedFile>,
     pub runs_written: u64,
     pub bytes_written: u64,
 }
 
 impl Disk {
-    pub fn new(space: Space) -> Self {
+    pub fn new(space: SpillSettings) -> Self {
         Self { space, file: None, runs_written: 0, bytes_written: 0 }
     }
 
@@ -35,18 +35,18 @@ impl Disk {
             return Ok(file.clone());
         }
         let (file, quota) = (retry(|| self.space.storage.create())?, self.space.quota.clone());
-        let file = File { file, quota, top: 0, len: 0, charged: 0 };
+        let file = OpenFile { file, quota, top: 0, len: 0, charged: 0 };
         Ok(self.file.insert(SharedFile(Arc::new(Mutex::new(file)))).clone())
     }
 }
 
 /// One engine writes a file, but any that finishes its partitions may read it.
 #[derive(Clone)]
-pub(super) struct SharedFile(Arc<Mutex<File>>);
+pub(super) struct SharedFile(Arc<Mutex<OpenFile>>);
 
 impl SharedFile {
     /// Fails if the storage panicked on another thread.
-    pub(super) fn lock(&self) -> Result<MutexGuard<'_, File>, Error> {
+    pub(super) fn lock(&self) -> Result<MutexGuard<'_, OpenFile>, Error> {
         self.0.lock().map_err(|_| Error::Failed)
     }
 
@@ -55,7 +55,7 @@ impl SharedFile {
     }
 }
 
-pub(super) struct File {
+pub(super) struct OpenFile {
     file: Box<dyn SpillFile>,
     quota: DiskQuota,
     /// Where the next write goes. What lies past it has been read, and is overwritten.
@@ -65,7 +65,7 @@ pub(super) struct File {
     charged: u64,
 }
 
-impl File {
+impl OpenFile {
     pub(super) fn top(&self) -> u64 {
         self.top
     }
@@ -124,7 +124,7 @@ impl File {
     }
 }
 
-impl Drop for File {
+impl Drop for OpenFile {
     fn drop(&mut self) {
         self.quota.release(self.charged);
     }

@@ -4,13 +4,11 @@
 use crate::aggregate::{
     Error, Fixed,
     codec::{Encode, Inline},
-    partitions::Page,
+    pages::{CHECKSUM, HEADER, Page},
 };
 
-pub const CHECKSUM: usize = size_of::<u32>();
 type Lengths = (u16, u16);
-/// The bytes at the start of each page that are kept for its frame.
-pub const HEADER: usize = Lengths::SIZE;
+const _: () = assert!(Lengths::SIZE == HEADER);
 
 /// Where some bytes belong: in which set of runs, and at which offset of the file.
 ///

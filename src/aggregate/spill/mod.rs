@@ -9,7 +9,6 @@ mod frame;
 mod run;
 
 pub(super) use self::{
-    file::{Disk, Space},
-    frame::{CHECKSUM, HEADER},
+    file::{Disk, SpillSettings},
     run::{READ_SIZE, RunCursor, Runs},
 };

@@ -1,6 +1,7 @@
 //! Writing the runs of one set of partitions, and reading one partition out of them.
 //!
-//! A directory entry tells where its run ends, so adjacent runs are followed with no memory for each.
+//! A directory entry tells where its run ends, so adjacent runs are followed with no memory for
+//! each.
 
 use std::{
     io::IoSlice,
@@ -12,12 +13,12 @@ use smallvec::SmallVec;
 
 use super::{
     file::{Disk, SharedFile},
-    frame::{self, CHECKSUM},
+    frame,
 };
 use crate::aggregate::{
     DiskQuota, Error, Fixed,
     codec::{Encode, Inline},
-    partitions::Pages,
+    pages::{CHECKSUM, Pages},
     policy::{MAX_FANOUT, MAX_PAGE},
 };
 
@@ -28,8 +29,8 @@ const _: () = assert!(MAX_PAGE <= READ_SIZE);
 const WRITE_BATCH: usize = 256;
 
 /// Where a partition's frames start, where they end, and where the run ends.
-type Entry = (u64, u64, u64);
-const ENTRY: usize = CHECKSUM + Entry::SIZE;
+type DirectoryEntry = (u64, u64, u64);
+const ENTRY_SIZE: usize = CHECKSUM + DirectoryEntry::SIZE;
 
 /// Runs that are adjacent in one file.
 struct Extent {
@@ -64,8 +65,8 @@ impl Runs {
         let shared = disk.file()?;
         let mut file = shared.lock()?;
         let start = file.top();
-        let mut directory = [0; MAX_FANOUT * ENTRY];
-        let directory = &mut directory[..self.fanout * ENTRY];
+        let mut directory = [0; MAX_FANOUT * ENTRY_SIZE];
+        let directory = &mut directory[..self.fanout * ENTRY_SIZE];
 
         let mut bounds = [start + directory.len() as u64; MAX_FANOUT + 1];
         for partition in 0..self.fanout {
@@ -79,10 +80,10 @@ impl Runs {
             bounds[partition + 1] = end;
         }
         let end = bounds[self.fanout];
-        for (partition, entry) in directory.chunks_exact_mut(ENTRY).enumerate() {
-            Inline::<Entry>((bounds[partition], bounds[partition + 1], end))
-                .copy_to(&mut entry[..Entry::SIZE]);
-            frame::sign((self.salt, start + (partition * ENTRY) as u64), entry);
+        for (partition, entry) in directory.chunks_exact_mut(ENTRY_SIZE).enumerate() {
+            Inline::<DirectoryEntry>((bounds[partition], bounds[partition + 1], end))
+                .copy_to(&mut entry[..DirectoryEntry::SIZE]);
+            frame::sign((self.salt, start + (partition * ENTRY_SIZE) as u64), entry);
         }
 
         let mut batch = SmallVec::<[IoSlice<'_>; WRITE_BATCH]>::new();
@@ -154,10 +155,10 @@ impl RunCursor {
         self.file.as_ref().expect("the cursor was put on a run")
     }
 
-    fn entry(&self, partition: usize) -> Result<Entry, Error> {
-        let (offset, mut entry) = (self.run + (partition * ENTRY) as u64, [0; ENTRY]);
+    fn entry(&self, partition: usize) -> Result<DirectoryEntry, Error> {
+        let (offset, mut entry) = (self.run + (partition * ENTRY_SIZE) as u64, [0; ENTRY_SIZE]);
         self.file().lock()?.read(offset, &mut entry)?;
-        frame::verify((self.salt, offset), &entry).map(Entry::decode)
+        frame::verify((self.salt, offset), &entry).map(DirectoryEntry::decode)
     }
 
     pub fn has_frames(&self) -> bool {
@@ -171,7 +172,8 @@ impl RunCursor {
         Ok(())
     }
 
-    /// Puts the data of the next frames in `target`, of [`READ_SIZE`] bytes, and returns its length.
+    /// Puts the data of the next frames in `target`, of [`READ_SIZE`] bytes, and returns its
+    /// length.
     #[inline(never)]
     pub fn read(&mut self, target: &mut [u8]) -> Result<usize, Error> {
         let len = (self.frames.end - self.frames.start).min(READ_SIZE as u64) as usize;

@@ -5,12 +5,14 @@
 
 use std::ops::Range;
 
-use super::{Full, KeyHasher, Memory, Room, Table, Traits};
+use super::{Capabilities, Full, GroupTable, TableSizing};
 use crate::{
     OutOfMemory,
     aggregate::{
         Error,
-        partitions::{Records, Writer},
+        keys::KeyHasher,
+        memory::Memory,
+        partitions::{PartitionWriter, Records},
     },
 };
 
@@ -24,12 +26,12 @@ pub enum Role {
 }
 
 /// What an engine computes, and the tables that it has at the moment.
-pub struct Tables<T: Table> {
+pub struct Tables<T: GroupTable> {
     tables: [Option<T>; 2],
     pub spec: T::Spec,
 }
 
-impl<T: Table> Tables<T> {
+impl<T: GroupTable> Tables<T> {
     pub fn new(spec: T::Spec) -> Self {
         Self { tables: [None, None], spec }
     }
@@ -46,19 +48,28 @@ impl<T: Table> Tables<T> {
     }
 }
 
-/// The methods of [`Table`], with the spec supplied.
+/// The methods of [`GroupTable`], with the spec supplied.
 pub trait AnyTables {
-    fn traits(&self) -> Traits;
-    fn get(&self, role: Role) -> Option<&dyn Room>;
-    fn get_mut(&mut self, role: Role) -> Option<&mut dyn Room>;
+    fn traits(&self) -> Capabilities;
+    fn get(&self, role: Role) -> Option<&dyn TableSizing>;
+    fn get_mut(&mut self, role: Role) -> Option<&mut dyn TableSizing>;
     fn open(&mut self, role: Role, memory: &Memory, hasher: &KeyHasher) -> Result<(), OutOfMemory>;
     fn discard(&mut self, role: Role);
     /// Removes every group, and discards the table unless it is worth using again.
     fn clear(&mut self, role: Role);
     fn merge(&mut self, role: Role, records: &mut Records<'_>) -> Result<(), Full>;
-    fn route(&mut self, records: &mut Records<'_>, out: &mut Writer<'_>, most: usize) -> usize;
-    fn save(&mut self, role: Role, groups: Range<usize>, out: &mut Writer<'_>)
-    -> Result<(), Error>;
+    fn route(
+        &mut self,
+        records: &mut Records<'_>,
+        out: &mut PartitionWriter<'_>,
+        most: usize,
+    ) -> usize;
+    fn save(
+        &mut self,
+        role: Role,
+        groups: Range<usize>,
+        out: &mut PartitionWriter<'_>,
+    ) -> Result<(), Error>;
 }
 
 impl dyn AnyTables + '_ {
@@ -68,16 +79,16 @@ impl dyn AnyTables + '_ {
     }
 }
 
-impl<T: Table> AnyTables for Tables<T> {
-    fn traits(&self) -> Traits {
+impl<T: GroupTable> AnyTables for Tables<T> {
+    fn traits(&self) -> Capabilities {
         T::traits(&self.spec)
     }
 
-    fn get(&self, role: Role) -> Option<&dyn Room> {
+    fn get(&self, role: Role) -> Option<&dyn TableSizing> {
         Some(self.tables[role as usize].as_ref()?)
     }
 
-    fn get_mut(&mut self, role: Role) -> Option<&mut dyn Room> {
+    fn get_mut(&mut self, role: Role) -> Option<&mut dyn TableSizing> {
         Some(self.tables[role as usize].as_mut()?)
     }
 
@@ -102,7 +113,12 @@ impl<T: Table> AnyTables for Tables<T> {
         table.merge(spec, records)
     }
 
-    fn route(&mut self, records: &mut Records<'_>, out: &mut Writer<'_>, most: usize) -> usize {
+    fn route(
+        &mut self,
+        records: &mut Records<'_>,
+        out: &mut PartitionWriter<'_>,
+        most: usize,
+    ) -> usize {
         self.typed(Role::Main).1.route(records, out, most)
     }
 
@@ -110,7 +126,7 @@ impl<T: Table> AnyTables for Tables<T> {
         &mut self,
         role: Role,
         groups: Range<usize>,
-        out: &mut Writer<'_>,
+        out: &mut PartitionWriter<'_>,
     ) -> Result<(), Error> {
         let (spec, table) = self.typed(role);
         table.save(spec, groups, out)

@@ -6,10 +6,15 @@
 
 use allocator_api2::{alloc::Allocator, vec::Vec};
 
-use super::{Full, Heap, KeyCodec, KeyHasher, filled};
+use super::Full;
 use crate::{
     OutOfMemory,
-    aggregate::{codec::Bytes, policy},
+    aggregate::{
+        codec::BytesCodec,
+        keys::{KeyCodec, KeyHasher, StringStore},
+        memory::filled,
+        policy,
+    },
     hint::{prefetch, with_wide_instructions},
 };
 
@@ -24,7 +29,7 @@ pub struct Index<C: KeyCodec, S, A: Allocator> {
     /// bits, as many as index a slot, hold its entry's number plus one, and the rest are hash bits.
     slots: Vec<u32, A>,
     entries: Vec<(C::Stored, S), A>,
-    heap: Heap<A>,
+    strings: StringStore<A>,
     /// How many entries there may be. It is zero while there are no slots.
     capacity: usize,
     /// Whether the entries were appended, and so no slot is taken.
@@ -43,7 +48,7 @@ impl<C: KeyCodec, S, A: Allocator + Clone> Index<C, S, A> {
         Self {
             slots: Vec::new_in(alloc.clone()),
             entries: Vec::new_in(alloc.clone()),
-            heap: Heap::new(alloc),
+            strings: StringStore::new(alloc),
             capacity: 0,
             appended: false,
             hasher,
@@ -68,7 +73,7 @@ impl<C: KeyCodec, S, A: Allocator + Clone> Index<C, S, A> {
     #[inline(always)]
     pub fn get(&self, group: usize) -> (C::Raw<'_>, &S) {
         let (key, state) = &self.entries[group];
-        (C::load(key, &self.heap), state)
+        (C::load(key, &self.strings), state)
     }
 
     #[inline(always)]
@@ -78,14 +83,14 @@ impl<C: KeyCodec, S, A: Allocator + Clone> Index<C, S, A> {
 
     #[inline(always)]
     pub fn hash_of(&self, group: usize) -> u64 {
-        self.hasher.hash::<C>(C::reload(&self.entries[group].0, &self.heap))
+        self.hasher.hash::<C>(C::reload(&self.entries[group].0, &self.strings))
     }
 
     #[inline(always)]
     pub fn finder(&self) -> Finder<'_, C, S, A> {
         // With one free slot in place of none, a loop needs no check that there are any.
         let slots = if self.slots.is_empty() { &[0] } else { &self.slots[..] };
-        Finder { slots, entries: &self.entries, heap: &self.heap }
+        Finder { slots, entries: &self.entries, strings: &self.strings }
     }
 
     /// Adds a key that [`Finder::find`] has just missed, and returns its group.
@@ -141,7 +146,7 @@ impl<C: KeyCodec, S, A: Allocator + Clone> Index<C, S, A> {
             return Err(Full::Groups);
         }
         let state = init()?;
-        self.entries.push((C::store(key, &mut self.heap)?, state));
+        self.entries.push((C::store(key, &mut self.strings)?, state));
         Ok(group)
     }
 
@@ -188,15 +193,15 @@ impl<C: KeyCodec, S, A: Allocator + Clone> Index<C, S, A> {
         }
         self.appended = false;
         self.entries.clear();
-        self.heap.clear();
+        self.strings.clear();
     }
 }
 
-impl<const W: usize, S, A: Allocator> Index<Bytes<W>, S, A> {
+impl<const W: usize, S, A: Allocator> Index<BytesCodec<W>, S, A> {
     /// The bytes from the start of a group's key on, and how many of them are the key.
     #[inline(always)]
     pub fn padded_key(&self, group: usize) -> (&[u8], usize) {
-        Bytes::padded(&self.entries[group].0, &self.heap)
+        BytesCodec::padded(&self.entries[group].0, &self.strings)
     }
 }
 
@@ -204,14 +209,14 @@ impl<const W: usize, S, A: Allocator> Index<Bytes<W>, S, A> {
 pub struct Finder<'i, C: KeyCodec, S, A: Allocator> {
     slots: &'i [u32],
     entries: &'i [(C::Stored, S)],
-    heap: &'i Heap<A>,
+    strings: &'i StringStore<A>,
 }
 
 impl<C: KeyCodec, S, A: Allocator> Finder<'_, C, S, A> {
     /// Whether `group` exists and has `key`.
     #[inline(always)]
     pub fn has_key(&self, group: usize, key: C::Probe<'_>) -> bool {
-        self.entries.get(group).is_some_and(|entry| C::matches(&entry.0, key, self.heap))
+        self.entries.get(group).is_some_and(|entry| C::matches(&entry.0, key, self.strings))
     }
 
     #[inline(always)]
@@ -220,8 +225,8 @@ impl<C: KeyCodec, S, A: Allocator> Finder<'_, C, S, A> {
         prefetch(self.slots.as_ptr().wrapping_add(hash as usize & mask));
     }
 
-    /// The group that a key with `hash` nearly always has if it has any. Otherwise the number is that
-    /// of another group, or of none. This reads only slots.
+    /// The group that a key with `hash` nearly always has if it has any. Otherwise the number is
+    /// that of another group, or of none. This reads only slots.
     #[inline(always)]
     fn guess(&self, hash: u64) -> u32 {
         let mask = self.slots.len().wrapping_sub(1);
@@ -257,8 +262,8 @@ impl<C: KeyCodec, S, A: Allocator> Finder<'_, C, S, A> {
         );
     }
 
-    /// Whether the first few slots for `hash` show that no key has it. Unlike a search, this takes no
-    /// branch for each slot.
+    /// Whether the first few slots for `hash` show that no key has it. Unlike a search, this takes
+    /// no branch for each slot.
     #[inline(always)]
     pub fn surely_lacks(&self, hash: u64) -> bool {
         let mask = self.slots.len().wrapping_sub(1);
@@ -295,8 +300,9 @@ impl<C: KeyCodec, S, A: Allocator> Finder<'_, C, S, A> {
     }
 }
 
-impl<const W: usize, S, A: Allocator> Finder<'_, Bytes<W>, S, A> {
-    /// As [`has_key`](Self::has_key) for a short key, with no branch, where the answer is hard to predict.
+impl<const W: usize, S, A: Allocator> Finder<'_, BytesCodec<W>, S, A> {
+    /// As [`has_key`](Self::has_key) for a short key, with no branch, where the answer is hard to
+    /// predict.
     #[inline(always)]
     pub fn has_words(&self, group: usize, words: [u64; W]) -> bool {
         let Some(last) = self.entries.len().checked_sub(1) else { return false };

@@ -3,27 +3,30 @@
 //! Only the calls that touch the rows are compiled for their type. What comes before and after them
 //! is the same for all.
 
-use super::{Attempt, Bypass, Ingest};
+use super::{Bypass, Ingest, LastResort};
 use crate::aggregate::{
     Error,
-    engine::Store,
-    partitions::{Records, Writer},
+    partitions::{EngineStore, PartitionWriter, Records},
     policy,
-    table::{AnyTables, Full, Role::Main, Source, Table, Tables},
+    table::{AnyTables, Full, GroupTable, Role::Main, TableSource, Tables},
 };
 
 /// Where the next rows go.
-enum Way {
+enum Destination {
     /// To the table, which has taken so many before.
-    Table(u64),
+    ToTable(u64),
     /// Straight to the partitions, up to so many.
-    Partitions(usize),
+    ToPartitions(usize),
 }
 
-impl<T: Table> Ingest<Tables<T>> {
+impl<T: GroupTable> Ingest<Tables<T>> {
     /// Takes all that `source` has.
     #[inline]
-    pub fn feed(&mut self, store: &mut Store, source: &mut impl Source<T>) -> Result<(), Error> {
+    pub fn feed(
+        &mut self,
+        store: &mut EngineStore,
+        source: &mut impl TableSource<T>,
+    ) -> Result<(), Error> {
         // A row that is pushed singly mostly needs nothing but the table.
         let is_plain = self.tables.is_open(Main) && self.bypass.left == 0;
         if is_plain && !self.merger.is_active() && self.flush.is_none() {
@@ -37,21 +40,26 @@ impl<T: Table> Ingest<Tables<T>> {
     }
 
     #[inline(never)]
-    fn feed_slowly(&mut self, store: &mut Store, source: &mut dyn Source<T>) -> Result<(), Error> {
+    fn feed_slowly(
+        &mut self,
+        store: &mut EngineStore,
+        source: &mut dyn TableSource<T>,
+    ) -> Result<(), Error> {
         loop {
             self.erased().complete_flush(store)?;
             if source.is_empty() {
                 return Ok(());
             }
-            let way = self.erased().way(store, false)?;
+            let destination = self.erased().destination(store, false)?;
             let (spec, table) = self.tables.typed(Main);
-            match way {
-                Way::Table(before) => {
+            match destination {
+                Destination::ToTable(before) => {
                     let result = source.add(spec, table);
                     self.erased().after_adding(store, before, result, false)?;
                 }
-                Way::Partitions(most) => {
-                    let mut writer = Writer::new(self.out.as_mut().expect("there are some"), store);
+                Destination::ToPartitions(most) => {
+                    let mut writer =
+                        PartitionWriter::new(self.out.as_mut().expect("there are some"), store);
                     let result = source.pass(spec, table, &mut writer, most);
                     let bytes = writer.finish()?;
                     self.erased().after_passing(store, bytes, result)?;
@@ -70,16 +78,17 @@ impl Ingest<dyn AnyTables + '_> {
     /// have been started, which must be completed before the next call.
     pub fn feed_records(
         &mut self,
-        store: &mut Store,
+        store: &mut EngineStore,
         records: &mut Records<'_>,
     ) -> Result<(), Error> {
-        match self.way(store, true)? {
-            Way::Table(before) => {
+        match self.destination(store, true)? {
+            Destination::ToTable(before) => {
                 let result = self.tables.merge(Main, records);
                 self.after_adding(store, before, result, true)
             }
-            Way::Partitions(most) => {
-                let mut writer = Writer::new(self.out.as_mut().expect("there are some"), store);
+            Destination::ToPartitions(most) => {
+                let mut writer =
+                    PartitionWriter::new(self.out.as_mut().expect("there are some"), store);
                 let routed = self.tables.route(records, &mut writer, most);
                 let bytes = writer.finish()?;
                 self.after_passing(store, bytes, Ok(routed))
@@ -87,8 +96,13 @@ impl Ingest<dyn AnyTables + '_> {
         }
     }
 
-    /// Opens the table if need be, and chooses the way. Records can skip any table but a closed one.
-    fn way(&mut self, store: &mut Store, for_records: bool) -> Result<Way, Error> {
+    /// Opens the table if need be, and chooses the way. Records can skip any table but a closed
+    /// one.
+    fn destination(
+        &mut self,
+        store: &mut EngineStore,
+        for_records: bool,
+    ) -> Result<Destination, Error> {
         debug_assert!(!self.is_flushing());
         if for_records && self.bypass.closed_at.is_some() {
             // Records are not looked up on their way past, and must not overtake the groups.
@@ -99,19 +113,19 @@ impl Ingest<dyn AnyTables + '_> {
         }
         if self.bypass.left == 0 || !(for_records || self.tables.traits().can_pass) {
             self.bypass = Bypass::default();
-            return Ok(Way::Table(self.tables.rows(Main)));
+            return Ok(Destination::ToTable(self.tables.rows(Main)));
         }
         // Stop about where the pages are due to be merged.
         let out = self.out.as_ref().expect("rows skip a table only for partitions");
         let passed = self.bypass.passed;
         let row_size = passed.bytes.checked_div(passed.rows).unwrap_or(self.group_size as u64);
         let until_due = (self.merger.until_due(out) / row_size.max(1)).saturating_add(1);
-        Ok(Way::Partitions(until_due.min(self.bypass.left as u64) as usize))
+        Ok(Destination::ToPartitions(until_due.min(self.bypass.left as u64) as usize))
     }
 
     fn after_adding(
         &mut self,
-        store: &mut Store,
+        store: &mut EngineStore,
         rows_before: u64,
         result: Result<(), Full>,
         for_records: bool,
@@ -130,7 +144,7 @@ impl Ingest<dyn AnyTables + '_> {
     /// grew by `bytes`.
     fn after_passing(
         &mut self,
-        store: &mut Store,
+        store: &mut EngineStore,
         bytes: u64,
         result: Result<usize, Full>,
     ) -> Result<(), Error> {
@@ -145,7 +159,7 @@ impl Ingest<dyn AnyTables + '_> {
                 return Ok(());
             }
         };
-        self.attempt = Attempt::Nothing;
+        self.attempt = LastResort::Nothing;
         self.bypass.passed.rows += rows as u64;
         self.bypass.passed.bytes += bytes;
         self.bypass.left -= rows;
@@ -153,11 +167,11 @@ impl Ingest<dyn AnyTables + '_> {
             if !policy::closes(self.tables.rows(Main) - closed_at, self.bypass.passed.rows) {
                 return self.start_whole_flush(store);
             }
-            self.close();
+            self.close_table();
         } else if self.bypass.left == 0 {
             match self.bypass.merged.take() {
                 Some(merged) => self.bypass.left = policy::bypass(merged, self.bypass.passed),
-                None => self.plan_front(store),
+                None => self.plan_front_table(store),
             }
         }
         self.merge_pages(store, rows)

@@ -7,12 +7,13 @@
 mod feed;
 mod sizing;
 
-use super::{Remaining, Store, merge::Merger};
+use super::{merge::Merger, remaining::RemainingGroups};
 use crate::aggregate::{
     Error,
-    partitions::{Partitions, Writer},
+    keys::KeyHasher,
+    partitions::{EngineStore, PartitionWriter, Partitions},
     policy::{self, Growth, Yield},
-    table::{AnyTables, KeyHasher, Role::Main, Room},
+    table::{AnyTables, Role::Main, TableSizing},
 };
 
 pub struct Ingest<T: ?Sized> {
@@ -26,7 +27,7 @@ pub struct Ingest<T: ?Sized> {
     overflowed: bool,
     /// How often the largest table was tried with no sign that the keys would fit.
     tries: u32,
-    attempt: Attempt,
+    attempt: LastResort,
     /// How many tables the input would fill, if that is known.
     pub tables_needed: Option<u64>,
 
@@ -40,7 +41,7 @@ pub struct Ingest<T: ?Sized> {
 
 /// What has been tried for a row that an empty table does not take.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Attempt {
+enum LastResort {
     Nothing,
     /// A new table, with all the memory that there is.
     NewTable,
@@ -50,7 +51,7 @@ enum Attempt {
 
 /// A table on its way to the partitions.
 struct Flush {
-    left: Remaining,
+    left: RemainingGroups,
     written: Yield,
 }
 
@@ -76,7 +77,7 @@ impl<T> Ingest<T> {
             group_size: 0,
             overflowed: false,
             tries: 0,
-            attempt: Attempt::Nothing,
+            attempt: LastResort::Nothing,
             tables_needed: None,
             out: None,
             flush: None,
@@ -90,7 +91,7 @@ impl<T> Ingest<T> {
 impl Ingest<dyn AnyTables + '_> {
     /// Starts on the input of the level after those in `store`. Each depth has its own hash, and so
     /// its own table.
-    pub fn restart(&mut self, store: &Store) {
+    pub fn restart(&mut self, store: &EngineStore) {
         debug_assert!(self.out.is_none() && self.flush.is_none());
         self.tables.discard(Main);
         self.depth = store.levels.len();
@@ -98,12 +99,13 @@ impl Ingest<dyn AnyTables + '_> {
         let allowance = policy::first_allowance(store.budget.total());
         self.growth = Growth { allowance, expected: 0 };
         (self.group_size, self.tries, self.tables_needed) = (0, 0, None);
-        (self.overflowed, self.attempt, self.bypass) = (false, Attempt::Nothing, Bypass::default());
-        self.apply(store);
+        (self.overflowed, self.attempt, self.bypass) =
+            (false, LastResort::Nothing, Bypass::default());
+        self.apply_allowance(store);
     }
 
     pub fn groups(&self) -> usize {
-        self.tables.get(Main).map_or(0, Room::len)
+        self.tables.get(Main).map_or(0, TableSizing::len)
     }
 
     pub fn has_partitions(&self) -> bool {
@@ -120,19 +122,19 @@ impl Ingest<dyn AnyTables + '_> {
     }
 
     /// Merges the records in the pages, if that is due, in proportion to `rows` of input.
-    fn merge_pages(&mut self, store: &mut Store, rows: usize) -> Result<(), Error> {
+    fn merge_pages(&mut self, store: &mut EngineStore, rows: usize) -> Result<(), Error> {
         let Some(out) = self.out.as_mut().filter(|out| self.merger.is_due(out)) else {
             return Ok(());
         };
-        if let Some(keys) = self.merger.run(&mut self.tables, store, out, &self.hasher, rows)? {
-            self.make_room_for(keys, store);
+        if let Some(keys) = self.merger.advance(&mut self.tables, store, out, &self.hasher, rows)? {
+            self.grow_for_keys(keys, store);
         }
         Ok(())
     }
 
     /// Empties the table and makes every record skip it, for input that is known not to fit it. If
     /// there are no partitions yet, it starts `fanout` of them.
-    pub fn partition_all(&mut self, store: &mut Store, fanout: usize) -> Result<(), Error> {
+    pub fn partition_all(&mut self, store: &mut EngineStore, fanout: usize) -> Result<(), Error> {
         if self.out.is_none() {
             self.start_partitions(store, fanout)?;
         }
@@ -140,11 +142,15 @@ impl Ingest<dyn AnyTables + '_> {
             self.flush(store)?;
         }
         self.bypass = Bypass { left: usize::MAX, ..Bypass::default() };
-        self.plan_front(store);
+        self.plan_front_table(store);
         Ok(())
     }
 
-    pub fn start_partitions(&mut self, store: &mut Store, fanout: usize) -> Result<(), Error> {
+    pub fn start_partitions(
+        &mut self,
+        store: &mut EngineStore,
+        fanout: usize,
+    ) -> Result<(), Error> {
         if self.depth == policy::MAX_DEPTH {
             return Err(Error::Collisions);
         }
@@ -152,12 +158,13 @@ impl Ingest<dyn AnyTables + '_> {
             self.merger.stop(&mut self.tables);
         }
         store.deepest = store.deepest.max(self.depth + 1);
-        let most = if store.budget.secure_pages() { fanout } else { policy::MIN_FANOUT };
+        let most = if store.budget.raise_pages_floor() { fanout } else { policy::MIN_FANOUT };
         self.out = Some(Partitions::new(fanout.min(most), store.seed));
         Ok(())
     }
 
-    /// How many partitions the groups of the full table, and the input after them, are divided into.
+    /// How many partitions the groups of the full table, and the input after them, are divided
+    /// into.
     fn fanout(&mut self, total: usize) -> usize {
         if self.depth > 0 {
             return policy::fanout(total, self.tables_needed);
@@ -169,14 +176,18 @@ impl Ingest<dyn AnyTables + '_> {
     }
 
     /// Closes the table for a while.
-    fn close(&mut self) {
+    fn close_table(&mut self) {
         let (left, closed_at) = (policy::CLOSED_ROWS, Some(self.tables.rows(Main)));
         self.bypass = Bypass { left, closed_at, ..Bypass::default() };
     }
 
     /// Starts to move `groups` of the table to the partitions, and to forget the others.
-    pub fn start_flush(&mut self, store: &mut Store, groups: Remaining) -> Result<(), Error> {
-        self.measure();
+    pub fn start_flush(
+        &mut self,
+        store: &mut EngineStore,
+        groups: RemainingGroups,
+    ) -> Result<(), Error> {
+        self.measure_group_size();
         self.bypass.closed_at = None;
         if self.out.is_none() && !groups.is_empty() {
             let fanout = self.fanout(store.budget.total());
@@ -190,17 +201,17 @@ impl Ingest<dyn AnyTables + '_> {
         Ok(())
     }
 
-    fn start_whole_flush(&mut self, store: &mut Store) -> Result<(), Error> {
-        self.start_flush(store, Remaining::new(self.groups(), 0))
+    fn start_whole_flush(&mut self, store: &mut EngineStore) -> Result<(), Error> {
+        self.start_flush(store, RemainingGroups::new(self.groups(), 0))
     }
 
     /// Does a step of the flush. The last one empties the table.
-    pub fn flush_step(&mut self, store: &mut Store) -> Result<(), Error> {
+    pub fn flush_step(&mut self, store: &mut EngineStore) -> Result<(), Error> {
         let Some(flush) = &mut self.flush else { return Ok(()) };
         if let (Some(_), Some(out)) = (self.tables.get(Main), &mut self.out) {
             let most = policy::STEP_BYTES / self.group_size.max(1);
-            let mut writer = Writer::new(out, store);
-            self.tables.save(Main, flush.left.take(most.max(1)), &mut writer)?;
+            let mut writer = PartitionWriter::new(out, store);
+            self.tables.save(Main, flush.left.next_range(most.max(1)), &mut writer)?;
             let bytes = writer.finish()?;
             flush.written.bytes += bytes;
             store.flushed += bytes;
@@ -213,11 +224,11 @@ impl Ingest<dyn AnyTables + '_> {
         if merged.rows == 0 {
             self.tables.discard(Main);
             self.growth.expected = 0;
-            self.apply(store);
+            self.apply_allowance(store);
             return Ok(());
         }
         self.clear_table();
-        self.plan_front(store);
+        self.plan_front_table(store);
         if self.out.is_some() {
             let (left, merged) = (policy::SAMPLE_ROWS, Some(merged));
             self.bypass = Bypass { left, merged, ..Bypass::default() };
@@ -227,7 +238,7 @@ impl Ingest<dyn AnyTables + '_> {
         self.merge_pages(store, 0)
     }
 
-    pub fn complete_flush(&mut self, store: &mut Store) -> Result<(), Error> {
+    pub fn complete_flush(&mut self, store: &mut EngineStore) -> Result<(), Error> {
         while self.is_flushing() {
             self.flush_step(store)?;
         }
@@ -235,7 +246,7 @@ impl Ingest<dyn AnyTables + '_> {
     }
 
     /// Moves all of the table to the partitions, and releases it.
-    pub fn flush(&mut self, store: &mut Store) -> Result<(), Error> {
+    pub fn flush(&mut self, store: &mut EngineStore) -> Result<(), Error> {
         if !self.is_flushing() && self.groups() > 0 {
             self.start_whole_flush(store)?;
         }
@@ -245,20 +256,24 @@ impl Ingest<dyn AnyTables + '_> {
     }
 
     /// Starts on the last flush, after which the pages are not worth merging.
-    pub fn start_last_flush(&mut self, store: &mut Store, groups: Remaining) -> Result<(), Error> {
+    pub fn start_last_flush(
+        &mut self,
+        store: &mut EngineStore,
+        groups: RemainingGroups,
+    ) -> Result<(), Error> {
         self.merger.stop(&mut self.tables);
         self.start_flush(store, groups)
     }
 
     pub fn clear_table(&mut self) {
-        self.measure();
+        self.measure_group_size();
         self.growth.expected = self.groups();
         self.tables.clear(Main);
-        self.attempt = Attempt::Nothing;
+        self.attempt = LastResort::Nothing;
     }
 
     /// Moves a step's worth of pages to disk, the oldest first. False if there are none.
-    pub fn evict(&mut self, store: &mut Store) -> Result<bool, Error> {
+    pub fn evict(&mut self, store: &mut EngineStore) -> Result<bool, Error> {
         if store.evict()? {
             return Ok(true);
         }

@@ -1,14 +1,14 @@
 //! How much memory the table gets, and what happens when it takes no more.
 
-use super::{Attempt, Bypass, Ingest};
+use super::{Bypass, Ingest, LastResort};
 use crate::{
     OutOfMemory,
     aggregate::{
         Error,
-        engine::Store,
-        partitions::Partitions,
+        memory::Memory,
+        partitions::{EngineStore, Partitions},
         policy::{self, FullTable, Growth, Outflow},
-        table::{AnyTables, Full, Memory, Role::Main, Room},
+        table::{AnyTables, Full, Role::Main, TableSizing},
     },
 };
 
@@ -22,59 +22,59 @@ fn group_too_large(size: usize, limit: usize) -> Error {
 
 impl Ingest<dyn AnyTables + '_> {
     /// What the table's account holds beside the table.
-    fn buffers(&self, store: &Store) -> usize {
+    fn buffers(&self, store: &EngineStore) -> usize {
         store
             .budget
             .table
             .account
             .used()
-            .saturating_sub(self.tables.get(Main).map_or(0, Room::held))
+            .saturating_sub(self.tables.get(Main).map_or(0, TableSizing::held))
     }
 
     /// Sets the limits of the engine's accounts by the table's allowance.
-    pub fn apply(&self, store: &Store) {
-        let merges = self.out.as_ref().is_some_and(|out| self.merger.may_run(out));
+    pub fn apply_allowance(&self, store: &EngineStore) {
+        let merges = self.out.as_ref().is_some_and(|out| self.merger.may_merge(out));
         let merging = if merges { policy::merge_reserve(store.budget.total()) } else { 0 };
         store.budget.divide(self.growth.allowance.saturating_add(self.buffers(store)), merging);
     }
 
     /// Gives the table, which is empty, a new allowance. It is dropped if it holds more.
-    fn allow(&mut self, store: &Store, allowance: usize) {
+    fn set_allowance(&mut self, store: &EngineStore, allowance: usize) {
         self.growth.allowance = allowance.max(policy::MIN_ALLOWANCE);
         if self.tables.get(Main).is_some_and(|table| table.held() > self.growth.allowance) {
             self.tables.discard(Main);
         }
-        self.apply(store);
+        self.apply_allowance(store);
     }
 
     /// Plans for a small table in front of the partitions, and leaves the rest to their pages.
-    pub fn plan_front(&mut self, store: &mut Store) {
+    pub fn plan_front_table(&mut self, store: &mut EngineStore) {
         store.budget.recover();
         let total = store.budget.total();
         match self.out {
-            Some(_) => self.allow(store, policy::front_allowance(total)),
-            None => self.allow(store, policy::first_allowance(total)),
+            Some(_) => self.set_allowance(store, policy::front_allowance(total)),
+            None => self.set_allowance(store, policy::first_allowance(total)),
         }
     }
 
     /// Plans for a table that takes a whole partition.
-    pub fn plan_partition(&mut self, store: &mut Store) {
+    pub fn plan_partition(&mut self, store: &mut EngineStore) {
         store.budget.recover();
-        self.allow(store, self.partition_allowance(store));
+        self.set_allowance(store, self.partition_allowance(store));
     }
 
-    /// Has the next table start as large as it may be. One that grows in steps needs room for a copy,
-    /// so this one may hold a partition like the last, which did not fit.
-    pub fn expect_overflow(&mut self, store: &Store) {
+    /// Has the next table start as large as it may be. One that grows in steps needs room for a
+    /// copy, so this one may hold a partition like the last, which did not fit.
+    pub fn expect_overflow(&mut self, store: &EngineStore) {
         self.group_size = store.overflowed_group_size;
         self.growth.expected = 2 * store.overflowed_groups;
     }
 
-    fn partition_allowance(&self, store: &Store) -> usize {
+    fn partition_allowance(&self, store: &EngineStore) -> usize {
         policy::partition_allowance(store.budget.total().saturating_sub(self.buffers(store)))
     }
 
-    fn outflow(&self, store: &Store) -> Outflow {
+    fn outflow(&self, store: &EngineStore) -> Outflow {
         match &self.out {
             _ if store.disk.bytes_written > 0 => Outflow::Disk,
             None if store.sealed.is_empty() => Outflow::Nowhere,
@@ -82,28 +82,28 @@ impl Ingest<dyn AnyTables + '_> {
         }
     }
 
-    fn largest_table(&self, store: &Store) -> usize {
+    fn largest_table(&self, store: &EngineStore) -> usize {
         let (total, outflow) = (store.budget.total(), self.outflow(store));
         policy::largest_table(total, outflow, self.overflowed, self.tables.traits().can_pass)
     }
 
     /// Goes back to a table for all rows, if it can hold the `keys` that the pages proved to have.
-    pub(super) fn make_room_for(&mut self, keys: usize, store: &Store) {
+    pub(super) fn grow_for_keys(&mut self, keys: usize, store: &EngineStore) {
         let growth = policy::room_for(keys, self.group_size, self.largest_table(store));
         if let Some(growth) = growth.filter(|growth| growth.allowance > self.growth.allowance) {
             (self.growth, self.bypass) = (growth, Bypass::default());
-            self.apply(store);
+            self.apply_allowance(store);
         }
     }
 
-    pub(super) fn measure(&mut self) {
+    pub(super) fn measure_group_size(&mut self) {
         if let Some(table) = self.tables.get(Main).filter(|table| table.len() > 0) {
             self.group_size = table.group_size();
         }
     }
 
     #[cold]
-    pub(super) fn open_table(&mut self, store: &mut Store) -> Result<(), Error> {
+    pub(super) fn open_table(&mut self, store: &mut EngineStore) -> Result<(), Error> {
         let hasher = self.hasher.clone();
         self.allocate(store, |tables, memory| tables.open(Main, memory, &hasher))
     }
@@ -112,7 +112,7 @@ impl Ingest<dyn AnyTables + '_> {
     #[cold]
     pub fn allocate<R>(
         &mut self,
-        store: &mut Store,
+        store: &mut EngineStore,
         make: impl Fn(&mut dyn AnyTables, &Memory) -> Result<R, OutOfMemory>,
     ) -> Result<R, Error> {
         let allowance = self.growth.allowance;
@@ -121,12 +121,12 @@ impl Ingest<dyn AnyTables + '_> {
                 Ok(made) => {
                     // What was made now counts as a buffer, on top of the allowance.
                     self.growth.allowance = self.growth.allowance.min(allowance);
-                    self.apply(store);
+                    self.apply_allowance(store);
                     return Ok(made);
                 }
                 Err(refusal) => refusal,
             };
-            if self.find_memory(store, self.widened(store, &refusal), true)? {
+            if self.find_memory(store, self.widened_allowance(store, &refusal), true)? {
                 continue;
             }
             if self.tables.get(Main).is_none() {
@@ -137,8 +137,8 @@ impl Ingest<dyn AnyTables + '_> {
     }
 
     /// Gives the table room for more groups. False if its allowance does not permit that.
-    pub(super) fn enlarge(&mut self, store: &Store) -> Result<bool, OutOfMemory> {
-        self.measure();
+    pub(super) fn enlarge(&mut self, store: &EngineStore) -> Result<bool, OutOfMemory> {
+        self.measure_group_size();
         // A smaller step could leave no room for the next one's copy. Once the disk is in use, it
         // is better to evict the pages that are in the way of a partition.
         let evicts = self.is_whole_partition() && store.disk.bytes_written > 0 && store.has_pages();
@@ -150,7 +150,7 @@ impl Ingest<dyn AnyTables + '_> {
     #[cold]
     pub(super) fn make_room(
         &mut self,
-        store: &mut Store,
+        store: &mut EngineStore,
         full: Full,
         is_record: bool,
     ) -> Result<(), Error> {
@@ -167,23 +167,26 @@ impl Ingest<dyn AnyTables + '_> {
             Full::Refused(refusal) => (Some(refusal), false),
             Full::Outgrown(refusal) => (Some(refusal), true),
         };
-        self.measure();
+        self.measure_group_size();
         let table = self.tables.get_mut(Main).expect("a table is full");
         let (tally, keys) = (*table.tally(), table.keys());
         let minimal = table.capacity() <= policy::MIN_GROUPS;
-        // After a refusal it may have lost its slots. If it were closed, every row would overtake it.
+        // After a refusal it may have lost its slots. If it were closed, every row would overtake
+        // it.
         let finds_keys = table.capacity() > 0;
         let last_group = self.is_whole_partition() && self.groups() == 1 && state_grew;
 
         let growth = match &refusal {
-            Some(refusal) if tally.rows == 0 || last_group => self.widened(store, refusal),
+            Some(refusal) if tally.rows == 0 || last_group => {
+                self.widened_allowance(store, refusal)
+            }
             _ if self.is_whole_partition() => {
                 let allowance = self.partition_allowance(store).max(self.growth.allowance);
                 Some(Growth { allowance, ..self.growth })
             }
             Some(refusal) if !store.budget.table_refused(refusal) => None,
             _ if self.depth > 0 => None,
-            _ => self.grown(store, keys, state_grew),
+            _ => self.grown_allowance(store, keys, state_grew),
         };
         if self.find_memory(store, growth, tally.rows == 0 || self.is_whole_partition())? {
             return Ok(());
@@ -193,25 +196,25 @@ impl Ingest<dyn AnyTables + '_> {
             Some(refusal) if last_group && minimal => {
                 return Err(store.budget.too_large(refusal, group_too_large));
             }
-            Some(refusal) if tally.rows == 0 && self.attempt != Attempt::Nothing => {
+            Some(refusal) if tally.rows == 0 && self.attempt != LastResort::Nothing => {
                 return self.bypass_or_refuse(store, refusal, is_record);
             }
-            _ if tally.rows == 0 => self.attempt = Attempt::NewTable,
-            _ => self.attempt = Attempt::Nothing,
+            _ if tally.rows == 0 => self.attempt = LastResort::NewTable,
+            _ => self.attempt = LastResort::Nothing,
         }
         let has_many = keys.is_some_and(|keys| policy::closes(self.groups() as u64, keys as u64));
         if self.may_close() && finds_keys && has_many {
-            self.close();
+            self.close_table();
             return Ok(());
         }
         self.start_whole_flush(store)
     }
 
-    /// Deals with a row that a new table has refused. If neighbours hold the memory that it needs, they
-    /// are asked for it, and meanwhile the row goes to disk, which takes none.
+    /// Deals with a row that a new table has refused. If neighbours hold the memory that it needs,
+    /// they are asked for it, and meanwhile the row goes to disk, which takes none.
     fn bypass_or_refuse(
         &mut self,
-        store: &mut Store,
+        store: &mut EngineStore,
         refusal: OutOfMemory,
         is_record: bool,
     ) -> Result<(), Error> {
@@ -221,8 +224,8 @@ impl Ingest<dyn AnyTables + '_> {
                 && refusal.requested() <= store.budget.longest_record());
         let error = store.budget.too_large(refusal, row_too_large);
         let is_curable = matches!(error, Error::Shortage(_));
-        if !is_curable || !can_skip || self.depth > 0 || self.attempt == Attempt::Bypass {
-            self.attempt = Attempt::NewTable;
+        if !is_curable || !can_skip || self.depth > 0 || self.attempt == LastResort::Bypass {
+            self.attempt = LastResort::NewTable;
             return Err(error);
         }
         // The table may have the row's key, or the first pieces of a record.
@@ -231,8 +234,8 @@ impl Ingest<dyn AnyTables + '_> {
         if self.out.is_none() {
             self.start_partitions(store, policy::fanout(store.budget.total(), None))?;
         }
-        self.plan_front(store);
-        self.attempt = Attempt::Bypass;
+        self.plan_front_table(store);
+        self.attempt = LastResort::Bypass;
         self.bypass = Bypass { left: 1, ..Bypass::default() };
         Ok(())
     }
@@ -244,7 +247,12 @@ impl Ingest<dyn AnyTables + '_> {
     }
 
     /// The allowance of a table that takes the caller's rows, if it should be larger.
-    fn grown(&mut self, store: &Store, keys: Option<usize>, state_grew: bool) -> Option<Growth> {
+    fn grown_allowance(
+        &mut self,
+        store: &EngineStore,
+        keys: Option<usize>,
+        state_grew: bool,
+    ) -> Option<Growth> {
         let (largest, total) = (self.largest_table(store), store.budget.total());
         let (groups, group_size, allowance) =
             (self.groups(), self.group_size, self.growth.allowance);
@@ -263,7 +271,7 @@ impl Ingest<dyn AnyTables + '_> {
     ///
     /// There is none while pages hold part of the present allowance. They must be evicted first, or
     /// the allowance would rise until it left them nothing, and every spill would be tiny.
-    fn widened(&self, store: &Store, refusal: &OutOfMemory) -> Option<Growth> {
+    fn widened_allowance(&self, store: &EngineStore, refusal: &OutOfMemory) -> Option<Growth> {
         let allotted = self.growth.allowance.saturating_add(self.buffers(store));
         if store.budget.table_limit() < allotted && (self.has_pages() || store.has_pages()) {
             return None;
@@ -277,14 +285,14 @@ impl Ingest<dyn AnyTables + '_> {
     /// the need is `urgent`. Returns whether it is worth trying again.
     fn find_memory(
         &mut self,
-        store: &mut Store,
+        store: &mut EngineStore,
         growth: Option<Growth>,
         urgent: bool,
     ) -> Result<bool, Error> {
         let limit = store.budget.table_limit();
         let raised = growth.is_some_and(|growth| growth.allowance > self.growth.allowance);
         self.growth = growth.unwrap_or(self.growth);
-        self.apply(store);
+        self.apply_allowance(store);
         if raised || store.budget.table_limit() > limit {
             return Ok(true);
         }
@@ -292,7 +300,7 @@ impl Ingest<dyn AnyTables + '_> {
         if evicted {
             store.budget.ask_neighbours();
         }
-        self.apply(store);
+        self.apply_allowance(store);
         Ok(evicted)
     }
 }

@@ -2,17 +2,19 @@
 //!
 //! The items are `pub` only because sealed traits name them.
 
+mod strings;
+
 use std::hash::{Hash, Hasher};
 
 use allocator_api2::alloc::Allocator;
 use foldhash::{SharedSeed, quality::FoldHasher};
 
-use super::{Heap, Place};
+pub(super) use self::strings::{StringPlace, StringStore};
 use crate::{
     OutOfMemory,
     aggregate::{
         Fixed,
-        codec::{Bytes, Codec, Inline},
+        codec::{BytesCodec, Codec, Inline},
     },
 };
 
@@ -48,14 +50,24 @@ pub trait KeyCodec: Codec {
 
     fn probe<'a>(key: Self::Raw<'a>) -> Self::Probe<'a>;
     fn hash(key: Self::Probe<'_>, hasher: &mut impl Hasher);
-    fn matches<A: Allocator>(stored: &Self::Stored, key: Self::Probe<'_>, heap: &Heap<A>) -> bool;
+    fn matches<A: Allocator>(
+        stored: &Self::Stored,
+        key: Self::Probe<'_>,
+        strings: &StringStore<A>,
+    ) -> bool;
     fn store<A: Allocator + Clone>(
         key: Self::Probe<'_>,
-        heap: &mut Heap<A>,
+        strings: &mut StringStore<A>,
     ) -> Result<Self::Stored, OutOfMemory>;
-    fn load<'a, A: Allocator>(stored: &'a Self::Stored, heap: &'a Heap<A>) -> Self::Raw<'a>;
+    fn load<'a, A: Allocator>(
+        stored: &'a Self::Stored,
+        strings: &'a StringStore<A>,
+    ) -> Self::Raw<'a>;
     /// The same as the probe of what [`load`](Self::load) gives.
-    fn reload<'a, A: Allocator>(stored: &'a Self::Stored, heap: &'a Heap<A>) -> Self::Probe<'a>;
+    fn reload<'a, A: Allocator>(
+        stored: &'a Self::Stored,
+        strings: &'a StringStore<A>,
+    ) -> Self::Probe<'a>;
 }
 
 impl<T: Fixed + Hash + Eq> KeyCodec for Inline<T> {
@@ -73,22 +85,22 @@ impl<T: Fixed + Hash + Eq> KeyCodec for Inline<T> {
     }
 
     #[inline(always)]
-    fn matches<A: Allocator>(stored: &T, key: T, _: &Heap<A>) -> bool {
+    fn matches<A: Allocator>(stored: &T, key: T, _: &StringStore<A>) -> bool {
         *stored == key
     }
 
     #[inline(always)]
-    fn store<A: Allocator + Clone>(key: T, _: &mut Heap<A>) -> Result<T, OutOfMemory> {
+    fn store<A: Allocator + Clone>(key: T, _: &mut StringStore<A>) -> Result<T, OutOfMemory> {
         Ok(key)
     }
 
     #[inline(always)]
-    fn load<'a, A: Allocator>(stored: &'a T, _: &'a Heap<A>) -> Self {
+    fn load<'a, A: Allocator>(stored: &'a T, _: &'a StringStore<A>) -> Self {
         Inline(*stored)
     }
 
     #[inline(always)]
-    fn reload<'a, A: Allocator>(stored: &'a T, _: &'a Heap<A>) -> T {
+    fn reload<'a, A: Allocator>(stored: &'a T, _: &'a StringStore<A>) -> T {
         *stored
     }
 }
@@ -204,22 +216,22 @@ impl<'a, const W: usize> Packed<'a, W> {
     }
 }
 
-impl<const W: usize> Bytes<W> {
+impl<const W: usize> BytesCodec<W> {
     /// The bytes from the start of a stored key on, and how many of them are the key.
     #[inline(always)]
     pub(super) fn padded<'a, A: Allocator>(
         stored: &'a [[u8; 8]; W],
-        heap: &'a Heap<A>,
+        strings: &'a StringStore<A>,
     ) -> (&'a [u8], usize) {
         if stored[W - 1][7] != LONG {
             return (stored.as_flattened(), stored[W - 1][7].into());
         }
-        let place: Place = u64::from_le_bytes(stored[W - 1]) << 8 >> 8;
-        (heap.at(place), u64::from_le_bytes(stored[0]) as usize)
+        let place: StringPlace = u64::from_le_bytes(stored[W - 1]) << 8 >> 8;
+        (strings.at(place), u64::from_le_bytes(stored[0]) as usize)
     }
 }
 
-impl<const W: usize> KeyCodec for Bytes<W> {
+impl<const W: usize> KeyCodec for BytesCodec<W> {
     type Probe<'a> = Packed<'a, W>;
     /// The packed words. Those of a long key also give its length, and its place in the heap.
     type Stored = [[u8; 8]; W];
@@ -239,9 +251,13 @@ impl<const W: usize> KeyCodec for Bytes<W> {
     }
 
     #[inline(always)]
-    fn matches<A: Allocator>(stored: &Self::Stored, key: Packed<'_, W>, heap: &Heap<A>) -> bool {
+    fn matches<A: Allocator>(
+        stored: &Self::Stored,
+        key: Packed<'_, W>,
+        strings: &StringStore<A>,
+    ) -> bool {
         if key.is_long() {
-            return stored[W - 1][7] == LONG && Self::load(stored, heap) == key.long;
+            return stored[W - 1][7] == LONG && Self::load(stored, strings) == key.long;
         }
         (0..W).all(|at| u64::from_le_bytes(stored[at]) == key.words[at])
     }
@@ -249,12 +265,12 @@ impl<const W: usize> KeyCodec for Bytes<W> {
     #[inline(always)]
     fn store<A: Allocator + Clone>(
         mut key: Packed<'_, W>,
-        heap: &mut Heap<A>,
+        strings: &mut StringStore<A>,
     ) -> Result<Self::Stored, OutOfMemory> {
         if key.is_long() {
             const { assert!(W >= 2) };
-            let place = heap.allocate(key.long.len())?;
-            heap.at_mut(place)[..key.long.len()].copy_from_slice(key.long);
+            let place = strings.allocate(key.long.len())?;
+            strings.at_mut(place)[..key.long.len()].copy_from_slice(key.long);
             key.words[0] = key.long.len() as u64;
             key.words[W - 1] |= place;
         }
@@ -262,15 +278,18 @@ impl<const W: usize> KeyCodec for Bytes<W> {
     }
 
     #[inline(always)]
-    fn load<'a, A: Allocator>(stored: &'a Self::Stored, heap: &'a Heap<A>) -> &'a [u8] {
-        let (bytes, len) = Self::padded(stored, heap);
+    fn load<'a, A: Allocator>(stored: &'a Self::Stored, strings: &'a StringStore<A>) -> &'a [u8] {
+        let (bytes, len) = Self::padded(stored, strings);
         &bytes[..len]
     }
 
     #[inline(always)]
-    fn reload<'a, A: Allocator>(stored: &'a Self::Stored, heap: &'a Heap<A>) -> Packed<'a, W> {
+    fn reload<'a, A: Allocator>(
+        stored: &'a Self::Stored,
+        strings: &'a StringStore<A>,
+    ) -> Packed<'a, W> {
         match stored[W - 1][7] {
-            LONG => Packed::long(Self::load(stored, heap)),
+            LONG => Packed::long(Self::load(stored, strings)),
             _ => Packed::from_words(stored.map(u64::from_le_bytes)),
         }
     }
@@ -283,15 +302,15 @@ mod tests {
     use super::*;
 
     fn packs_every_length<const W: usize>() {
-        let (text, mut heap): (Vec<u8>, _) = ((201..=255).collect(), Heap::new(Global));
+        let (text, mut strings): (Vec<u8>, _) = ((201..=255).collect(), StringStore::new(Global));
         for len in 0..40 {
             let key = Packed::<W>::new(&text[..len]);
             assert_eq!(key.words, Packed::<W>::prefix(&text, len).words, "{len} in {W} words");
-            let stored = Bytes::<W>::store(key, &mut heap).unwrap();
-            assert_eq!(Bytes::<W>::load(&stored, &heap), &text[..len]);
-            assert!(Bytes::<W>::matches(&stored, key, &heap));
+            let stored = BytesCodec::<W>::store(key, &mut strings).unwrap();
+            assert_eq!(BytesCodec::<W>::load(&stored, &strings), &text[..len]);
+            assert!(BytesCodec::<W>::matches(&stored, key, &strings));
             let padded = [&text[..len], &[0]].concat();
-            assert!(!Bytes::<W>::matches(&stored, Packed::new(&padded), &heap));
+            assert!(!BytesCodec::<W>::matches(&stored, Packed::new(&padded), &strings));
         }
     }
 

@@ -2,16 +2,11 @@
 
 use std::sync::Arc;
 
-use super::{Setup, budget::Budget};
-use crate::OutOfMemory;
-use crate::aggregate::{
-    Error,
-    partitions::{Level, SharedPartitions},
-    spill::Disk,
-};
+use super::{Level, SharedPartitions};
+use crate::aggregate::{Error, budget::EngineBudget, spill::Disk};
 
-pub struct Store {
-    pub budget: Budget,
+pub struct EngineStore {
+    pub budget: EngineBudget,
     pub disk: Disk,
     pub seed: u64,
     /// The input up to the latest `combine`, until the input ends.
@@ -19,7 +14,7 @@ pub struct Store {
     /// The levels that are complete and not yet all read, outermost first.
     pub levels: Vec<Arc<Level>>,
     /// Whether an operator that was combined into this one may still be paying for its pages.
-    pub in_debt: bool,
+    pub has_foreign_pages: bool,
     /// The most times that any row was partitioned.
     pub deepest: usize,
     /// The bytes that were flushed from tables.
@@ -29,21 +24,21 @@ pub struct Store {
     pub overflowed_group_size: usize,
 }
 
-impl Store {
-    pub fn new(setup: Setup) -> Result<Self, OutOfMemory> {
+impl EngineStore {
+    pub fn new(budget: EngineBudget, disk: Disk, seed: u64) -> Self {
         let (sealed, levels) = (Vec::new(), Vec::new());
-        Ok(Self {
-            budget: Budget::new(&setup.memory, setup.share)?,
-            disk: Disk::new(setup.space),
-            seed: setup.seed,
+        Self {
+            budget,
+            disk,
+            seed,
             sealed,
             levels,
-            in_debt: false,
+            has_foreign_pages: false,
             deepest: 0,
             flushed: 0,
             overflowed_groups: 0,
             overflowed_group_size: 0,
-        })
+        }
     }
 
     fn sets(&self) -> impl Iterator<Item = &SharedPartitions> {
@@ -67,20 +62,20 @@ impl Store {
     /// Takes over the charge for the pages of other operators. If there is no room for some, moves
     /// a step's worth of those to disk, provided that it `may_write`.
     #[cold]
-    pub fn settle(&mut self, may_write: bool) -> Result<(), Error> {
+    pub fn adopt_pages(&mut self, may_write: bool) -> Result<(), Error> {
         let outermost = self.levels.first().map_or(&self.sealed, |level| &level.sets);
         for set in outermost {
             let mut partitions = set.lock()?;
             let account = &self.budget.pages.account;
             if partitions.pages.as_ref().is_some_and(|pages| !pages.move_charge_to(account)) {
-                self.in_debt = true;
+                self.has_foreign_pages = true;
                 if may_write {
                     partitions.evict(&mut self.disk)?;
                 }
                 return Ok(());
             }
         }
-        self.in_debt = false;
+        self.has_foreign_pages = false;
         Ok(())
     }
 

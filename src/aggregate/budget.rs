@@ -1,28 +1,36 @@
 //! How an engine's memory is divided between its table and its pages.
 //!
 //! Each has an account with a guaranteed floor, so a full table can always be written out, whatever
-//! the other or a sibling holds. The full floors are also enough to read short records back; an engine
-//! that starts with less gets them first. The limits add up to no more than the engine can have, so it
-//! is these accounts that refuse. Only the engine decides when its neighbours are asked to spill for it.
+//! the other or a sibling holds. The full floors are also enough to read short records back; an
+//! engine that starts with less gets them first. The limits add up to no more than the engine can
+//! have, so it is these accounts that refuse. Only the engine decides when its neighbours are asked
+//! to spill for it.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use crate::{
     Account, Limit, OutOfMemory, Reason,
-    aggregate::{Error, MIN_LIMIT, Shortage, neighbours, table::Memory},
+    aggregate::{Error, MIN_LIMIT, Shortage, memory::Memory, neighbours, policy::LIMIT_PER_RECORD},
 };
 
 /// The floors of the two accounts. Those of two engines must fit the smallest limit.
 const TABLE_FLOOR: usize = MIN_LIMIT / 4;
 const PAGES_FLOOR: usize = MIN_LIMIT / 8;
-/// Their floors in an operator that has none, until it needs more. These hold an empty table for rows,
-/// and a small page for each of the fewest partitions.
+/// Their floors in an operator that has none, until it needs more. These hold an empty table for
+/// rows, and a small page for each of the fewest partitions.
 const LEAST_TABLE_FLOOR: usize = 1 << 10;
 const LEAST_PAGES_FLOOR: usize = 7 << 10;
 
+/// The pages' limit is raised only by more than `1 / this` of itself. Less would hardly delay a
+/// write.
+const LEAST_GAIN_DIVISOR: usize = 4;
+/// Each recovery raises the ceiling by `1 / this`. A faster one would soon draw another request to
+/// spill.
+const RECOVERY_DIVISOR: usize = 32;
+
 /// What one engine may have of its operator's memory.
 #[derive(Clone, Copy)]
-pub struct Share {
+pub struct EngineShare {
     /// With 0, the engine starts with the least floors.
     pub floor: usize,
     pub limit: usize,
@@ -30,7 +38,7 @@ pub struct Share {
     pub threads: usize,
 }
 
-impl Share {
+impl EngineShare {
     /// The floors that the table and the pages start with.
     fn first_floors(self) -> (usize, usize) {
         match self.floor {
@@ -40,14 +48,14 @@ impl Share {
     }
 }
 
-pub struct Budget {
+pub struct EngineBudget {
     pub operator: Memory,
     /// Holds the table, and the buffers that it is fed from.
     pub table: Memory,
     pub pages: Memory,
     /// Holds what it takes to merge the records in the pages.
     pub merging: Memory,
-    pub share: Share,
+    pub share: EngineShare,
     /// Halved at each request to spill, and raised slowly in between. Without it, the engine would
     /// take back at once what it had released, and be asked again.
     ceiling: usize,
@@ -63,8 +71,8 @@ fn charge_for(memory: &Memory) -> usize {
     memory.account.used().max(memory.account.floor())
 }
 
-impl Budget {
-    pub fn new(operator: &Memory, share: Share) -> Result<Self, OutOfMemory> {
+impl EngineBudget {
+    pub fn new(operator: &Memory, share: EngineShare) -> Result<Self, OutOfMemory> {
         let child = |name, floor| {
             let account = operator.account.guaranteed_child(name, Limit::NONE, floor)?;
             Ok::<_, OutOfMemory>(operator.with_account(account))
@@ -81,38 +89,44 @@ impl Budget {
         })
     }
 
-    /// Gives the pages their full floor, which any number of partitions can do with, and tells whether
-    /// they have it. No spill releases a floor, so this leaves room for a neighbour to read its own back.
-    pub fn secure_pages(&self) -> bool {
+    /// Gives the pages their full floor, which any number of partitions can do with, and tells
+    /// whether they have it. No spill releases a floor, so this leaves room for a neighbour to read
+    /// its own back.
+    pub fn raise_pages_floor(&self) -> bool {
         let pages = &self.pages.account;
         let has_room = || self.operator.account.available() >= TABLE_FLOOR + 2 * PAGES_FLOOR;
         pages.floor() == PAGES_FLOOR || (has_room() && pages.set_floor(PAGES_FLOOR).is_ok())
     }
 
-    /// Gives both accounts their full floors, which are enough to merge short records, and the table
-    /// `more` bytes on top as far as the engine could ever have those.
-    pub fn secure(&self, more: usize) -> Result<(), OutOfMemory> {
+    /// Gives both accounts their full floors, which are enough to merge short records, and the
+    /// table `more` bytes on top as far as the engine could ever have those.
+    pub fn raise_floors(&self, more: usize) -> Result<(), OutOfMemory> {
         self.pages.account.set_floor(PAGES_FLOOR)?;
         self.table.account.set_floor(self.table_floor(more))
     }
 
-    /// As [`secure`](Self::secure), but returns the shortage if neighbours hold that memory.
-    pub fn secure_unless_short(&self, more: usize) -> Result<Option<Shortage>, OutOfMemory> {
-        // Looking first spares the ancestors a refusal, for which they would ask a second neighbour.
-        let foreseen = neighbours::shortage_of(&self.operator.account, self.cost_of_securing(more));
+    /// As [`raise_floors`](Self::raise_floors), but returns the shortage if neighbours hold that
+    /// memory.
+    pub fn raise_floors_unless_short(&self, more: usize) -> Result<Option<Shortage>, OutOfMemory> {
+        // Looking first spares the ancestors a refusal, for which they would ask a second
+        // neighbour.
+        let foreseen =
+            neighbours::shortage_of(&self.operator.account, self.cost_of_raising_floors(more));
         if foreseen.is_some() {
             return Ok(foreseen);
         }
-        let Err(refusal) = self.secure(more) else { return Ok(None) };
+        let Err(refusal) = self.raise_floors(more) else { return Ok(None) };
         match self.shortage(&refusal) {
-            Some(shortage) => Ok(Some(Shortage { bytes: self.cost_of_securing(more), ..shortage })),
+            Some(shortage) => {
+                Ok(Some(Shortage { bytes: self.cost_of_raising_floors(more), ..shortage }))
+            }
             // Waiting would not help, so the engine goes as far as it can without the extra floor.
-            None => self.secure(0).map(|()| None),
+            None => self.raise_floors(0).map(|()| None),
         }
     }
 
-    /// How much [`secure`](Self::secure) would add to what the engine is charged.
-    pub fn cost_of_securing(&self, more: usize) -> usize {
+    /// How much [`raise_floors`](Self::raise_floors) would add to what the engine is charged.
+    pub fn cost_of_raising_floors(&self, more: usize) -> usize {
         self.table_floor(more).saturating_sub(charge_for(&self.table))
             + PAGES_FLOOR.saturating_sub(charge_for(&self.pages))
     }
@@ -182,13 +196,13 @@ impl Budget {
         self.pages.account.set_limit(Limit::hard(total - table - merging));
     }
 
-    /// Lets the pages have what neighbours have released since the memory was divided. False if that
-    /// is too little to put off a write.
+    /// Lets the pages have what neighbours have released since the memory was divided. False if
+    /// that is too little to put off a write.
     pub fn widen_pages(&self) -> bool {
         let (divided, limit) = (self.divided.load(Relaxed), self.limit());
         let allotted = [&self.table, &self.merging, &self.pages].map(|of| hard_limit(&of.account));
         let gain = self.total().saturating_sub(allotted.into_iter().fold(0, usize::saturating_add));
-        let is_worth_it = limit > divided && gain > self.pages_limit() / 4;
+        let is_worth_it = limit > divided && gain > self.pages_limit() / LEAST_GAIN_DIVISOR;
         if is_worth_it {
             self.pages.account.set_limit(Limit::hard(self.pages_limit() + gain));
         }
@@ -227,12 +241,14 @@ impl Budget {
         neighbours::shortage(&self.operator.account, refusal, was_cramped)
     }
 
-    /// The longest record that the engine is sure to be able to read back and merge, once it is alone.
+    /// The longest record that the engine is sure to be able to read back and merge, once it is
+    /// alone.
     pub fn longest_record(&self) -> usize {
-        neighbours::lowest_limit(&self.operator.account).min(self.share.limit) / 4
+        neighbours::lowest_limit(&self.operator.account).min(self.share.limit) / LIMIT_PER_RECORD
     }
 
-    /// Asks larger neighbours to make room, when the engine is about to write to disk for lack of it.
+    /// Asks larger neighbours to make room, when the engine is about to write to disk for lack of
+    /// it.
     pub fn ask_neighbours(&self) {
         // An engine that is backing off has been asked itself, and would not use the room.
         if self.limit() <= self.ceiling {
@@ -241,7 +257,8 @@ impl Budget {
         }
     }
 
-    /// Lowers the ceiling, unless the engine holds only its floor, which spilling would not release.
+    /// Lowers the ceiling, unless the engine holds only its floor, which spilling would not
+    /// release.
     pub fn back_off(&mut self) -> bool {
         let floor = self.share.floor.max(TABLE_FLOOR + PAGES_FLOOR);
         let above_floor = self.charged() > floor;
@@ -252,6 +269,6 @@ impl Budget {
     }
 
     pub fn recover(&mut self) {
-        self.ceiling = self.ceiling.saturating_add(self.ceiling / 32);
+        self.ceiling = self.ceiling.saturating_add(self.ceiling / RECOVERY_DIVISOR);
     }
 }

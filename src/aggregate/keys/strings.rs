@@ -2,40 +2,48 @@
 
 use allocator_api2::{alloc::Allocator, vec::Vec};
 
-use super::filled;
-use crate::{OutOfMemory, aggregate::policy::MAX_PAGE};
+use crate::{
+    OutOfMemory,
+    aggregate::{memory::filled, policy::MAX_PAGE},
+};
 
 const MIN_CHUNK: usize = 512;
+/// A longer string gets a chunk to itself, which bounds the unused end of a shared chunk.
+const MAX_SHARING_STRING: usize = MAX_PAGE / 4;
+/// A new chunk is about `1 / this` of those so far. Larger chunks mean fewer allocations but more
+/// unused bytes.
+const CHUNK_GROWTH_DIVISOR: usize = 4;
+
 const OFFSET_BITS: u32 = 16;
 const _: () = assert!(MAX_PAGE < 1 << OFFSET_BITS);
 
 /// A chunk's number plus one, and an offset in it. It is never zero, and fits in seven bytes.
-pub type Place = u64;
+pub type StringPlace = u64;
 
 #[derive(Debug)]
-pub struct Heap<A: Allocator> {
+pub struct StringStore<A: Allocator> {
     chunks: Vec<Vec<u8, A>, A>,
     /// Where the next string goes, and how many bytes its chunk has left.
-    next: Place,
+    next: StringPlace,
     left: usize,
     /// The bytes of the chunks that strings share.
     shared: usize,
 }
 
-impl<A: Allocator> Heap<A> {
+impl<A: Allocator> StringStore<A> {
     /// The bytes from `place` to the end of its chunk.
     #[inline(always)]
-    pub fn at(&self, place: Place) -> &[u8] {
+    pub fn at(&self, place: StringPlace) -> &[u8] {
         &self.chunks[(place >> OFFSET_BITS) as usize - 1][usize::from(place as u16)..]
     }
 
     #[inline(always)]
-    pub fn at_mut(&mut self, place: Place) -> &mut [u8] {
+    pub fn at_mut(&mut self, place: StringPlace) -> &mut [u8] {
         &mut self.chunks[(place >> OFFSET_BITS) as usize - 1][usize::from(place as u16)..]
     }
 
     /// Copies `len` bytes from one string to another.
-    pub fn copy(&mut self, from: Place, to: Place, len: usize) {
+    pub fn copy(&mut self, from: StringPlace, to: StringPlace, len: usize) {
         let [from, to] =
             [from, to].map(|at| ((at >> OFFSET_BITS) as usize - 1, usize::from(at as u16)));
         match self.chunks.get_disjoint_mut([from.0, to.0]) {
@@ -50,14 +58,14 @@ impl<A: Allocator> Heap<A> {
     }
 }
 
-impl<A: Allocator + Clone> Heap<A> {
+impl<A: Allocator + Clone> StringStore<A> {
     pub fn new(alloc: A) -> Self {
         Self { chunks: Vec::new_in(alloc), next: 0, left: 0, shared: 0 }
     }
 
     /// Sets aside `size` zeroes.
     #[inline(always)]
-    pub fn allocate(&mut self, size: usize) -> Result<Place, OutOfMemory> {
+    pub fn allocate(&mut self, size: usize) -> Result<StringPlace, OutOfMemory> {
         if size >= self.left {
             return self.allocate_in_new_chunk(size);
         }
@@ -70,9 +78,9 @@ impl<A: Allocator + Clone> Heap<A> {
     /// A new chunk is a quarter of those so far, so that little is unused. A string that would take
     /// much of it gets a chunk to itself.
     #[cold]
-    fn allocate_in_new_chunk(&mut self, size: usize) -> Result<Place, OutOfMemory> {
-        let shares = size <= MAX_PAGE / 4;
-        let usual = (self.shared / 4)
+    fn allocate_in_new_chunk(&mut self, size: usize) -> Result<StringPlace, OutOfMemory> {
+        let shares = size <= MAX_SHARING_STRING;
+        let usual = (self.shared / CHUNK_GROWTH_DIVISOR)
             .max(2 * size.min(MAX_PAGE))
             .next_power_of_two()
             .clamp(MIN_CHUNK, MAX_PAGE);

@@ -1,16 +1,20 @@
 //! The bytes of each partition that are in memory, as chains of equal pages.
 
+mod charge;
+
 use allocator_api2::vec::Vec;
 
-use super::charge::Charge;
+use self::charge::MovableCharge;
 use crate::{
     Account, OutOfMemory, Shared, VecExt,
-    aggregate::{
-        spill::{CHECKSUM, HEADER},
-        table::{Memory, filled},
-    },
+    aggregate::memory::{Memory, filled},
     hint::prefetch,
 };
+
+/// The bytes kept free at the start of each page, for the two lengths in its frame on disk.
+pub const HEADER: usize = 2 * size_of::<u16>();
+/// The bytes kept free at the end of each page, for its frame's checksum.
+pub const CHECKSUM: usize = size_of::<u32>();
 
 /// How far past a write its page is prefetched. The processor cannot follow hundreds of partitions.
 const WRITE_AHEAD: usize = 128;
@@ -21,7 +25,7 @@ const NONE: u32 = u32::MAX;
 pub type Page = Vec<u8, Shared>;
 
 /// A full page in a chain, or no page in the list of unused links.
-struct Link {
+struct PageLink {
     page: Page,
     next: u32,
 }
@@ -55,16 +59,16 @@ pub struct PageCursor {
 
 pub struct Pages {
     chains: Vec<Chain, Shared>,
-    links: Vec<Link, Shared>,
+    links: Vec<PageLink, Shared>,
     unused: u32,
     size: usize,
     count: usize,
-    charge: Charge,
+    charge: MovableCharge,
 }
 
 impl Pages {
     pub(super) fn new(memory: &Memory, fanout: usize, size: usize) -> Result<Self, OutOfMemory> {
-        let (charge, context) = Charge::with_context(memory)?;
+        let (charge, context) = MovableCharge::with_context(memory)?;
         let mut chains = Vec::new_in(context.clone());
         chains.try_reserve_exact(fanout).map_err(|error| charge.cause_of(error.into()))?;
         chains.resize_with(fanout, || Chain::new(&context));
@@ -122,7 +126,7 @@ impl Pages {
         if !full.is_empty() {
             let link = self.unused;
             self.unused = self.links[link as usize].next;
-            self.links[link as usize] = Link { page: full, next: NONE };
+            self.links[link as usize] = PageLink { page: full, next: NONE };
             match self.links.get_mut(chain.last as usize) {
                 Some(last) => last.next = link,
                 None => chain.first = link,
@@ -137,7 +141,7 @@ impl Pages {
         let context = self.links.allocator().clone();
         if self.unused == NONE {
             let link = u32::try_from(self.links.len()).expect("fewer than 128 TiB of pages");
-            self.links.try_push(Link { page: Vec::new_in(context.clone()), next: NONE })?;
+            self.links.try_push(PageLink { page: Vec::new_in(context.clone()), next: NONE })?;
             self.unused = link;
         }
         let mut page = filled(0, self.size, context)?;

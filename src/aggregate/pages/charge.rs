@@ -2,18 +2,18 @@
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use crate::{Account, Budget, Limit, OutOfMemory, Reservation, Shared, aggregate::table::Memory};
+use crate::{Account, Budget, Limit, OutOfMemory, Reservation, Shared, aggregate::memory::Memory};
 
 /// The context has an account of its own, which draws on this reservation.
-struct Host(Mutex<(Reservation, Option<OutOfMemory>)>);
+struct PagesPayer(Mutex<(Reservation, Option<OutOfMemory>)>);
 
-impl Host {
+impl PagesPayer {
     fn lock(&self) -> MutexGuard<'_, (Reservation, Option<OutOfMemory>)> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-impl Budget for Host {
+impl Budget for PagesPayer {
     fn try_grow(&self, bytes: usize) -> bool {
         let (reservation, refusal) = &mut *self.lock();
         *refusal = reservation.try_grow(bytes).err();
@@ -29,12 +29,12 @@ impl Budget for Host {
     }
 }
 
-pub(super) struct Charge(Arc<Host>);
+pub(super) struct MovableCharge(Arc<PagesPayer>);
 
-impl Charge {
+impl MovableCharge {
     /// Makes a context that is charged to `memory` at first.
     pub(super) fn with_context(memory: &Memory) -> Result<(Self, Shared), OutOfMemory> {
-        let charge = Self(Arc::new(Host(Mutex::new((memory.account.reservation(), None)))));
+        let charge = Self(Arc::new(PagesPayer(Mutex::new((memory.account.reservation(), None)))));
         let account = Account::drawing_on("pages", Limit::NONE, charge.0.clone());
         match memory.with_account(account).root("pages") {
             Ok(root) => Ok((charge, root.into_shared())),

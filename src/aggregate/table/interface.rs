@@ -1,0 +1,190 @@
+//! The traits through which the engine uses a table, and what a table reports back.
+
+use crate::{
+    OutOfMemory,
+    aggregate::{
+        Error,
+        keys::KeyHasher,
+        memory::Memory,
+        partitions::{PartitionWriter, Records},
+        policy::{self, Growth, Revisits},
+    },
+    hint::with_wide_instructions,
+};
+
+/// Groups, numbered from zero in the order that their keys arrived.
+pub trait GroupTable: TableSizing + Sized {
+    /// What to compute. The engine owns it, and lends it to each call.
+    type Spec;
+
+    /// Makes a table with room for no groups.
+    fn new(spec: &Self::Spec, memory: &Memory, hasher: KeyHasher) -> Result<Self, OutOfMemory>;
+
+    fn traits(spec: &Self::Spec) -> Capabilities;
+
+    /// Merges records until none is left. Those that are merged are taken out of `records`.
+    fn merge(&mut self, spec: &Self::Spec, records: &mut Records<'_>) -> Result<(), Full>;
+
+    /// Copies up to `most` records to their partitions, and returns how many.
+    fn route(&self, records: &mut Records<'_>, out: &mut PartitionWriter<'_>, most: usize)
+    -> usize;
+
+    /// Writes some groups as records. Groups are saved in order, and at most once.
+    fn save(
+        &mut self,
+        spec: &Self::Spec,
+        groups: std::ops::Range<usize>,
+        out: &mut PartitionWriter<'_>,
+    ) -> Result<(), Error>;
+
+    /// Removes every group, if the table is worth using again, and returns whether it is.
+    fn recycle(&mut self, spec: &Self::Spec) -> bool;
+}
+
+/// What the engine's decisions need to know of a kind of table.
+#[derive(Clone, Copy)]
+pub struct Capabilities {
+    /// Whether a row can go to partitions for less than a saved state costs.
+    pub can_pass: bool,
+    /// Whether rows can also pass a table that has groups, which then takes those of its own keys.
+    pub can_close: bool,
+    /// No map could hold a group in fewer bytes, though its record may be shorter.
+    pub least_group_size: usize,
+}
+
+/// What a table has, and has room for.
+pub trait TableSizing {
+    fn len(&self) -> usize;
+
+    fn capacity(&self) -> usize;
+
+    fn held(&self) -> usize;
+
+    /// The part of [`held`](Self::held) that is slots, or room for groups to come.
+    fn overhead(&self) -> usize;
+
+    fn tally(&mut self) -> &mut Tally;
+
+    /// Makes room for `capacity` groups, with up to `spare` bytes of slots if those speed it up.
+    fn reserve(&mut self, capacity: usize, spare: usize) -> Result<(), OutOfMemory>;
+}
+
+/// When memory is short, a table grows by only `1 / this`. Smaller steps would copy it too often.
+const FALLBACK_GROWTH_DIVISOR: usize = 4;
+
+impl dyn TableSizing + '_ {
+    /// The bytes that a group takes on average.
+    pub fn group_size(&self) -> usize {
+        self.held().saturating_sub(self.overhead()).checked_div(self.len()).unwrap_or(0)
+    }
+
+    /// How many keys the input seems to have.
+    pub fn keys(&mut self) -> Option<usize> {
+        let (groups, tally) = (self.len(), self.tally());
+        policy::keys(tally.earlier, tally.returns, groups)
+    }
+
+    /// Makes room for more groups of `group_size` bytes. False if `growth` does not permit that.
+    /// If the memory is refused, it asks for less, provided that it `accepts_less`.
+    pub fn enlarge(
+        &mut self,
+        group_size: usize,
+        growth: Growth,
+        accepts_less: bool,
+    ) -> Result<bool, OutOfMemory> {
+        let groups = self.len();
+        let least = (groups + groups / FALLBACK_GROWTH_DIVISOR + 1).min(policy::MAX_GROUPS);
+        match policy::capacity(groups, group_size, growth) {
+            Some((capacity, spare)) if !accepts_less => self.reserve(capacity, spare)?,
+            Some((capacity, spare)) => {
+                let least = least.min(capacity);
+                (self.reserve(capacity, spare))
+                    .or_else(|_| self.reserve(least.max(capacity / 2), 0))
+                    .or_else(|_| self.reserve(least, 0))?;
+            }
+            // The sizes of so few groups say little, so the account decides.
+            None if groups < policy::MIN_GROUPS => self.reserve(least, 0)?,
+            None => return Ok(false),
+        }
+        self.tally().start_stretch();
+        Ok(true)
+    }
+}
+
+/// Rows on their way into a table of type `T`.
+pub trait TableSource<T: GroupTable> {
+    /// Whether all have been taken.
+    fn is_empty(&self) -> bool;
+
+    /// Adds to `table` until none is left.
+    fn add(&mut self, spec: &T::Spec, table: &mut T) -> Result<(), Full>;
+
+    /// Takes up to `most`, and returns how many. Those whose keys `table` has go to it, and the
+    /// others straight to partitions. It is empty unless it [`can_close`](Capabilities::can_close).
+    fn pass(
+        &mut self,
+        spec: &T::Spec,
+        table: &mut T,
+        out: &mut PartitionWriter<'_>,
+        most: usize,
+    ) -> Result<usize, Full>;
+}
+
+/// Why a table takes no more.
+pub enum Full {
+    /// It has as many groups as it has room for.
+    Groups,
+    /// Too many of its keys have one hash.
+    Crowded,
+    /// A new group was refused memory.
+    Refused(OutOfMemory),
+    /// A group that already had rows was refused more.
+    Outgrown(OutOfMemory),
+    Failed(Box<Error>),
+}
+
+impl From<OutOfMemory> for Full {
+    fn from(refusal: OutOfMemory) -> Self {
+        Self::Refused(refusal)
+    }
+}
+
+impl From<Error> for Full {
+    fn from(error: Error) -> Self {
+        Self::Failed(Box::new(error))
+    }
+}
+
+/// What a table has measured since it was empty.
+#[derive(Clone, Copy, Default)]
+pub struct Tally {
+    /// The rows and records that it took.
+    pub rows: u64,
+    /// Since it last grew, and in the stretch before that.
+    pub returns: Revisits,
+    earlier: Revisits,
+    /// Whether most of the latest rows had the key of the row before.
+    pub has_runs: bool,
+    /// How many of the newest groups have no rows yet, because memory for those was refused.
+    pub empty_groups: usize,
+    /// Whether any of the latest rows had a new key.
+    pub is_growing: bool,
+}
+
+impl Tally {
+    /// Forgets all but the latest stretch, so that a change in the input shows.
+    fn start_stretch(&mut self) {
+        self.earlier = std::mem::take(&mut self.returns);
+    }
+}
+
+/// How many rows are not in the group of the row before, and are in one that `counts`.
+#[inline(always)]
+pub fn count_changes(groups: &[u32], counts: impl Fn(u32) -> bool) -> usize {
+    let pairs = groups.iter().zip(groups.get(1..).unwrap_or_default());
+    let changes = with_wide_instructions(
+        #[inline(always)]
+        || pairs.map(|(before, &group)| u32::from((*before != group) & counts(group))).sum::<u32>(),
+    );
+    changes as usize
+}
