@@ -1,4 +1,4 @@
-//! The operator while it takes rows.
+//! [`Aggregator`], the row API's operator while it accepts rows.
 
 use std::{fmt, time::Duration};
 
@@ -15,7 +15,8 @@ use super::{
 };
 use crate::Account;
 
-/// The bytes that one row's distinct pieces are gathered in. Longer ones take a slower way.
+/// The size of the stack buffer for the distinct pieces of a single row. It is small because each
+/// push zeroes it. A longer piece needs an allocation.
 const ROW_OF_PAIRS: usize = 512;
 
 /// Groups rows by a key of type `K` and computes `G` for each group, within a memory limit.
@@ -47,7 +48,7 @@ impl<K: Key + ?Sized, G: Aggregate> Aggregator<K, G> {
         Self::builder(aggregate).limit(limit).build()
     }
 
-    /// Starts on an operator with other settings.
+    /// Returns a builder, for an operator with other settings.
     pub fn builder(aggregate: G) -> Builder<K, G> {
         Builder::new(aggregate)
     }
@@ -58,10 +59,10 @@ impl<K: Key + ?Sized, G: Aggregate> Aggregator<K, G> {
     ///
     /// If the row is too large for the limit, or spilling fails, which ends the aggregation.
     ///
-    /// A row that lacks memory only because neighbours hold it goes straight to disk. That takes an
-    /// aggregate with [`save_input`](Aggregate::save_input) and no distinct count, and a row of at
-    /// most a quarter of the limit. Otherwise the error is a [`Shortage`](super::Shortage), which
-    /// is not final.
+    /// A row that lacks memory only because neighbours hold it goes straight to disk. That requires
+    /// an aggregate with [`save_input`](Aggregate::save_input) and no distinct count, and a row of
+    /// at most a quarter of the limit. Otherwise the error is a [`Shortage`](super::Shortage),
+    /// which is not final.
     #[inline]
     pub fn push(&mut self, key: K::Ref<'_>, input: G::Input<'_>) -> Result<(), Error> {
         self.0.take_rows(|engines, flag, stats| {
@@ -70,9 +71,9 @@ impl<K: Key + ?Sized, G: Aggregate> Aggregator<K, G> {
         })
     }
 
-    /// Gives the distinct pieces of `rows`, `PAIRS` bytes at a time, to the second engine, and then
-    /// the rows to the main one. A piece counts once, so it does no harm if a shortage has it
-    /// pushed again.
+    /// Feeds the distinct pieces of `rows` to the second engine, in batches of `PAIRS` bytes, and
+    /// then the rows to the main engine. The second engine removes repeats, so it does no harm if a
+    /// row is pushed again after a shortage.
     #[inline]
     fn feed_slice<const PAIRS: usize>(
         engines: &mut Engines<Tables<RowTable<K::Codec, G>>>,
@@ -104,6 +105,8 @@ impl<K: Key + ?Sized, G: Aggregate> Aggregator<K, G> {
     ) -> Result<(), Error> {
         let mut rows = rows.into_iter().map(|(key, input)| (K::to_raw(key), input));
         self.0.take_rows(|engines, flag, stats| {
+            // With a distinct count, both engines must see each row, so the rows are copied to a
+            // slice.
             while engines.main.spec().has_save_distinct() {
                 engines.erased().poll(flag)?;
                 let batch = SmallVec::<[_; PREFETCH]>::from_iter(rows.by_ref().take(PREFETCH));
@@ -127,11 +130,11 @@ impl<K: Key + ?Sized, G: Aggregate> Aggregator<K, G> {
 
     /// Adds all that `other` has aggregated, as if its rows came after those pushed here so far.
     ///
-    /// This is how the work of several threads is joined. Both must have been given equal
-    /// aggregates; their other settings may differ. The partitions of `other` only change hands,
-    /// so the call is short however much they hold. But once about 64 large operators have been
-    /// joined, each further one is read within its call, to keep the open files few. With different
-    /// [seeds](Builder::seed), the groups take one more pass to finish.
+    /// This is how the work of several threads is joined. Both operators must have been given equal
+    /// aggregates; their other settings may differ. The partitions of `other` only change owner, so
+    /// the call is short however much they hold. But once about 64 large operators have been
+    /// joined, each further one is read within its call, to limit the number of open files. With
+    /// different [seeds](Builder::seed), the groups take one more pass to finish.
     ///
     /// ```
     /// use memctx::aggregate::{Aggregator, Count, Error};

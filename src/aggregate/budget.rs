@@ -1,10 +1,13 @@
 //! How an engine's memory is divided between its table and its pages.
 //!
-//! Each has an account with a guaranteed floor, so a full table can always be written out, whatever
-//! the other or a sibling holds. The full floors are also enough to read short records back; an
-//! engine that starts with less gets them first. The limits add up to no more than the engine can
-//! have, so it is these accounts that refuse. Only the engine decides when its neighbours are asked
-//! to spill for it.
+//! The table and the pages each have an account with a guaranteed floor, so a full table can always
+//! be written out, whatever the other account or a neighbour holds. The full floors are also enough
+//! to read short records back. An engine that starts with lower floors raises them before it reads.
+//! A third account, with no floor, is for merging pages.
+//!
+//! The three limits add up to no more than the engine can have, so it is these accounts that refuse
+//! and not their ancestors. That lets the engine alone decide when its neighbours are asked to
+//! spill.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -13,12 +16,14 @@ use crate::{
     aggregate::{Error, MIN_LIMIT, Shortage, memory::Memory, neighbours, policy::LIMIT_PER_RECORD},
 };
 
-/// The floors of the two accounts. Those of two engines must fit the smallest limit.
+/// The full floor of the table's account. Both floors of two engines must fit in [`MIN_LIMIT`].
 const TABLE_FLOOR: usize = MIN_LIMIT / 4;
+/// The full floor of the pages' account, which is enough for any number of partitions.
 const PAGES_FLOOR: usize = MIN_LIMIT / 8;
-/// Their floors in an operator that has none, until it needs more. These hold an empty table for
-/// rows, and a small page for each of the fewest partitions.
+/// The table's first floor in an operator with a minimal floor. It holds an empty table for rows.
 const LEAST_TABLE_FLOOR: usize = 1 << 10;
+/// The pages' first floor in such an operator. It holds one small page for each of the fewest
+/// partitions.
 const LEAST_PAGES_FLOOR: usize = 7 << 10;
 
 /// The pages' limit is raised only by more than `1 / this` of itself. Less would hardly delay a
@@ -31,10 +36,10 @@ const RECOVERY_DIVISOR: usize = 32;
 /// What one engine may have of its operator's memory.
 #[derive(Clone, Copy)]
 pub struct EngineShare {
-    /// With 0, the engine starts with the least floors.
+    /// If this is 0, the engine starts with [`LEAST_TABLE_FLOOR`] and [`LEAST_PAGES_FLOOR`].
     pub floor: usize,
     pub limit: usize,
-    /// How many engines draw on what is free at the same time.
+    /// How many engines share the operator's free memory at the same time, after a split.
     pub threads: usize,
 }
 
@@ -48,16 +53,20 @@ impl EngineShare {
     }
 }
 
+/// One engine's three accounts, and the rules for their floors and limits.
 pub struct EngineBudget {
+    /// The parent of the three accounts.
     pub operator: Memory,
-    /// Holds the table, and the buffers that it is fed from.
+    /// For the table, and the buffers that it is fed from.
     pub table: Memory,
+    /// For the pages of partitions.
     pub pages: Memory,
-    /// Holds what it takes to merge the records in the pages.
+    /// For the table and the buffer with which pages are merged.
     pub merging: Memory,
     pub share: EngineShare,
-    /// Halved at each request to spill, and raised slowly in between. Without it, the engine would
-    /// take back at once what it had released, and be asked again.
+    /// A cap that the engine sets itself. Each request to spill lowers it to half of what is
+    /// charged, and it rises slowly in between. Without it, the engine would at once use again what
+    /// it had released, and be asked again.
     ceiling: usize,
     /// What [`limit`](Self::limit) was when the memory was last divided.
     divided: AtomicUsize,
@@ -67,6 +76,7 @@ fn hard_limit(account: &Account) -> usize {
     account.limit().hard_bytes().unwrap_or(usize::MAX)
 }
 
+/// What the parent is charged for this account, which is never less than its floor.
 fn charge_for(memory: &Memory) -> usize {
     memory.account.used().max(memory.account.floor())
 }
@@ -89,17 +99,18 @@ impl EngineBudget {
         })
     }
 
-    /// Gives the pages their full floor, which any number of partitions can do with, and tells
-    /// whether they have it. No spill releases a floor, so this leaves room for a neighbour to read
-    /// its own back.
+    /// Raises the pages' floor to [`PAGES_FLOOR`] if there is room, and returns whether they have
+    /// that floor. Spilling never releases a floor, so this leaves enough for a neighbour to raise
+    /// its own floors and read its partitions back.
     pub fn raise_pages_floor(&self) -> bool {
         let pages = &self.pages.account;
         let has_room = || self.operator.account.available() >= TABLE_FLOOR + 2 * PAGES_FLOOR;
         pages.floor() == PAGES_FLOOR || (has_room() && pages.set_floor(PAGES_FLOOR).is_ok())
     }
 
-    /// Gives both accounts their full floors, which are enough to merge short records, and the
-    /// table `more` bytes on top as far as the engine could ever have those.
+    /// Gives both accounts their full floors, which are enough to merge short records. The table's
+    /// floor gets `more` bytes on top, or as many of them as the engine could have without
+    /// neighbours.
     pub fn raise_floors(&self, more: usize) -> Result<(), OutOfMemory> {
         self.pages.account.set_floor(PAGES_FLOOR)?;
         self.table.account.set_floor(self.table_floor(more))
@@ -108,8 +119,8 @@ impl EngineBudget {
     /// As [`raise_floors`](Self::raise_floors), but returns the shortage if neighbours hold that
     /// memory.
     pub fn raise_floors_unless_short(&self, more: usize) -> Result<Option<Shortage>, OutOfMemory> {
-        // Looking first spares the ancestors a refusal, for which they would ask a second
-        // neighbour.
+        // Checking first avoids a refusal by the ancestors, which would make them ask a second
+        // neighbour to spill.
         let foreseen =
             neighbours::shortage_of(&self.operator.account, self.cost_of_raising_floors(more));
         if foreseen.is_some() {
@@ -136,13 +147,14 @@ impl EngineBudget {
         TABLE_FLOOR + more.min(most.saturating_sub(2 * TABLE_FLOOR))
     }
 
-    /// Gives up all that has been secured. No partitions may be open.
+    /// Lowers both floors to what the engine started with. No partitions may be open for writing.
     pub fn return_to_first_floors(&self) {
         let (table, pages) = self.share.first_floors();
         // Lowering a floor cannot fail.
         let _ = (self.table.account.set_floor(table), self.pages.account.set_floor(pages));
     }
 
+    /// What the operator's account is charged for this engine.
     pub fn charged(&self) -> usize {
         charge_for(&self.table) + self.beside_table()
     }
@@ -161,7 +173,7 @@ impl EngineBudget {
         hard_limit(&self.operator.account)
     }
 
-    /// What the engine could hold now, were it not for the ceiling.
+    /// What the engine could hold now, ignoring the ceiling.
     pub fn limit(&self) -> usize {
         self.limit_with(self.operator.account.available())
     }
@@ -176,14 +188,16 @@ impl EngineBudget {
         self.charged().saturating_add(free).min(self.share.limit).max(TABLE_FLOOR + PAGES_FLOOR)
     }
 
-    /// What the engine means to hold at most.
+    /// The memory that the engine plans with: its limit, capped by the ceiling.
     pub fn total(&self) -> usize {
         self.limit().min(self.ceiling).max(TABLE_FLOOR + PAGES_FLOOR)
     }
 
-    /// Allots `table` bytes, even past the ceiling, and `merging` bytes, and the pages the rest.
+    /// Sets the limits of the three accounts. The table gets `table` bytes, even past the ceiling,
+    /// merging gets up to `merging` bytes, and the pages get the rest.
     ///
-    /// The table does not get what the pages still hold, until this is called again.
+    /// Memory that the pages still hold is withheld from the table, so call this again after
+    /// evicting them.
     pub fn divide(&self, table: usize, merging: usize) {
         let limit = self.limit();
         self.divided.store(limit, Relaxed);
@@ -196,8 +210,8 @@ impl EngineBudget {
         self.pages.account.set_limit(Limit::hard(total - table - merging));
     }
 
-    /// Lets the pages have what neighbours have released since the memory was divided. False if
-    /// that is too little to put off a write.
+    /// Raises the pages' limit by what neighbours have released since the memory was divided.
+    /// Returns false, and changes nothing, if that is too little to delay a write to disk.
     pub fn widen_pages(&self) -> bool {
         let (divided, limit) = (self.divided.load(Relaxed), self.limit());
         let allotted = [&self.table, &self.merging, &self.pages].map(|of| hard_limit(&of.account));
@@ -219,13 +233,15 @@ impl EngineBudget {
 
     /// Whether it was the limit of the table's own account that refused.
     ///
-    /// The sizes alone do not always show that, as a block is larger than the chunk that needs it.
+    /// The sizes alone do not always show that, because a block is larger than the chunk that needs
+    /// it. So the refusing account is checked too.
     pub fn table_refused(&self, refusal: &OutOfMemory) -> bool {
         self.table.account.used().saturating_add(refusal.requested()) > self.table_limit()
             || refusal.account().is_some_and(|account| account == self.table.account)
     }
 
-    /// The error for a refusal that no spilling of the engine's own can answer.
+    /// The error for a refusal that the engine cannot cure by spilling. It is a shortage if
+    /// neighbours could cure it, and else `error(size, limit)` if a limit refused.
     pub fn too_large(&self, refusal: OutOfMemory, error: fn(usize, usize) -> Error) -> Error {
         let size = self.charged().saturating_add(refusal.requested());
         match self.shortage(&refusal).filter(|_| size <= self.share.limit) {
@@ -235,14 +251,14 @@ impl EngineBudget {
         }
     }
 
-    /// What such a refusal lacks, if the operator's neighbours could cure it.
+    /// The shortage behind `refusal`, if the operator's neighbours could cure it.
     pub fn shortage(&self, refusal: &OutOfMemory) -> Option<Shortage> {
         let was_cramped = self.divided.load(Relaxed) < self.limit_if_alone();
         neighbours::shortage(&self.operator.account, refusal, was_cramped)
     }
 
-    /// The longest record that the engine is sure to be able to read back and merge, once it is
-    /// alone.
+    /// The longest record that the engine is sure to be able to read back and merge, once its
+    /// neighbours hold nothing.
     pub fn longest_record(&self) -> usize {
         neighbours::lowest_limit(&self.operator.account).min(self.share.limit) / LIMIT_PER_RECORD
     }
@@ -250,15 +266,16 @@ impl EngineBudget {
     /// Asks larger neighbours to make room, when the engine is about to write to disk for lack of
     /// it.
     pub fn ask_neighbours(&self) {
-        // An engine that is backing off has been asked itself, and would not use the room.
+        // While the ceiling is below the limit, the engine has itself been asked to spill, and
+        // would not use the room.
         if self.limit() <= self.ceiling {
             let most = self.share.limit.saturating_sub(self.charged());
             neighbours::ask_the_larger(&self.operator.account, most);
         }
     }
 
-    /// Lowers the ceiling, unless the engine holds only its floor, which spilling would not
-    /// release.
+    /// Lowers the ceiling for a request to spill. Returns false, and changes nothing, if the engine
+    /// holds only its floor, which spilling would not release.
     pub fn back_off(&mut self) -> bool {
         let floor = self.share.floor.max(TABLE_FLOOR + PAGES_FLOOR);
         let above_floor = self.charged() > floor;
@@ -268,6 +285,7 @@ impl EngineBudget {
         above_floor
     }
 
+    /// Raises the ceiling a little.
     pub fn recover(&mut self) {
         self.ceiling = self.ceiling.saturating_add(self.ceiling / RECOVERY_DIVISOR);
     }

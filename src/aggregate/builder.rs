@@ -17,7 +17,8 @@ use super::{
 };
 use crate::{Account, Limit, Pool};
 
-/// Operators share one random seed by default, so that their partitions can be joined as they are.
+/// The default seed of the hash. All operators share it, so that their partitions can be combined
+/// without hashing the keys again.
 static SEED: LazyLock<u64> = LazyLock::new(|| RandomState::new().hash_one(()));
 
 /// The settings of an operator, from [`Aggregator::builder`](super::Aggregator::builder) or, for
@@ -43,7 +44,7 @@ pub struct Builder<K: ?Sized, G> {
     name: Cow<'static, str>,
     parent: Option<Account>,
     limit: Option<usize>,
-    /// `None` for the least that works.
+    /// `None` after [`minimal_floor`](Self::minimal_floor).
     floor: Option<usize>,
     seed: Option<u64>,
     pool: Option<Pool>,
@@ -76,7 +77,7 @@ impl<K: ?Sized, G> Builder<K, G> {
         self
     }
 
-    /// Puts the operator's account under `parent`, whose limits it then keeps to as well.
+    /// Puts the operator's account under `parent`, whose limits then apply to the operator as well.
     pub fn parent(mut self, parent: &Account) -> Self {
         self.parent = Some(parent.clone());
         self
@@ -90,10 +91,10 @@ impl<K: ?Sized, G> Builder<K, G> {
 
     /// Sets how much is charged to the parent from the start, and so cannot be taken by a sibling.
     ///
-    /// It is raised to [`MIN_LIMIT`], the default, and lowered to the limit. An operator that is
-    /// left with only its floor is faster with a larger one, and can hold larger groups. To wait
-    /// for the floor, [`admit`](Account::admit) an account with it and make that the
-    /// [`parent`](Self::parent).
+    /// The floor is at least [`MIN_LIMIT`], which is the default, and at most the limit. When
+    /// neighbours leave an operator only its floor, a larger floor makes it faster and lets it hold
+    /// larger groups. To wait for the floor, [`admit`](Account::admit) an account with it and make
+    /// that the [`parent`](Self::parent).
     pub fn floor(mut self, bytes: usize) -> Self {
         self.floor = Some(bytes);
         self
@@ -163,14 +164,15 @@ impl<K: ?Sized, G> Builder<K, G> {
 
     /// Sets whether spill files are compressed with LZ4, which by default they are not.
     ///
-    /// It pays where the disk is slow or small, and costs time where files stay in the page cache.
+    /// Compression pays where the disk is slow or small, and costs time where files stay in the
+    /// OS's page cache.
     #[cfg(feature = "lz4")]
     pub fn compress(mut self, compress: bool) -> Self {
         self.space.compress = compress;
         self
     }
 
-    /// Opens the operator's account, and returns what it computes and what its engine is made from.
+    /// Opens the operator's account, and returns the aggregate and the setup for its engine.
     pub(super) fn open(self) -> Result<(G, Setup), Error> {
         let limit = self.limit.unwrap_or(usize::MAX);
         if limit < MIN_LIMIT {
@@ -187,7 +189,8 @@ impl<K: ?Sized, G> Builder<K, G> {
             share: EngineShare { floor, limit, threads: 1 },
             space: self.space,
             seed: self.seed.unwrap_or_else(|| *SEED),
-            // A result's order must not come to be relied on, so it differs between operators.
+            // Output starts at a different group in each operator, so that users do not come to
+            // rely on its order.
             turn: match self.seed {
                 Some(seed) => FixedState::with_seed(seed).hash_one(0) as u32,
                 None => RandomState::new().hash_one(()) as u32,

@@ -1,17 +1,22 @@
 //! How values are laid out in tables, states and pages.
 //!
 //! Every [`Value`](super::Value) has one of two codecs, [`Inline`] or [`BytesCodec`], and the
-//! operator is compiled for the codec. The items are `pub` only because sealed traits name them.
+//! operator is compiled for the codec. A value is *framed* when its end can be found from its
+//! bytes: a string is preceded by its length, and a fixed-width value needs nothing.
+//!
+//! The items are `pub` only because sealed traits name them.
 
 use allocator_api2::{alloc::Allocator, vec::Vec};
 
 use super::Fixed;
 use crate::{OutOfMemory, VecExt};
 
-/// Bytes of a known length that can be written without being gathered first.
+/// A sequence of bytes whose length is known, and which can be written part by part without a
+/// temporary buffer.
 pub trait Encode: Copy {
     fn size(self) -> usize;
 
+    /// Passes the bytes to `out`, in any number of calls.
     fn encode(self, out: &mut impl FnMut(&[u8]));
 
     /// Fills `target`, which is `size()` bytes long.
@@ -56,12 +61,13 @@ impl<A: Encode, B: Encode> Encode for (A, B) {
     }
 }
 
-/// A number in seven bits a byte, lowest first.
+/// A number in LEB128: seven bits in each byte, lowest first, with the top bit set in all but the
+/// last byte.
 #[derive(Clone, Copy, Debug)]
 pub struct Varint(pub usize);
 
 impl Varint {
-    /// Takes a number from the front of `bytes`, unless they end first.
+    /// Splits a number off the front of `bytes`. Returns `None` if the number is cut short.
     #[inline(always)]
     pub fn split(bytes: &[u8]) -> Option<(usize, &[u8])> {
         match bytes {
@@ -73,6 +79,7 @@ impl Varint {
         }
     }
 
+    /// Returns the number at the front of `bytes`, and how many bytes it takes.
     fn read_long(bytes: &[u8]) -> Option<(usize, usize)> {
         let size = bytes.iter().position(|&byte| byte < 0x80)? + 1;
         let digits = bytes[..size].iter().rev();
@@ -99,24 +106,26 @@ impl Encode for Varint {
 /// A value as its codec sees it.
 pub type Raw<'a, C> = <C as Codec>::Raw<'a>;
 
+/// How one kind of value is encoded in records and kept in states.
 pub trait Codec: 'static {
     type Raw<'a>: Encode;
-    /// Room for one value in a state.
+    /// The part of a state that keeps at most one value, as for a minimum.
     type Cell<A: Allocator + Copy>;
     /// Whether a framed value takes no bytes.
     const IS_EMPTY: bool = false;
 
     /// Reads a value that takes up all of `bytes`.
     fn decode(bytes: &[u8]) -> Self::Raw<'_>;
-    /// The value with whatever is needed to find its end.
+    /// The value in a form whose end [`split`](Self::split) can find.
     fn framed(value: Self::Raw<'_>) -> impl Encode;
-    /// The one value that stands for all those equal to `value`.
+    /// The form of `value` that is the same for all values equal to it.
     fn canonical(value: Self::Raw<'_>) -> Self::Raw<'_>;
-    /// Takes a framed value from the front of `bytes`, unless they end first.
+    /// Splits a framed value off the front of `bytes`. Returns `None` if the value is cut short.
     fn split(bytes: &[u8]) -> Option<(Self::Raw<'_>, &[u8])>;
 
     fn empty_cell<A: Allocator + Copy>(alloc: A) -> Self::Cell<A>;
     fn get<A: Allocator + Copy>(cell: &Self::Cell<A>) -> Option<Self::Raw<'_>>;
+    /// Allocates what [`set`](Self::set) will need to put `value` in `cell`.
     fn reserve<A: Allocator + Copy>(
         cell: &mut Self::Cell<A>,
         value: Self::Raw<'_>,
@@ -124,11 +133,12 @@ pub trait Codec: 'static {
     fn set<A: Allocator + Copy>(cell: &mut Self::Cell<A>, value: Self::Raw<'_>);
 }
 
+/// A codec whose values can be compared.
 pub trait OrderedCodec: Codec {
     fn less(a: Self::Raw<'_>, b: Self::Raw<'_>) -> bool;
 }
 
-/// The codec of fixed-width values, and such a value.
+/// The codec of fixed-width values. It also wraps such a value, as the codec's raw form.
 #[derive(Clone, Copy, Debug)]
 pub struct Inline<T>(pub T);
 
@@ -266,7 +276,8 @@ impl OrderedCodec for BytesCodec {
 /// more.
 const FALLBACK_GROWTH_DIVISOR: usize = 8;
 
-/// Makes room for `more` bytes, by doubling or, where that is refused, by an eighth.
+/// Makes room for `more` bytes. It tries doubling first, and a much smaller step if that is
+/// refused.
 #[inline(always)]
 pub fn reserve_bytes<A: Allocator>(bytes: &mut Vec<u8, A>, more: usize) -> Result<(), OutOfMemory> {
     #[inline(never)]

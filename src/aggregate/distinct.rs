@@ -1,6 +1,8 @@
-//! Removing repeated pieces, by grouping on the key and the piece together.
+//! Removing repeats for a distinct count, within the memory limit.
 //!
-//! Each pair is kept as the record that the main engine will merge in the end.
+//! A *pair* is a row's key together with one of its distinct pieces. A second engine groups by the
+//! whole pair and computes nothing, so each different pair becomes one group. A pair is encoded as
+//! a record, so after the last row the second engine's keys are fed to the main engine as they are.
 
 use std::iter::once;
 
@@ -19,19 +21,22 @@ use super::{
 };
 use crate::{OutOfMemory, Shared};
 
-/// The bytes of pairs that are gathered to be fed together, on the way in and on the way out.
+/// The size of the stack buffer in which pairs are batched, both into and out of the second engine.
+/// A larger one would spread each call's overhead over more pairs, but take longer to zero.
 pub(super) const GATHERED: usize = 4 << 10;
 
+/// The second engine of an operator that counts distinct values.
 pub(super) struct Distinct {
     pub(super) engine: Engine<Tables<RowTable<BytesCodec, ()>>>,
 }
 
-/// Takes pairs for [`Distinct`]. They are not all added until [`finish`](Self::finish).
+/// Batches pairs for [`Distinct`]. The last batch is added only by [`finish`](Self::finish).
 pub(super) struct Pairs<'a, const N: usize> {
     engine: &'a mut Engine<Tables<RowTable<BytesCodec, ()>>>,
-    /// Pairs, each after its length.
+    /// The batch. Each pair is preceded by its length as a `u16`.
     gathered: [u8; N],
     len: usize,
+    /// The first error, which is kept for `finish` because a sink cannot return one.
     result: Result<(), Error>,
 }
 
@@ -40,13 +45,14 @@ impl Distinct {
         Ok(Box::new(Self { engine: Engine::new((), setup)? }))
     }
 
-    /// Starts on some pairs, of which `N` bytes are gathered at a time.
+    /// Starts to add pairs, in batches of up to `N` bytes.
     #[inline]
     pub(super) fn pairs<const N: usize>(&mut self) -> Pairs<'_, N> {
         Pairs { engine: &mut self.engine, gathered: [0; N], len: 0, result: Ok(()) }
     }
 
-    /// Does one step towards merging each remaining piece into `main`. False once all are.
+    /// Does one step of feeding the deduplicated pairs to `main`. Returns false once all have been
+    /// fed.
     pub(super) fn hand_over(
         &mut self,
         main: &mut Engine<dyn AnyTables + '_>,
@@ -64,7 +70,7 @@ impl Distinct {
                 room.copy_from_slice(pair);
                 (len, next) = (len + pair.len(), next + 1);
             }
-            // A pair that is too long to be gathered is fed from where it lies.
+            // A pair that is too long for the buffer is fed straight from the table.
             next += usize::from(len == 0);
             let mut records = Records::new(if len == 0 { first } else { &gathered[..len] });
             if let Err(error) = main.feed_records(&mut records) {
@@ -89,6 +95,7 @@ impl<const N: usize> Pairs<'_, N> {
         Keyed { pairs: self, key }
     }
 
+    /// Adds the pair of a framed `key` and a `piece` to the batch.
     #[inline]
     pub(super) fn add(&mut self, key: impl Encode, piece: impl Encode) {
         let pair = record(key, piece);
@@ -125,7 +132,8 @@ impl<const N: usize> Pairs<'_, N> {
         }
     }
 
-    /// A long pair gets a buffer of its own, which is not kept to crowd out the table.
+    /// Feeds a pair that is too long for a batch from a buffer of its own. The buffer is freed at
+    /// once, so that it does not take memory from the table.
     #[cold]
     fn feed_long(&mut self, pair: impl Encode) -> Result<(), Error> {
         let mut bytes: Vec<u8, Shared> = (self.engine.erased())
@@ -143,6 +151,7 @@ impl<const N: usize> Pairs<'_, N> {
     }
 }
 
+/// A sink that pairs each piece with one key.
 struct Keyed<'p, 'a, K, const N: usize> {
     pairs: &'p mut Pairs<'a, N>,
     key: K,

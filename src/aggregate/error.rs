@@ -8,7 +8,7 @@ use crate::OutOfMemory;
 /// Why an aggregation stopped.
 ///
 /// Every error but [`Error::Invalid`] and [`Error::Shortage`] is final: later calls on the same
-/// operator return [`Error::Failed`], so a partial result is never taken for a whole one.
+/// operator return [`Error::Failed`], so a partial result is never mistaken for a complete one.
 #[derive(Debug)]
 #[non_exhaustive]
 pub enum Error {
@@ -20,8 +20,9 @@ pub enum Error {
         /// The smallest limit that works, in bytes.
         minimum: usize,
     },
-    /// One row cannot be held or spilled within the limit. A quarter of the limit always can, or an
-    /// eighth if the operator counts distinct values, which takes half its memory.
+    /// One row cannot be held or spilled within the limit. A row of up to a quarter of the limit
+    /// always can. The bound is an eighth if the operator counts distinct values, which takes half
+    /// its memory.
     ///
     /// The same bound holds for what a user's aggregate saves of a group in one piece.
     #[non_exhaustive]
@@ -69,10 +70,10 @@ pub enum Error {
 
 /// What an operator lacks, in an [`Error::Shortage`].
 ///
-/// If it stopped a push, call `wait_for_memory` or `wait_for_memory_timeout`, and then push the
-/// rows that were not taken. Until that call an `Aggregator` refuses every push in the same way,
-/// and if it is finished without another push its result is [`Error::Failed`]. So a caller that
-/// overlooks the error never takes a partial result for a whole one.
+/// If the shortage stopped a push, call `wait_for_memory` or `wait_for_memory_timeout`, and then
+/// push the rows that were not taken. Until that call an `Aggregator` refuses every push with the
+/// same error, and if it is finished without another push its result is [`Error::Failed`]. So a
+/// caller that overlooks the error never mistakes a partial result for a complete one.
 ///
 /// ```
 /// use memctx::aggregate::{Error, columns::{Aggregator, Column}};
@@ -92,8 +93,9 @@ pub enum Error {
 pub struct Shortage {
     pub(super) bytes: usize,
     pub(super) rows_taken: usize,
-    /// What the operator held at the time, and how much more it could have had.
+    /// What the operator was charged at the time.
     pub(super) used: usize,
+    /// How much more it could have been charged at the time.
     pub(super) available: usize,
     /// Whether a host's [`Budget`](crate::Budget) refused, and not a limit.
     pub(super) by_host_budget: bool,
@@ -106,8 +108,8 @@ impl Shortage {
         self.bytes
     }
 
-    /// How many of the first rows of the call were added. Push all the others again, and skip none:
-    /// the operator may have their keys and their distinct values already.
+    /// How many rows were added, counted from the start of the call. Push all the others again, and
+    /// skip none: the operator may have their keys and their distinct values already.
     #[must_use]
     pub fn rows_taken(&self) -> usize {
         self.rows_taken

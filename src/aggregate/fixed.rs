@@ -38,10 +38,11 @@ pub trait Fixed: Copy + Send + 'static {
     /// May panic if `bytes` is anything else.
     fn decode(bytes: &[u8]) -> Self;
 
-    /// The one value that stands for all those equal to `value`, by default `value` itself.
+    /// Returns the canonical form of `value`, which is the same for all values equal to it. By
+    /// default, `value` itself.
     ///
-    /// [`CountDistinct`](super::CountDistinct) compares these. As in SQL, a float has one zero and
-    /// one NaN.
+    /// [`CountDistinct`](super::CountDistinct) compares canonical forms. As in SQL, a float has one
+    /// zero and one NaN.
     #[inline]
     fn canonical(value: Self) -> Self {
         value
@@ -148,6 +149,7 @@ impl<T: Fixed, const N: usize> Fixed for [T; N] {
     }
 }
 
+/// Decodes a value from the front of `bytes`, and advances `bytes` past it.
 #[inline]
 fn decode_next<T: Fixed>(bytes: &mut &[u8]) -> T {
     let (first, rest) = bytes.split_at(T::SIZE);

@@ -1,4 +1,4 @@
-//! The trait of aggregate functions, and where their states are saved.
+//! [`Aggregate`], the trait of aggregate functions, and [`Sink`], to which their states are saved.
 
 use allocator_api2::alloc::Allocator;
 
@@ -10,9 +10,9 @@ use crate::OutOfMemory;
 
 /// An aggregate function: what is kept for each group, and how rows change it.
 ///
-/// A state takes its memory from the allocator that [`init`](Self::init) is given, and so is
-/// charged with no size function. Memory from anywhere else, such as a std `String` in a state, is
-/// **not** charged.
+/// A state allocates from the allocator that [`init`](Self::init) is given, so its memory is
+/// charged without the aggregate having to report a size. Memory from anywhere else, such as a std
+/// `String` in a state, is **not** charged.
 ///
 /// Each change comes in two steps. `reserve` may be refused and must not change what the state
 /// means: the operator then makes room and tries the row again, perhaps on a new state. `update`
@@ -66,7 +66,7 @@ use crate::OutOfMemory;
 /// # Ok::<(), Error>(())
 /// ```
 pub trait Aggregate: Send + 'static {
-    /// What each row gives.
+    /// The input that each row supplies.
     type Input<'r>: Copy;
     /// What is kept for each group.
     type State<A: Allocator + Copy>;
@@ -165,7 +165,7 @@ pub trait Aggregate: Send + 'static {
     }
 }
 
-/// Takes the pieces that an [`Aggregate`] saves.
+/// Receives the pieces that an [`Aggregate`] saves.
 ///
 /// If a write fails, the operator reports it. The trait is sealed.
 pub trait Sink: Put {
@@ -190,10 +190,12 @@ pub trait Put {
     fn put(&mut self, piece: impl Encode);
 }
 
-/// Starts each piece with a number, by which a compound aggregate finds the member that wrote it.
+/// A sink that starts each piece with a tag, a number by which a compound aggregate finds the
+/// member that wrote it.
 pub(super) struct Tagged<'s, S> {
     sink: &'s mut S,
     tag: usize,
+    /// Whether any piece has been written.
     pub(super) written: bool,
 }
 
@@ -212,7 +214,7 @@ impl<S: Put> Put for Tagged<'_, S> {
     }
 }
 
-/// Splits a piece that went through [`Tagged`].
+/// Splits a piece that went through [`Tagged`] into its tag and the member's piece.
 #[inline(always)]
 pub(super) fn untag(piece: &[u8]) -> (usize, &[u8]) {
     Varint::split(piece).expect("the piece was written with a tag")

@@ -1,4 +1,4 @@
-//! The operator while it gives out groups.
+//! [`Groups`], the row API's operator after the last row.
 
 use std::fmt;
 
@@ -10,8 +10,8 @@ type Group<'s, K, G> = (<K as Value>::Ref<'s>, <G as Aggregate>::Output<'s>);
 
 /// The result of an [`Aggregator`](super::Aggregator): each key once, in no particular order.
 ///
-/// Groups are computed as they are pulled, and memory is released on the way. The result is whole
-/// only once a call has reported the end; an error may come after some groups.
+/// Groups are computed as they are pulled, and memory is released on the way. The result is
+/// complete only once a call has reported the end; an error may come after some groups.
 pub struct Groups<K: Key + ?Sized, G: Aggregate>(pub(super) Operator<RowTable<K::Codec, G>>);
 
 impl<K: Key + ?Sized, G: Aggregate> Groups<K, G> {
@@ -23,9 +23,9 @@ impl<K: Key + ?Sized, G: Aggregate> Groups<K, G> {
     ///
     /// # Errors
     ///
-    /// If a group is too large for the limit, its result overflows, or the spill file fails, which
-    /// ends the aggregation. [`Error::Shortage`] does not: it means that neighbours hold the memory
-    /// for the next group, and have not freed it in five seconds, or that a host's
+    /// If a group is too large for the limit, its result overflows, or the spill file fails. These
+    /// end the aggregation. [`Error::Shortage`] does not: it means that neighbours hold the memory
+    /// for the next group and have not freed it in five seconds, or that a host's
     /// [`Budget`](crate::Budget) refuses it.
     #[inline]
     pub fn next_group(&mut self) -> Result<Option<Group<'_, K, G>>, Error> {
@@ -35,6 +35,7 @@ impl<K: Key + ?Sized, G: Aggregate> Groups<K, G> {
         let Operator { engines, stats, failed, .. } = &mut self.0;
         let ready = engines.as_mut().and_then(|engines| engines.main.take_groups(1));
         let (spec, table, groups) = ready.expect("groups are ready");
+        // If the aggregate's `output` fails or panics, the operator stays failed.
         *failed = true;
         let (key, output) = table.group(spec, groups.start)?;
         *failed = false;
@@ -47,8 +48,8 @@ impl<K: Key + ?Sized, G: Aggregate> Groups<K, G> {
     /// The work is bounded however large the input was: a call reads at most 1 MiB of partitions,
     /// and writes a few MiB at most. So it may return `true` having visited no group, which is the
     /// moment for an async task to yield. It also does so while neighbours are being asked for
-    /// memory, which [`wait_for_memory`](Self::wait_for_memory) can wait for. The call that finds
-    /// itself short first writes out all that the operator holds.
+    /// memory, which [`wait_for_memory`](Self::wait_for_memory) can wait for. A call that finds
+    /// itself short of memory first spills all that the operator holds.
     ///
     /// ```
     /// use memctx::aggregate::{Aggregator, Count};
@@ -90,11 +91,11 @@ impl<K: Key + ?Sized, G: Aggregate> Groups<K, G> {
 
     /// Divides the groups among up to `parts` results, for as many threads to finish.
     ///
-    /// Each group comes from exactly one part, so all must be pulled to their end. They take
-    /// partitions from one queue, and share the account, of which each may use an equal part; the
-    /// largest group must fit in that. There are fewer parts if memory is short, and only one if a
-    /// single table held every group.
-    /// Repeated values of a distinct count are removed first, within this call.
+    /// Each group comes from exactly one part, so all the parts must be pulled to their end. The
+    /// parts take partitions from one queue and share the account. Each may use an equal share of
+    /// the account, in which the largest group must fit. There are fewer parts if memory is short,
+    /// and only one if a single table held every group. Repeated values of a distinct count are
+    /// removed first, within this call.
     ///
     /// # Errors
     ///

@@ -16,6 +16,7 @@ impl Memory {
         Self { account, pool: self.pool.clone() }
     }
 
+    /// Makes a root context that is charged to the account.
     pub(super) fn root(&self, name: &'static str) -> Result<Root, OutOfMemory> {
         let builder = Root::builder(name, AllocSet::new()).account(&self.account);
         match &self.pool {
@@ -25,7 +26,7 @@ impl Memory {
     }
 }
 
-/// `len` copies of `value`.
+/// Allocates a vector of exactly `len` copies of `value`, or returns the refusal.
 pub(super) fn filled<T: Copy, A: Allocator>(
     value: T,
     len: usize,

@@ -33,6 +33,40 @@
 //! The `State` types of the built-in aggregates, and the pieces that they save, may change in any
 //! release. To build on one, name its state as `<G as Aggregate>::State<A>` and call its methods.
 
+// # How the folder works
+//
+// An *operator* is one aggregation as its user sees it. It drives an *engine*, which puts rows in a
+// hash *table* that has one *group*, a key and a *state*, for each key. When the table is full it
+// is *flushed*: each state is saved as byte strings, its *pieces*, and the key and the pieces make
+// a *record*. The hash of the key sends the record to one of several *partitions*. A partition's
+// bytes are in *pages* in memory until those run out, and are then *spilled* to a file as a *run*.
+// Operators under the same parent account are *neighbours*.
+//
+// The modules form layers, each of which imports only from those listed before it:
+//
+// | Layer | Modules |
+// |---|---|
+// | Basics | `policy` (thresholds and decisions), `error`, `stats`, `memory`, `quota`, `storage` |
+// | Values | `fixed`, `codec`, `keys`, `value`, `function` (the `Aggregate` trait), `builtin` |
+// | Memory limits | `neighbours` (asking others to spill), `budget` (one engine's accounts) |
+// | Records | `pages`, `spill` (the file), `partitions` |
+// | Algorithm | `table`, `engine`, `rows` (the row API's table), `distinct`, `operator` |
+// | Public API | `builder`, `groups`, `aggregator`, `columns` |
+//
+// The one exception is that `error` wraps `columns::Invalid`, which imports nothing from here.
+//
+// For a first reading, follow one row:
+//
+// 1. `aggregator`: `push` calls `Operator::take_rows`, which makes any failure final, and
+//    `Engine::feed`.
+// 2. `engine::ingest` adds the row to the table, through `rows`. If the table is full, `policy`
+//    decides whether it grows or is flushed.
+// 3. `partitions` writes the flushed records to pages, and spills when a page is refused.
+// 4. After the last row, `engine::finish` reads each partition into an empty table. All the records
+//    of a key are in one partition, so that table's groups are complete. A partition that does not
+//    fit goes through steps 2 to 4 again with another hash, one *level* deeper.
+// 5. `groups` gives out the groups of each such table.
+
 #![forbid(unsafe_code)]
 
 mod aggregator;

@@ -1,5 +1,8 @@
-//! What an aggregator and its groups both are, for rows or for columns: the engines, their account,
-//! and the rule that a failure is final, unless it is a shortage that neighbours can cure.
+//! The core that the row and column APIs share, both before and after the last row.
+//!
+//! An [`Operator`] owns the engines and their account. It answers requests to spill, asks its
+//! neighbours for memory, and makes every failure final, except a shortage that neighbours can
+//! cure.
 
 use std::{fmt, time::Duration};
 
@@ -14,12 +17,14 @@ use super::{
 };
 use crate::{Account, SpillFlag};
 
+/// An operator's main engine, and the second one that it has if it counts distinct values.
 pub(super) struct Engines<T: ?Sized> {
     pub(super) distinct: Option<Box<Distinct>>,
     pub(super) main: Engine<T>,
 }
 
 impl<T: GroupTable> Engines<Tables<T>> {
+    /// Hides the type of the tables, for the methods that are compiled only once.
     #[inline]
     pub(super) fn erased(&mut self) -> &mut Engines<dyn AnyTables + '_> {
         self
@@ -33,6 +38,7 @@ impl Engines<dyn AnyTables + '_> {
         if flag.is_requested() { self.spill_on_request(flag) } else { Ok(()) }
     }
 
+    /// Does one step of spilling in each engine, and clears the request once both have finished.
     #[cold]
     fn spill_on_request(&mut self, flag: &SpillFlag) -> Result<(), Error> {
         let mut more = self.main.spill_on_request()?;
@@ -46,6 +52,7 @@ impl Engines<dyn AnyTables + '_> {
         Ok(())
     }
 
+    /// Tells the accounts how many bytes a request to spill would not release.
     fn declare_unspillable(&mut self, flag: &SpillFlag) {
         let distinct = self.distinct.as_mut().map_or(0, |its| its.engine.erased().unspillable());
         flag.set_unspillable(self.main.unspillable() + distinct);
@@ -56,7 +63,8 @@ impl Engines<dyn AnyTables + '_> {
         self.distinct.as_mut().map_or(Ok(()), |distinct| distinct.engine.erased().spill())
     }
 
-    /// Does a step towards having only the main engine. False once that is so.
+    /// Does one step of moving the second engine's pairs to the main engine, and drops the second
+    /// engine after the last. Returns false if there is no second engine.
     fn hand_over(&mut self, stats: &mut Stats) -> Result<bool, Error> {
         let Some(distinct) = &mut self.distinct else { return Ok(false) };
         if !distinct.hand_over(&mut self.main)? {
@@ -97,19 +105,21 @@ impl<T: ?Sized> Engines<T> {
 /// Whether a shortage has left rows that are to be pushed again.
 #[derive(Clone, Copy)]
 enum InputStatus {
+    /// Every row so far was accepted.
     Whole,
-    /// It has, and the caller has not yet shown that it knows. To take other rows now would hide
-    /// the gap.
+    /// Some rows were not accepted, and the caller has not yet acknowledged that by waiting.
+    /// Accepting other rows now would hide the gap.
     Stopped(Shortage),
-    /// It has, and the caller has waited for the memory.
+    /// Some rows were not accepted, but the caller has waited for memory and may push them again.
     Resumable,
 }
 
+/// One aggregation over tables of type `T`.
 pub(super) struct Operator<T: GroupTable> {
     /// `None` after the last group or an error.
     pub(super) engines: Option<Box<Engines<Tables<T>>>>,
     pub(super) holder: OperatorAccount,
-    /// Leaves out what the live engines count themselves.
+    /// The statistics, without the counts that the live engines keep themselves.
     pub(super) stats: Stats,
     /// Set during each call, and so left set by an error or a panic.
     pub(super) failed: bool,
@@ -117,7 +127,7 @@ pub(super) struct Operator<T: GroupTable> {
 }
 
 impl<T: GroupTable> Operator<T> {
-    /// An operator that `counts_distinct` values gives half its memory to a second engine.
+    /// If the operator `counts_distinct` values, half its memory goes to a second engine.
     pub(super) fn new(
         spec: T::Spec,
         mut setup: Setup,
@@ -137,7 +147,8 @@ impl<T: GroupTable> Operator<T> {
         Self { engines, holder, stats: Stats::default(), failed: false, input: InputStatus::Whole }
     }
 
-    /// Runs `work`, unless an earlier call failed. If this one does for good, releases everything.
+    /// Calls `work`, unless an earlier call failed. Any error but a shortage is final, and releases
+    /// the engines' memory and files.
     #[inline]
     pub(super) fn run_guarded<R>(
         &mut self,
@@ -157,7 +168,8 @@ impl<T: GroupTable> Operator<T> {
         result
     }
 
-    /// Runs `work`, which adds rows and counts them in the statistics, even if it then fails.
+    /// Calls `work` to add rows, and asks the neighbours for memory if it meets a shortage. `work`
+    /// must count the rows that it adds in the statistics, even if it then fails.
     #[inline]
     pub(super) fn take_rows(
         &mut self,
@@ -198,7 +210,8 @@ impl<T: GroupTable> Operator<T> {
         }
     }
 
-    /// Runs `work` for a result. False if it is to be run again, since neighbours hold its memory.
+    /// Calls `work` after the input has ended. Returns false if neighbours hold the memory that it
+    /// needs, in which case the caller should retry.
     pub(super) fn run_when_there_is_room(
         &mut self,
         work: impl FnOnce(&mut Engines<Tables<T>>) -> Result<(), Error>,
@@ -214,7 +227,8 @@ impl<T: GroupTable> Operator<T> {
         Ok(is_done)
     }
 
-    /// Ends the input. If a shortage has left rows to be pushed again, the result cannot be whole.
+    /// Ends the input. If a shortage left rows that were never pushed again, the result would be
+    /// incomplete, so the operator fails.
     pub(super) fn end_input(mut self) -> Self {
         if !matches!(self.input, InputStatus::Whole) {
             self.failed = true;
@@ -232,6 +246,7 @@ impl<T: GroupTable> Operator<T> {
         Ok(())
     }
 
+    /// Drops the engines, after the last group or a final error, and keeps their statistics.
     #[cold]
     fn close(&mut self) {
         if let Some(engines) = self.engines.take() {
@@ -278,8 +293,8 @@ impl<T: GroupTable> Operator<T> {
         Ok(progress)
     }
 
-    /// Works, and waits for neighbours if need be, until groups are ready. False if all were given
-    /// out.
+    /// Works, and waits for neighbours if necessary, until groups are ready. Returns false if all
+    /// have been given out.
     #[inline]
     pub(super) fn advance_until_ready(&mut self) -> Result<bool, Error> {
         loop {
@@ -292,7 +307,8 @@ impl<T: GroupTable> Operator<T> {
         }
     }
 
-    /// Returns `error`, unless it is a shortage that the neighbours may yet cure.
+    /// Returns `error`, unless it is a shortage that is still worth waiting for. For any shortage,
+    /// the neighbours are asked or reminded.
     #[cold]
     fn tolerate_shortage(&mut self, error: Error) -> Result<(), Error> {
         let Error::Shortage(shortage) = error else { return Err(error) };
@@ -307,7 +323,7 @@ impl<T: GroupTable> Operator<T> {
         }
     }
 
-    /// Does one call's worth of steps. Whenever groups are ready, `take` takes some and says
+    /// Does a bounded number of steps. Whenever groups are ready, `give_out` takes some and returns
     /// whether it wants more. Returns false once all have been given out.
     #[inline]
     pub(super) fn next_batch(
@@ -332,14 +348,15 @@ impl<T: GroupTable> Operator<T> {
         Ok(true)
     }
 
+    /// Adds all that `other` has aggregated, as if its rows came after the rows here.
     pub(super) fn combine(&mut self, other: Self) -> Result<(), Error> {
         let mut other = other.end_input();
         self.run_guarded(|engines, flag, stats| {
             engines.erased().poll(flag)?;
             let joined =
                 other.run_guarded(|theirs, _, _| engines.erased().combine(theirs.erased()));
-            // Only a table that is too wide for its floor can be short here, with `other` half
-            // read.
+            // A shortage here means that a table is too wide for its floor. `other` is then half
+            // read, so the call cannot be retried and the error must be final.
             if let Err(Error::Shortage(Shortage { bytes, .. })) = joined {
                 return Err(Error::RowTooLarge { size: bytes, limit: MIN_LIMIT });
             }

@@ -40,6 +40,7 @@ impl DiskQuota {
         self.used.load(Relaxed)
     }
 
+    /// Whether `other` is a clone of this quota.
     pub(super) fn is(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.used, &other.used)
     }

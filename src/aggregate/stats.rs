@@ -30,7 +30,8 @@ impl Stats {
         self.spills
     }
 
-    /// The bytes written to spill files. Their space is reused, so they may never be this large.
+    /// The bytes written to spill files. Space in the files is reused, so the files may never have
+    /// been this large.
     #[must_use]
     pub fn spilled_bytes(&self) -> u64 {
         self.spilled_bytes
@@ -42,7 +43,8 @@ impl Stats {
         self.depth
     }
 
-    /// The most bytes that the operator's account was charged at once. Some of its floor always is.
+    /// The most bytes that the operator's account was charged at once. This is never 0, because
+    /// part of the floor is charged from the start.
     #[must_use]
     pub fn peak(&self) -> usize {
         self.peak

@@ -19,7 +19,7 @@ pub trait Storage: Send + Sync + 'static {
     /// Makes an empty file, whose space is given back when it is dropped.
     ///
     /// An operator calls this when it first spills, and once more if it counts distinct values.
-    /// Each part of a result that was split may call it too.
+    /// Each part of a split result may call it too.
     ///
     /// # Errors
     ///
@@ -34,8 +34,8 @@ pub trait Storage: Send + Sync + 'static {
 pub trait SpillFile: Send {
     /// Writes some of `buffers`, in order, from `offset`, and returns how many bytes that was.
     ///
-    /// `offset` is never past the end of the file. If it is before the end, nothing that was
-    /// written from there on is read again.
+    /// `offset` is never past the end of the file. If it is before the end, the old contents from
+    /// `offset` on are never read again.
     ///
     /// # Errors
     ///
@@ -49,8 +49,8 @@ pub trait SpillFile: Send {
     /// Any, which the operator returns as [`Error::Io`](super::Error::Io).
     fn read_at(&mut self, offset: u64, buffer: &mut [u8]) -> io::Result<usize>;
 
-    /// Gives back the space of bytes that will not be used again, and returns how much that freed.
-    /// By default, none.
+    /// Frees the space of `bytes`, which will not be used again, and returns how many bytes were
+    /// freed. The default frees nothing.
     ///
     /// # Errors
     ///
@@ -78,10 +78,11 @@ impl SpillFile for File {
         io::Read::read(self, buffer)
     }
 
-    /// Punches a hole. Only whole blocks can be freed, and not on every file system.
+    /// Punches a hole. Only whole file system blocks can be freed, and not on every file system.
     #[cfg(target_os = "linux")]
     fn release(&mut self, bytes: Range<u64>) -> io::Result<u64> {
         use rustix::fs::{FallocateFlags, fallocate};
+        /// The usual size of a file system block.
         const BLOCK: u64 = 4096;
 
         let start = bytes.start.next_multiple_of(BLOCK);
@@ -96,7 +97,7 @@ pub(super) struct TempFiles(pub(super) Option<PathBuf>);
 
 impl Storage for TempFiles {
     fn create(&self) -> io::Result<Box<dyn SpillFile>> {
-        // The standard library panics there when it is asked for the temporary directory.
+        // On this target, the standard library panics when it is asked for the temporary directory.
         if cfg!(all(target_family = "wasm", target_os = "unknown")) {
             let problem = "this target has no file system: raise the aggregation's memory limit, \
                            or give its builder a `Storage`";
@@ -105,8 +106,8 @@ impl Storage for TempFiles {
         let dir = self.0.clone().unwrap_or_else(default_dir);
         let file = tempfile::tempfile_in(&dir)
             .map_err(|error| io::Error::new(error.kind(), format!("{}: {error}", dir.display())))?;
-        // A file opened with `O_TMPFILE` has the mode that the umask leaves. Others cannot reach it
-        // in any case, so a file system that has no modes is not an error.
+        // A file opened with `O_TMPFILE` gets its mode from the umask, so restrict it. Other users
+        // cannot reach a file with no name anyway, so a file system without modes is not an error.
         #[cfg(unix)]
         let _ = file.set_permissions(std::os::unix::fs::PermissionsExt::from_mode(0o600));
         Ok(Box::new(file))
@@ -125,8 +126,8 @@ fn default_dir() -> PathBuf {
     if was_chosen { dir } else { on_disk(dir, "/var/tmp".into()) }
 }
 
-/// `dir`, unless its files would take the memory that spilling is meant to save and `other` will
-/// do.
+/// Returns `other` if `dir` is in memory and `other` is a writable directory on disk, and else
+/// `dir`. Files in memory would use the memory that spilling is meant to save.
 #[cfg(target_os = "linux")]
 fn on_disk(dir: PathBuf, other: PathBuf) -> PathBuf {
     use rustix::fs::{Access, access, statfs};

@@ -1,4 +1,4 @@
-//! The types that can be keys and inputs.
+//! The traits for the types that can be keys and inputs. Each maps a type to its codec.
 
 use std::hash::Hash;
 
@@ -27,14 +27,14 @@ pub trait Value: sealed::SealedValue + 'static {
 
 /// A [`Value`] to group by: a [`Fixed`] type that is `Hash + Eq`, `[u8]` or `str`.
 ///
-/// Fixed-width keys are stored inline, and are the faster. Keys that are equal must
-/// [encode](Fixed::encode) to the same bytes, by which a distinct count compares them.
+/// Fixed-width keys are stored inline, and are faster than strings. Keys that are equal must
+/// [encode](Fixed::encode) to the same bytes, because a distinct count compares keys by their
+/// bytes.
 ///
 /// The trait is sealed; implement [`Fixed`] instead.
 pub trait Key: Value<Codec: KeyCodec> {}
 
-/// A [`Value`] that has a least and a greatest: a [`Fixed`] type that is `PartialOrd`, `[u8]` or
-/// `str`.
+/// A [`Value`] that can be compared: a [`Fixed`] type that is `PartialOrd`, `[u8]` or `str`.
 ///
 /// A value that is not equal to itself, such as NaN, is greater than all others.
 ///

@@ -230,6 +230,7 @@ impl<G: Aggregate> Aggregate for Vec<G> {
     }
 }
 
+/// Each member with its index and its input.
 #[inline(always)]
 fn paired<'a, G, I: Copy>(
     members: &'a [G],

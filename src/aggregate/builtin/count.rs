@@ -32,6 +32,7 @@ impl Aggregate for Count {
 
     #[inline]
     fn save<A: Allocator + Copy>(&self, count: &u64, out: &mut impl Sink) {
+        // A count of 1 is saved as an empty piece, like a single row.
         match count {
             1 => self.save_input((), out),
             _ => out.write_fixed(*count),

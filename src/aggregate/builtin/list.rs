@@ -13,7 +13,8 @@ use crate::{
 };
 
 /// The longest piece of a saved state. Pieces are joined again in order, so a cut may fall
-/// anywhere.
+/// anywhere. Longer pieces would repeat the key less often, but need a larger buffer to be read
+/// back.
 const PIECE: usize = 4096;
 
 /// The methods of an aggregate whose state is the bytes that `self.entry` gives for each row.
@@ -154,6 +155,8 @@ impl Concat {
     }
 }
 
+/// A separator, as bytes to encode. Every value is stored after one, and the output skips the
+/// first.
 #[derive(Clone, Copy)]
 struct Separator<'a>(&'a [u8]);
 

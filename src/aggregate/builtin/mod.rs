@@ -1,4 +1,9 @@
-//! The aggregates that come with the crate.
+//! The aggregates that come with the crate. Each implements [`Aggregate`](super::Aggregate).
+//!
+//! [`count`] is the simplest, and the one to read first. [`sum`] has sums and averages, [`pick`]
+//! the aggregates that keep one input, and [`list`] those that keep all. [`optional`] and
+//! [`compound`] wrap other aggregates, and tag each saved piece so that merging can find the
+//! aggregate that wrote it.
 
 /// Declares an aggregate that has no settings but the type of its input.
 macro_rules! typed_aggregate {

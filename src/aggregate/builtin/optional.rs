@@ -12,7 +12,7 @@ use crate::{
 
 /// Runs an aggregate over the inputs that are `Some`, as SQL skips `NULL`.
 ///
-/// The result is `None` for a group that had no others.
+/// The result is `None` for a group whose inputs were all `None`.
 ///
 /// ```
 /// use memctx::aggregate::{Aggregator, Optional, Sum};
@@ -38,7 +38,8 @@ const INNER: usize = 0;
 /// The tag of a piece that says only that there was an input.
 const SEEN: usize = 1;
 
-/// Lets `save` write, and leaves a trace even if it writes nothing.
+/// Calls `save`, and writes a [`SEEN`] piece if it wrote nothing, so that the group is still known
+/// to have had an input.
 #[inline(always)]
 fn save_seen<S: Sink>(out: &mut S, save: impl FnOnce(&mut Tagged<'_, S>)) {
     let mut inner = Tagged::new(out, INNER);

@@ -18,12 +18,15 @@ pub trait Accumulate: Fixed {
     /// A running total, which cannot overflow.
     type Total: Fixed + Default;
 
+    /// The total of this one value.
     fn widen(self) -> Self::Total;
     fn add_to_total(total: &mut Self::Total, more: Self::Total);
+    /// The total as a result, or `None` if it overflows this type.
     fn narrow(total: Self::Total) -> Option<Self>;
     fn total_as_f64(total: Self::Total) -> f64;
     /// The total in four bytes, if it fits them.
     fn compress(total: Self::Total) -> Option<i32>;
+    /// The inverse of [`compress`](Self::compress).
     fn expand(total: i32) -> Self::Total;
 }
 
@@ -32,8 +35,9 @@ macro_rules! integers {
         impl Number for $integer {}
 
         impl Accumulate for $integer {
-            /// The wrapped sum, and how often it wrapped upwards less how often downwards. Whether
-            /// a sum overflows then does not depend on where spills cut it.
+            /// The wrapping sum, and the number of times that it wrapped upwards less the number
+            /// downwards. Whether a sum overflows then does not depend on how spills divided its
+            /// rows.
             type Total = ($integer, i64);
 
             #[inline(always)]
@@ -171,6 +175,7 @@ impl<T: Number> Aggregate for Sum<T> {
     }
 }
 
+/// Saves a total in four bytes if it fits, and else in full. `merge` tells the two apart by length.
 #[inline(always)]
 fn save_total<T: Number>(total: T::Total, out: &mut impl Sink) {
     match T::compress(total) {
@@ -207,6 +212,7 @@ impl<T: Number> Aggregate for Average<T> {
 
     #[inline]
     fn merge<A: Allocator + Copy>(&self, state: &mut Self::State<A>, piece: &[u8]) {
+        // A piece is either one input or a whole state, and a state is always longer.
         if piece.len() == T::SIZE {
             return self.update::<A>(state, T::decode(piece));
         }

@@ -1,4 +1,5 @@
-//! Joining the input of several engines, and sharing the partitions of one among several.
+//! Combining the input of several engines into one, and splitting one engine's partitions among
+//! several.
 
 use std::sync::Arc;
 
@@ -12,7 +13,8 @@ use crate::aggregate::{
 };
 
 impl Engine<dyn AnyTables + '_> {
-    /// Ends the stretch of input so far. Later rows go to partitions of their own.
+    /// Flushes the table and *seals* the partitions: they are written no more. Later rows go to a
+    /// new set of partitions, which keeps the records in the order of their rows.
     fn seal(&mut self) -> Result<(), Error> {
         self.ingest.flush(&mut self.store)?;
         self.store.sealed.extend(self.ingest.take_partitions().map(SharedPartitions::new));
@@ -35,7 +37,7 @@ impl Engine<dyn AnyTables + '_> {
             longest = partitions.longest_record.max(longest);
         }
         if is_small || policy::absorbs_at_once(bytes, on_disk, self.store.sealed.len()) {
-            // Keeping the partitions takes no memory, so that is the way when memory is short.
+            // Keeping the partitions needs no memory, so it is the fallback when memory is short.
             match other.prepare_to_read(longest) {
                 Ok(()) if self.store.budget.raise_floors(0).is_ok() => return self.absorb(other),
                 Ok(()) | Err(Error::Shortage(_)) => {}
@@ -53,7 +55,7 @@ impl Engine<dyn AnyTables + '_> {
         self.store.adopt_pages(false)
     }
 
-    /// Feeds all the records of `other`, which has a buffer for them, to this engine.
+    /// Feeds all the records of `other` to this engine. `other` must have been prepared to read.
     fn absorb(&mut self, other: &mut Engine<dyn AnyTables + '_>) -> Result<(), Error> {
         let level = Level::new(std::mem::take(&mut other.store.sealed))?;
         other.store.levels.push(level.clone());
@@ -68,8 +70,8 @@ impl Engine<dyn AnyTables + '_> {
         Ok(())
     }
 
-    /// Ends the input, and takes an equal share of the memory with up to `more` other engines.
-    /// Returns the setup of each of those, and the partitions that they are all to take.
+    /// Ends the input, and divides the memory equally between this engine and up to `more` new
+    /// ones. Returns the setup of each new engine, with the level whose partitions they all share.
     fn share_out(&mut self, more: usize) -> Result<Vec<(Setup, Arc<Level>)>, Error> {
         while matches!(self.phase, Phase::Input | Phase::Ended) || self.store.has_foreign_pages {
             self.step()?;

@@ -1,4 +1,7 @@
-//! Partitions in and groups out, one short step at a time.
+//! The work after the last row: reading partitions back and giving out groups.
+//!
+//! The work is a state machine over [`Phase`]. Each step is short, so that a caller can yield or
+//! answer a request to spill between any two.
 
 use std::ops::Range;
 
@@ -10,15 +13,17 @@ use crate::aggregate::{
     table::{AnyTables, GroupTable, Role::Main, Tables},
 };
 
+/// The outcome of one step.
 pub enum Progress {
-    /// There are groups to [`take`](Engine::take).
+    /// There are groups for [`Engine::take_groups`].
     Ready,
     Working,
     Done,
 }
 
 impl<T: GroupTable> Engine<Tables<T>> {
-    /// The spec, the table, and up to `most` of its finished groups. They stay until the next step.
+    /// Returns the spec, the table, and the numbers of up to `most` finished groups. The groups
+    /// stay in the table until the next step.
     #[inline]
     pub fn take_groups(&mut self, most: usize) -> Option<(&T::Spec, &mut T, Range<usize>)> {
         let Phase::Output(left) = &mut self.phase else { return None };
@@ -27,7 +32,7 @@ impl<T: GroupTable> Engine<Tables<T>> {
         Some((spec, table, left.next_range(most)))
     }
 
-    /// Puts back the last `groups` that were taken.
+    /// Puts back the last `groups` of those just taken, so that they are given out again.
     pub fn put_back(&mut self, groups: usize) {
         if let Phase::Output(left) = &mut self.phase {
             left.put_back(groups);
@@ -64,7 +69,8 @@ impl Engine<dyn AnyTables + '_> {
         Ok(Progress::Working)
     }
 
-    /// After the last row, or the last record of a partition.
+    /// Does a step after the last row, or the last record of a partition. If the table has every
+    /// group, output starts. Otherwise the table is flushed, and its partitions become a new level.
     fn end_input(&mut self) -> Result<(), Error> {
         let (groups, depth) = (self.ingest.groups(), self.store.levels.len());
         self.phase = Phase::Ended;
@@ -91,7 +97,7 @@ impl Engine<dyn AnyTables + '_> {
         Ok(())
     }
 
-    /// Goes down to the partitions of `level`.
+    /// Makes `level` the innermost level, whose partitions are read next.
     pub(super) fn enter(&mut self, level: std::sync::Arc<Level>) {
         self.store.levels.push(level);
         self.overflows.push((0, 0));
@@ -103,9 +109,9 @@ impl Engine<dyn AnyTables + '_> {
         self.phase = Phase::Next;
     }
 
-    /// Starts on the next partition of the innermost level, or drops that level.
+    /// Starts on the next partition of the innermost level, or drops that level if it has no more.
     fn next_partition(&mut self) -> Result<(), Error> {
-        // The memory comes first, so that a shortage loses no partition.
+        // Get the memory before claiming a partition, so that a shortage does not lose one.
         let level = self.store.levels.last().expect("there is a level").clone();
         self.prepare_to_read(level.longest_record)?;
         let Some(partition) = level.claim_partition(self.store.levels.len() == 1) else {
@@ -116,6 +122,7 @@ impl Engine<dyn AnyTables + '_> {
             return Ok(());
         };
         self.phase = Phase::Read(partition, 0);
+        // If the last partitions did not fit in a table, this one probably will not either.
         match self.overflows.last() {
             Some(&(OVERFLOWS_TO_GIVE_UP.., fanout)) if !self.has_few_groups() => {
                 self.ingest.partition_all(&mut self.store, fanout)
@@ -130,12 +137,14 @@ impl Engine<dyn AnyTables + '_> {
         }
     }
 
-    /// Partitions with few groups differ too much for one to say whether the next will fit.
+    /// Whether the last table to overflow had few groups. Such partitions vary too much in size for
+    /// one to predict whether the next will fit.
     fn has_few_groups(&self) -> bool {
         self.store.overflowed_groups < policy::MANY_GROUPS
     }
 
-    /// Reads a little of the partition, unless records are left from before, and feeds the table.
+    /// Feeds the table from the buffer, after reading a little more of the partition if the buffer
+    /// has no whole record.
     fn read(&mut self) -> Result<(), Error> {
         let (Phase::Read(partition, read), Some(buffer)) = (&mut self.phase, &mut self.buffer)
         else {
@@ -170,11 +179,14 @@ impl Engine<dyn AnyTables + '_> {
         }
     }
 
-    /// A table that holds a whole partition is about to be output and emptied anyway.
+    /// Whether a request to spill flushes the table. A table that holds a whole partition is not
+    /// flushed, because it is about to be given out and emptied anyway.
     pub(super) fn flushes_on_request(&self) -> bool {
         matches!(self.phase, Phase::Input) || self.ingest.has_partitions()
     }
 
+    /// Whether the table holds a large result that was never partitioned, and that can be flushed
+    /// instead of given out.
     fn can_give_up_output(&self) -> bool {
         matches!(self.phase, Phase::Output(_))
             && self.store.levels.is_empty()

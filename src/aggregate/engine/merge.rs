@@ -1,9 +1,9 @@
 //! Merging the records in the pages, so that memory follows the groups and not the rows.
 //!
-//! A round takes the partitions in turn through a small table, and puts the groups in place of the
-//! records. The first few partitions are a sample of the rest: if they do not shrink, the round
-//! ends there. It runs a little at a time, while rows go on arriving, and only until the first
-//! spill.
+//! A *round* feeds each partition in turn through a small table, and replaces its records with one
+//! for each group. The first few partitions are a sample of the rest: if they do not shrink, the
+//! round ends there. A round advances a little at a time, while rows keep arriving. Merging stops
+//! for good at the first spill.
 
 use crate::aggregate::{
     Error,
@@ -14,7 +14,8 @@ use crate::aggregate::{
     table::{AnyTables, Full, Role::Merging},
 };
 
-/// A round is judged once it has seen this fraction of the bytes.
+/// A round is first judged once it has seen `1 / this` of the bytes. A smaller sample wastes less
+/// on pages that do not shrink, but is less reliable.
 const SAMPLE_DIVISOR: u64 = 128;
 
 /// The part of the pages' limit that is counted on for records. The rest is a margin for partly
@@ -24,30 +25,37 @@ const USABLE_SIXTEENTHS: usize = 15;
 /// smaller gain is not worth the copy.
 const LEAST_REPEATS_DIVISOR: usize = 32;
 
+/// Schedules the rounds for one set of partitions.
 pub(super) struct Merger {
-    /// How many bytes the partitions have when the next round starts.
+    /// The size in bytes that the partitions must reach for the next round to start. It is 0 before
+    /// the first is scheduled, and [`NEVER`] once merging has stopped.
     due: u64,
     /// The partition that is merged next.
     next: usize,
     round: Option<Box<Round>>,
 }
 
+/// The progress of one pass over the partitions.
 struct Round {
     /// How many partitions are left.
     left: usize,
-    /// The bytes that the others had, and now have.
+    /// The bytes that the finished partitions had before they were merged.
     before: usize,
+    /// The bytes that they have now.
     after: usize,
+    /// The groups that were found in them.
     groups: usize,
     buffer: Option<RecordBuffer>,
     cursor: PageCursor,
 }
 
-/// How far one partition has come.
+/// The outcome of one step on a partition.
 enum MergeOutcome {
-    /// So many more records are in the table, and there are more pages.
+    /// This many records went into the table, and the partition has more pages.
     Read(usize),
+    /// This many records went into the table, and they were the partition's last.
     Merged(usize),
+    /// The partition does not fit in the memory for merging, and is left as it is.
     TooLarge,
 }
 
@@ -77,7 +85,7 @@ impl Merger {
         self.is_active() || out.bytes >= self.due
     }
 
-    /// How many more bytes may be written before [`run`](Self::run) should be called.
+    /// How many more bytes may be written before [`advance`](Self::advance) should be called.
     pub(super) fn until_due(&self, out: &Partitions) -> u64 {
         if self.is_active() {
             policy::MERGED_AT_ONCE as u64
@@ -86,8 +94,8 @@ impl Merger {
         }
     }
 
-    /// Does the work that `rows` of input pay for. When a round has merged every partition, returns
-    /// how many groups they have.
+    /// Merges a number of records in proportion to `rows` of input. If that completes a round which
+    /// paid off, returns how many groups the partitions have.
     pub(super) fn advance(
         &mut self,
         tables: &mut dyn AnyTables,
@@ -98,7 +106,7 @@ impl Merger {
     ) -> Result<Option<usize>, Error> {
         let total = store.budget.total();
         if self.due == 0 {
-            // So far the pages hold one table, which has no key twice.
+            // So far the pages hold the flush of one table, in which no key appears twice.
             self.schedule(store, out, true);
             return Ok(None);
         }
@@ -122,7 +130,7 @@ impl Merger {
             }
             (self.next, round.left) = ((self.next + 1) % out.fanout, round.left - 1);
             let judged = round.left == 0 || round.before as u64 >= out.bytes / SAMPLE_DIVISOR;
-            // The round is judged by how things stood when it began.
+            // Judge the round by the sizes before it began, so add back what it has gained.
             let gained = round.before.saturating_sub(round.after);
             let Resident { bytes, room } = resident(store, out);
             let began = Resident { bytes: bytes + gained, room: room.saturating_sub(gained) };
@@ -138,6 +146,8 @@ impl Merger {
         }
     }
 
+    /// Ends the round and sets when the next is due. `merged` says whether the pages are now free
+    /// of repeats.
     fn schedule(&mut self, store: &EngineStore, out: &Partitions, merged: bool) {
         self.round = None;
         let interval = policy::merge_interval(resident(store, out), merged, store.budget.total());
@@ -145,7 +155,8 @@ impl Merger {
     }
 }
 
-/// The pages must keep room for their partly filled ends, and for a flush of the table.
+/// Measures the pages. Their free room leaves out a margin for partly filled pages, and half the
+/// table's limit for its next flush.
 fn resident(store: &EngineStore, out: &Partitions) -> Resident {
     let usable = store.budget.pages_limit() / 16 * USABLE_SIXTEENTHS;
     let kept = out.resident().saturating_add(store.budget.table_limit() / 2);
@@ -158,7 +169,8 @@ impl Round {
         Box::new(Self { left, before: 0, after: 0, groups: 0, buffer: None, cursor })
     }
 
-    /// Merges the next page of a partition, and after its last replaces them all.
+    /// Merges the next page of a partition into the table. After the last page, replaces the
+    /// partition's pages with the table's groups, if that saves enough.
     fn step(
         &mut self,
         tables: &mut dyn AnyTables,
@@ -199,7 +211,8 @@ impl Round {
         Ok(outcome)
     }
 
-    /// Merges a page into the table, and leaves it where it is.
+    /// Merges the next page into the table. The page stays in its partition, so that the attempt
+    /// can be abandoned.
     fn read(
         &mut self,
         tables: &mut dyn AnyTables,

@@ -1,8 +1,24 @@
-//! The algorithm, for any kind of table.
+//! The algorithm of hash aggregation with spilling, for any kind of table.
 //!
-//! [`ingest`] takes rows, and ends with a table or with partitions. [`finish`] then takes each
-//! partition through an ingest of its own, which gives its groups or partitions it again.
-//! `docs/architecture.md` follows a row all the way.
+//! An [`Engine`] feeds its input to a table. If all the groups fit, it gives them out. Otherwise
+//! the groups and the rest of the input go to partitions, which make a *level*. Each partition is
+//! then fed to the table in the same way, and either gives its groups or makes a deeper level. Work
+//! is done in *steps*, each of which reads or writes a bounded number of bytes.
+//!
+//! Read this file first, and then:
+//!
+//! | File | Job |
+//! |---|---|
+//! | `ingest/` | Feeds rows or records to the table, and grows, flushes or bypasses it |
+//! | `finish.rs` | The steps after the last row: reads partitions and gives out groups |
+//! | `merge.rs` | Merges repeated keys in pages, to put off the first spill |
+//! | `reading.rs` | Gets the memory for reading a partition, when neighbours may hold it |
+//! | `combine.rs` | Joins the input of several engines, and splits the output among several |
+//! | `remaining.rs` | A cursor over the groups of a table |
+//!
+//! An operator calls [`Engine::feed`] for each batch of rows. It then calls [`Engine::advance`]
+//! until groups are ready, takes them with [`Engine::take_groups`], and repeats that until the
+//! engine is done.
 
 mod combine;
 mod finish;
@@ -30,40 +46,47 @@ pub(super) struct Setup {
     pub(super) share: EngineShare,
     pub(super) space: SpillSettings,
     pub(super) seed: u64,
-    /// The fraction of 2^32 of the way through a table at which its output starts.
+    /// Where in a table the output starts, as a fraction of 2^32. It wraps round to the groups
+    /// before that.
     pub(super) turn: u32,
 }
 
+/// What an engine does in its next step.
 enum Phase {
-    /// Taking the caller's rows.
+    /// Accepting the caller's rows.
     Input,
-    /// Those rows, or a partition, have all been taken.
+    /// The caller's rows, or the records of a partition, have all been fed.
     Ended,
     /// Between partitions.
     Next,
-    /// Aggregating a partition of the innermost level, of which so many bytes were read.
+    /// Aggregating a partition of the innermost level. The number is the bytes read so far.
     Read(Partition, u64),
     /// Giving out the table's groups.
     Output(RemainingGroups),
 }
 
-/// What the table needs for a partition that had to be put off.
+/// The memory that the table needs for a partition that was deferred.
 #[derive(Clone, Copy)]
 struct DeferredNeed {
     bytes: usize,
-    /// The depth of the level that its records went to.
+    /// The depth of the level that the partition's records went to.
     depth: usize,
 }
 
-/// `T` is [`Tables`] where rows and groups pass, and `dyn AnyTables` for all else.
+/// One aggregation within one share of the memory.
+///
+/// `T` is [`Tables`] in the methods that touch rows and groups. It is `dyn AnyTables` in all the
+/// others, so that they are compiled only once.
 pub(super) struct Engine<T: ?Sized> {
     phase: Phase,
+    /// The buffer that partitions are read into, once there is one.
     buffer: Option<RecordBuffer>,
-    /// How many of the latest partitions of the innermost level, in a row, had to be partitioned
-    /// again, and how widely. The outer levels' are before it.
+    /// For each level, outermost first: how many consecutive partitions, up to the latest, had to
+    /// be partitioned again, and the fanout that the latest got.
     overflows: Vec<(usize, usize)>,
+    /// See [`Setup::turn`].
     turn: u32,
-    /// Set while it works on a level that a retreat has made.
+    /// Set while the engine works on a level that [`Engine::defer_partition`] made.
     need: Option<DeferredNeed>,
     /// Set from a request to spill until it has been answered in full.
     answering_request: bool,
@@ -92,6 +115,7 @@ impl<T: GroupTable> Engine<Tables<T>> {
         Ok(engine)
     }
 
+    /// Hides the type of the tables, for the methods that are compiled only once.
     #[inline]
     pub(super) fn erased(&mut self) -> &mut Engine<dyn AnyTables + '_> {
         self
@@ -102,7 +126,7 @@ impl<T: GroupTable> Engine<Tables<T>> {
         &self.ingest.tables.spec
     }
 
-    /// Takes all that `source` has, which should be at most a few thousand rows.
+    /// Adds all the rows of `source`, which should be at most a few thousand.
     #[inline]
     pub(super) fn feed(&mut self, source: &mut impl TableSource<T>) -> Result<(), Error> {
         if self.store.has_foreign_pages {
@@ -113,6 +137,7 @@ impl<T: GroupTable> Engine<Tables<T>> {
 }
 
 impl<T: ?Sized> Engine<T> {
+    /// Adds the counts that the engine keeps to `stats`.
     pub(super) fn add_to(&self, stats: &mut Stats) {
         stats.spills += self.store.disk.runs_written;
         stats.spilled_bytes += self.store.disk.bytes_written;
@@ -130,12 +155,12 @@ impl<T: ?Sized> Engine<T> {
 }
 
 impl Engine<dyn AnyTables + '_> {
-    /// Called once the operator has no other engine.
+    /// Lifts the cap on this engine's share, once the operator has no other engine.
     pub(super) fn use_whole_limit(&mut self) {
         self.store.budget.share.limit = usize::MAX;
     }
 
-    /// Takes all of `records`, which should be at most a few thousand.
+    /// Adds all of `records`, which should be at most a few thousand.
     pub(super) fn feed_records(&mut self, records: &mut Records<'_>) -> Result<(), Error> {
         if self.store.has_foreign_pages {
             self.store.adopt_pages(true)?;
@@ -170,7 +195,7 @@ impl Engine<dyn AnyTables + '_> {
         Ok(())
     }
 
-    /// Does a step of [`spill`](Self::spill). False once that is done.
+    /// Does a step of [`spill`](Self::spill). Returns whether more steps are needed.
     fn spill_step(&mut self) -> Result<bool, Error> {
         self.give_up_output()?;
         if self.ingest.is_flushing() {
@@ -188,7 +213,8 @@ impl Engine<dyn AnyTables + '_> {
         Ok(self.ingest.has_pages() || self.store.has_pages())
     }
 
-    /// Does a step towards answering a request from the accounts. False once it is answered.
+    /// Does a step of answering the accounts' request to spill. Returns whether more steps are
+    /// needed.
     pub(super) fn spill_on_request(&mut self) -> Result<bool, Error> {
         let must = self.answering_request || self.store.budget.back_off();
         self.answering_request = must && self.spill_step()?;

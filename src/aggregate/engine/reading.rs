@@ -1,8 +1,8 @@
 //! The memory for reading partitions back, when neighbours may hold it.
 //!
-//! Operators that each held a part of what they need, and waited for the rest, would wait for each
-//! other. So an engine waits only between partitions, where it can release all but its floors, and
-//! it takes all that it knows it will need in one piece, as a floor.
+//! If several operators each held a part of what they need and waited for the rest, they would
+//! deadlock. So an engine normally waits only between partitions, where it can release all but its
+//! floors. It then obtains all that it knows it will need at once, as a floor.
 
 use super::{DeferredNeed, Engine};
 use crate::aggregate::{
@@ -31,7 +31,8 @@ impl Engine<dyn AnyTables + '_> {
         Ok(())
     }
 
-    /// Gives the table its floor and `more`. If neighbours hold that, releases all that it can.
+    /// Raises the table's floor to its full size plus `more`. If neighbours hold that memory,
+    /// releases all that it can and returns the shortage.
     fn raise_floors(&mut self, more: usize) -> Result<(), Error> {
         let operator = self.store.budget.operator.account.clone();
         while operator.available() < self.store.budget.cost_of_raising_floors(more)
@@ -46,11 +47,12 @@ impl Engine<dyn AnyTables + '_> {
         Err(Error::Shortage(shortage))
     }
 
-    /// Deals with a shortage in the middle of a partition. Its groups so far and the rest of its
-    /// records go to a level of their own, which is started only once all that they need is there.
+    /// Handles a shortage in the middle of a partition, by deferring the partition. Its groups so
+    /// far and the rest of its records go to a new level, which is read only once the memory that
+    /// it needs is there.
     ///
-    /// A large table stays, and the engine waits with it, since a group of that size might be saved
-    /// in a record too long to be read back.
+    /// A large table is not flushed, and the engine waits while holding it. A group of that size
+    /// might be saved as a record too long to be read back.
     pub(super) fn defer_partition(&mut self, shortage: Shortage) -> Result<(), Error> {
         let (depth, budget) = (self.store.levels.len(), &self.store.budget);
         let held = self.ingest.tables.get(Main).map(|table| table.held());

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-/// The groups of a table that are still to be taken: those from some group on, then those before
-/// it.
+/// The groups of a table that are still to be flushed or given out: the first range, and then the
+/// second. There are two because output starts in the middle of a table and wraps round.
 #[derive(Clone)]
 pub(super) struct RemainingGroups(Range<usize>, Range<usize>);
 
@@ -17,6 +17,7 @@ impl RemainingGroups {
         self.0.is_empty() && self.1.is_empty()
     }
 
+    /// Removes and returns up to `most` consecutive groups.
     #[inline]
     pub(super) fn next_range(&mut self, most: usize) -> Range<usize> {
         if self.0.is_empty() {

@@ -1,5 +1,10 @@
 //! How keys are hashed, compared and kept in a table.
 //!
+//! A key has three forms: *raw* as the caller or a record gives it, a *probe* for hashing and
+//! comparing, and *stored* in a table's entry. For a fixed-width key, all three are the value
+//! itself. A short string is [`Packed`] into a few words. A long one is copied to the table's
+//! [`StringStore`], in [`strings`], and its entry says where.
+//!
 //! The items are `pub` only because sealed traits name them.
 
 mod strings;
@@ -42,10 +47,11 @@ impl KeyHasher {
     }
 }
 
+/// A codec whose values can be the keys of a table.
 pub trait KeyCodec: Codec {
     /// A key in the form that is quickest to look up.
     type Probe<'a>: Copy + PartialEq;
-    /// What a table's entry keeps of its key. The rest is in the table's heap.
+    /// What a table's entry keeps of its key. The rest is in the table's [`StringStore`].
     type Stored: Copy + Send;
 
     fn probe<'a>(key: Self::Raw<'a>) -> Self::Probe<'a>;
@@ -63,7 +69,8 @@ pub trait KeyCodec: Codec {
         stored: &'a Self::Stored,
         strings: &'a StringStore<A>,
     ) -> Self::Raw<'a>;
-    /// The same as the probe of what [`load`](Self::load) gives.
+    /// The probe of a stored key. It equals the probe of what [`load`](Self::load) gives, but is
+    /// quicker to get.
     fn reload<'a, A: Allocator>(
         stored: &'a Self::Stored,
         strings: &'a StringStore<A>,
@@ -105,11 +112,13 @@ impl<T: Fixed + Hash + Eq> KeyCodec for Inline<T> {
     }
 }
 
-/// The last byte of a key that is too long to pack. No length has its top bit.
+/// The last byte of a key that is too long to pack. The length of a packed key never has its top
+/// bit set, so that bit tells the two apart.
 const LONG: u8 = 0xff;
 
-/// A byte string in `W` words: its bytes, then zeroes, and its length in the last byte. Comparing
-/// such keys touches no string. A longer string is only marked in the words, and is in `long`.
+/// A byte string in `W` words: its bytes, then zeroes, and its length in the last byte. Such keys
+/// are compared word by word, without following a pointer. For a longer string, the words hold only
+/// the mark [`LONG`], and the bytes are in `long`.
 #[derive(Clone, Copy, Debug)]
 pub struct Packed<'a, const W: usize> {
     words: [u64; W],
@@ -128,7 +137,7 @@ impl<'a, const W: usize> Packed<'a, W> {
     /// The most bytes that are packed.
     pub const SHORT: usize = 8 * W - 1;
 
-    /// For each length, the bits of the words that are the string's.
+    /// For each length, the mask that keeps that many bytes of the words.
     const MASKS: [[u64; W]; 32] = {
         let (mut masks, mut len) = ([[0; W]; 32], 0);
         while len < Self::SHORT {
@@ -164,7 +173,8 @@ impl<'a, const W: usize> Packed<'a, W> {
         Self { words, long: bytes }
     }
 
-    /// Packs the first `len` of `bytes`. If more follow, that takes no branch on the length.
+    /// Packs the first `len` of `bytes`. If `bytes` has at least `W` words, a short key is loaded
+    /// whole and masked, with no branch on its exact length.
     #[inline(always)]
     pub fn prefix(bytes: &'a [u8], len: usize) -> Self {
         match bytes.as_chunks::<8>().0.first_chunk::<W>() {
@@ -233,7 +243,8 @@ impl<const W: usize> BytesCodec<W> {
 
 impl<const W: usize> KeyCodec for BytesCodec<W> {
     type Probe<'a> = Packed<'a, W>;
-    /// The packed words. Those of a long key also give its length, and its place in the heap.
+    /// The packed words. For a long key, the first word is its length, and the last has its
+    /// [`StringPlace`] below the mark.
     type Stored = [[u8; 8]; W];
 
     #[inline(always)]

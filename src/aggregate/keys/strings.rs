@@ -1,4 +1,5 @@
-//! Byte strings that are freed all together, in chunks that never move or grow.
+//! An arena for byte strings. They are packed into chunks that never move or grow, and are freed
+//! all together.
 
 use allocator_api2::{alloc::Allocator, vec::Vec};
 
@@ -7,6 +8,7 @@ use crate::{
     aggregate::{memory::filled, policy::MAX_PAGE},
 };
 
+/// The size of the first chunk, which is small so that a table with few long keys holds little.
 const MIN_CHUNK: usize = 512;
 /// A longer string gets a chunk to itself, which bounds the unused end of a shared chunk.
 const MAX_SHARING_STRING: usize = MAX_PAGE / 4;
@@ -14,19 +16,23 @@ const MAX_SHARING_STRING: usize = MAX_PAGE / 4;
 /// unused bytes.
 const CHUNK_GROWTH_DIVISOR: usize = 4;
 
+/// The bits of a [`StringPlace`] that hold the offset.
 const OFFSET_BITS: u32 = 16;
 const _: () = assert!(MAX_PAGE < 1 << OFFSET_BITS);
 
-/// A chunk's number plus one, and an offset in it. It is never zero, and fits in seven bytes.
+/// Where a string is: its chunk's index plus one, above an offset in that chunk. It is never zero,
+/// and fits in seven bytes.
 pub type StringPlace = u64;
 
+/// The strings of one table. It does not record their lengths.
 #[derive(Debug)]
 pub struct StringStore<A: Allocator> {
     chunks: Vec<Vec<u8, A>, A>,
-    /// Where the next string goes, and how many bytes its chunk has left.
+    /// Where the next string goes.
     next: StringPlace,
+    /// How many bytes that string's chunk has left.
     left: usize,
-    /// The bytes of the chunks that strings share.
+    /// The total size of the chunks that hold several strings.
     shared: usize,
 }
 
@@ -63,7 +69,7 @@ impl<A: Allocator + Clone> StringStore<A> {
         Self { chunks: Vec::new_in(alloc), next: 0, left: 0, shared: 0 }
     }
 
-    /// Sets aside `size` zeroes.
+    /// Allocates a string of `size` zero bytes.
     #[inline(always)]
     pub fn allocate(&mut self, size: usize) -> Result<StringPlace, OutOfMemory> {
         if size >= self.left {
@@ -75,8 +81,8 @@ impl<A: Allocator + Clone> StringStore<A> {
         Ok(place)
     }
 
-    /// A new chunk is a quarter of those so far, so that little is unused. A string that would take
-    /// much of it gets a chunk to itself.
+    /// Starts a chunk whose size is in proportion to those so far, so that little is unused. A long
+    /// string gets a chunk to itself.
     #[cold]
     fn allocate_in_new_chunk(&mut self, size: usize) -> Result<StringPlace, OutOfMemory> {
         let shares = size <= MAX_SHARING_STRING;

@@ -1,10 +1,15 @@
-//! A context whose charge can move to another account, as pages do when operators are combined.
+//! A context whose charge can move to another account, which pages need when operators are
+//! combined.
+//!
+//! A context's account is fixed. So the context gets a root account of its own, which draws on a
+//! reservation in the paying account, and it is the reservation that moves.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use crate::{Account, Budget, Limit, OutOfMemory, Reservation, Shared, aggregate::memory::Memory};
 
-/// The context has an account of its own, which draws on this reservation.
+/// The reservation that the context's account draws on, and the refusal from its last attempt to
+/// grow.
 struct PagesPayer(Mutex<(Reservation, Option<OutOfMemory>)>);
 
 impl PagesPayer {
@@ -29,6 +34,7 @@ impl Budget for PagesPayer {
     }
 }
 
+/// The handle through which the charge for a context is moved.
 pub(super) struct MovableCharge(Arc<PagesPayer>);
 
 impl MovableCharge {
@@ -42,13 +48,15 @@ impl MovableCharge {
         }
     }
 
-    /// The refusal by the account that pays, if that is what the context's `refusal` passes on.
+    /// Returns the paying account's refusal, if that caused the context's `refusal`. The context
+    /// itself learns only that its budget said no.
     pub(super) fn cause_of(&self, refusal: OutOfMemory) -> OutOfMemory {
         self.0.lock().1.take().unwrap_or(refusal)
     }
 
-    /// Whether `account` now pays. It is not asked for more than it has, which would make its
-    /// ancestors ask others to spill.
+    /// Tries to move the charge to `account`, and returns whether `account` now pays. It is never
+    /// asked for more than it has available, because a refusal would make its ancestors ask others
+    /// to spill.
     pub(super) fn move_to(&self, account: &Account) -> bool {
         let reservation = &mut self.0.lock().0;
         reservation.account() == account

@@ -1,4 +1,15 @@
-//! The bytes of each partition that are in memory, as chains of equal pages.
+//! The bytes of each partition that are in memory, as chains of *pages*.
+//!
+//! A page is a chunk of one fixed size, unrelated to the OS's pages. It keeps room before and after
+//! its data, so that `spill` can turn it into a frame in place:
+//!
+//! ```text
+//! | HEADER | records, which may continue in the next page | CHECKSUM |
+//! ```
+//!
+//! A writer appends to a partition's [`tail`](Pages::tail) and [`add`](Pages::add)s a page when
+//! that is full. A reader [`pop`](Pages::pop)s pages from the front. All the pages of a set are in
+//! one context, whose charge [`charge`] can move to another operator.
 
 mod charge;
 
@@ -16,27 +27,31 @@ pub const HEADER: usize = 2 * size_of::<u16>();
 /// The bytes kept free at the end of each page, for its frame's checksum.
 pub const CHECKSUM: usize = size_of::<u32>();
 
-/// How far past a write its page is prefetched. The processor cannot follow hundreds of partitions.
+/// How far past a write its page is prefetched, since the hardware prefetcher cannot follow
+/// hundreds of partitions. Two cache lines covers the next few records without evicting much.
 const WRITE_AHEAD: usize = 128;
 /// The end of a list. No link has this index.
 const NONE: u32 = u32::MAX;
 
-/// Room for a frame's header, and then data. Its capacity has room for a checksum too.
+/// [`HEADER`] unused bytes, and then data. Its spare capacity has room for a checksum.
 pub type Page = Vec<u8, Shared>;
 
-/// A full page in a chain, or no page in the list of unused links.
+/// A list node: either a full page in a chain, or an empty vector in the list of unused links.
 struct PageLink {
     page: Page,
     next: u32,
 }
 
-/// One partition: its full pages, and then the one that is being filled.
+/// One partition's pages: a linked list of full ones, and then the one that is being filled.
 pub struct Chain {
-    /// Has no bytes if there is no such page.
+    /// The page that is being filled, or an empty vector if there is none.
     tail: Page,
+    /// How many bytes of `tail` are used, including the header.
     filled: usize,
+    /// The links of the first and the last full page, or [`NONE`].
     first: u32,
     last: u32,
+    /// The number of full pages.
     full: usize,
 }
 
@@ -50,18 +65,22 @@ impl Chain {
     }
 }
 
-/// How far a chain has been read by someone who leaves its pages there.
+/// A position in a chain, for reading its pages without removing them.
 #[derive(Clone, Copy, Default)]
 pub struct PageCursor {
     /// The link of the last full page that was read.
     after: Option<u32>,
 }
 
+/// The pages of one set of partitions.
 pub struct Pages {
+    /// One chain for each partition.
     chains: Vec<Chain, Shared>,
     links: Vec<PageLink, Shared>,
+    /// The head of the list of unused links.
     unused: u32,
     size: usize,
+    /// The number of pages in all the chains.
     count: usize,
     charge: MovableCharge,
 }
@@ -94,12 +113,12 @@ impl Pages {
         chain.full * (self.size - HEADER - CHECKSUM) + chain.filled.saturating_sub(HEADER)
     }
 
-    /// Whether `account` now pays for the pages.
+    /// Tries to move the charge for the pages to `account`, and returns whether `account` now pays.
     pub fn move_charge_to(&self, account: &Account) -> bool {
         self.charge.move_to(account)
     }
 
-    /// The last page of a partition, and how much of it is filled, which a writer adds to.
+    /// The last page of a partition and its count of filled bytes, which the writer increases.
     #[inline(always)]
     pub(super) fn tail(&mut self, partition: usize) -> Option<(&mut [u8], &mut usize)> {
         let chain = self.chains.get_mut(partition)?;
@@ -116,7 +135,7 @@ impl Pages {
         later
     }
 
-    /// Adds a page to a partition that has none with room.
+    /// Adds a page to a partition whose last page is full, or which has none.
     pub(super) fn add(&mut self, partition: usize) -> Result<(), OutOfMemory> {
         let page = self.allocate().map_err(|refusal| self.charge.cause_of(refusal))?;
         let chain = &mut self.chains[partition];
@@ -136,7 +155,7 @@ impl Pages {
         Ok(())
     }
 
-    /// Allocates a page, and makes sure of an unused link.
+    /// Allocates a page, and makes sure that there is an unused link for the page that it replaces.
     fn allocate(&mut self) -> Result<Page, OutOfMemory> {
         let context = self.links.allocator().clone();
         if self.unused == NONE {
@@ -149,7 +168,7 @@ impl Pages {
         Ok(page)
     }
 
-    /// Takes a partition's first page, cut to the bytes that are filled.
+    /// Removes a partition's first page, and returns it truncated to the bytes that are filled.
     pub(super) fn pop(&mut self, partition: usize) -> Option<Page> {
         let chain = &mut self.chains[partition];
         if chain.pages() == 0 {
@@ -182,7 +201,8 @@ impl Pages {
         Some(rest)
     }
 
-    /// Frees the pages of a partition, and gives it back the `rest` that was split off.
+    /// Frees the pages of a partition, and then restores the `rest` that
+    /// [`split_off`](Self::split_off) returned.
     pub fn clear(&mut self, partition: usize, rest: Option<Chain>) {
         while self.pop(partition).is_some() {}
         if let Some(rest) = rest {
@@ -190,7 +210,8 @@ impl Pages {
         }
     }
 
-    /// The data of the page after `cursor`, and whether it is the partition's last.
+    /// Advances `cursor` by a page. Returns that page's data, and whether it is the partition's
+    /// last.
     pub fn peek(&self, partition: usize, cursor: &mut PageCursor) -> (&[u8], bool) {
         let chain = &self.chains[partition];
         let next = cursor.after.map_or(chain.first, |link| self.links[link as usize].next);
@@ -203,7 +224,7 @@ impl Pages {
         }
     }
 
-    /// Calls `visit` with each page of a partition, cut to the bytes that are filled.
+    /// Calls `visit` with each page of a partition, truncated to the bytes that are filled.
     pub fn for_each_mut(&mut self, partition: usize, mut visit: impl FnMut(&mut Page)) {
         let chain = &mut self.chains[partition];
         let mut next = chain.first;

@@ -1,4 +1,4 @@
-//! Complete partitions, which any number of engines take in turn.
+//! Complete partitions, which any number of engines can read, each claiming one at a time.
 
 use std::{
     ops::Range,
@@ -11,16 +11,17 @@ use crate::aggregate::{
     policy::{self, MAX_FANOUT},
 };
 
-/// Partitions that are no longer written to.
+/// A set of partitions that takes no more records, and that threads can share.
 pub struct SharedPartitions {
     pub(super) fanout: usize,
     partitions: Mutex<Partitions>,
     progress: Mutex<ReadProgress>,
 }
 
+/// Which partitions of a set have been read, so that their space on disk can be freed in batches.
 struct ReadProgress {
     finished: [bool; MAX_FANOUT],
-    /// The partitions before this one have had their space on disk given back.
+    /// The space on disk of the partitions before this one has been freed.
     released: usize,
 }
 
@@ -30,12 +31,13 @@ impl SharedPartitions {
         Self { fanout: partitions.fanout, partitions: Mutex::new(partitions), progress }
     }
 
-    /// Fails if another thread failed or panicked while it wrote them to disk.
+    /// Fails if another thread failed or panicked while it was writing a run of this set.
     pub fn lock(&self) -> Result<MutexGuard<'_, Partitions>, Error> {
         self.partitions.lock().ok().filter(|partitions| !partitions.broken).ok_or(Error::Failed)
     }
 
-    /// Notes that a partition has been read. Returns those whose space should now be given back.
+    /// Notes that a partition has been read. Returns the partitions whose space on disk the caller
+    /// should now free, which is usually an empty range.
     pub(super) fn finish(&self, partition: usize) -> Result<Range<usize>, Error> {
         let run_bytes = self.lock().map(|all| all.runs.bytes / all.runs.count.max(1))?;
         let mut progress = self.progress.lock().map_err(|_| Error::Failed)?;
@@ -49,15 +51,18 @@ impl SharedPartitions {
     }
 }
 
-/// The partitions of all the input at one depth. Operators that were combined each bring theirs.
+/// All the partitions that one input was divided into. There are several sets if operators were
+/// combined.
 pub struct Level {
-    /// In the order of their rows.
+    /// The sets, in the order of their rows.
     pub sets: Vec<SharedPartitions>,
-    /// The least that any set has, so that each partition here is a range of each set's. Sets with
-    /// different hashes have nothing in common, and make one partition.
+    /// The smallest fanout of any set, so that each partition of the level is a range of partitions
+    /// in each set. If the sets have different seeds, their partitions do not correspond, and this
+    /// is 1.
     pub fanout: usize,
     pub bytes: u64,
     pub longest_record: usize,
+    /// The number of the next partition to be claimed.
     pub(super) next: AtomicUsize,
 }
 
@@ -76,7 +81,8 @@ impl Level {
 }
 
 impl Drop for Level {
-    /// The later sets are higher in the file, so they must let go first for it to be reused.
+    /// Drops the last set first. The file is a stack, so space is reused only if it is discarded
+    /// from the top.
     fn drop(&mut self) {
         while self.sets.pop().is_some() {}
     }

@@ -19,22 +19,26 @@ use crate::{
     },
 };
 
-/// All the records of some keys. It can be read on any thread, whoever else reads its level.
+/// A reader of one partition of a level, and so of all the records of some keys. It can be used on
+/// any thread, while other threads read other partitions of the level.
 pub struct Partition {
     level: Arc<Level>,
     number: usize,
-    /// The set that is being read, and how many of its partitions are done.
+    /// The index of the set that is being read.
     set: usize,
+    /// How many partitions of that set have been read. A set with a larger fanout than the level
+    /// has several to contribute.
     done: usize,
     cursor: RunCursor,
+    /// Whether to free the space on disk of partitions that have been read.
     release: bool,
-    /// Partitions of that set whose space the cursor is giving back.
+    /// The partitions of that set whose space the cursor is freeing, run by run.
     releasing: Range<usize>,
 }
 
 impl Level {
-    /// Takes a partition that nobody else has. With `release`, its space on disk is given back as
-    /// it is read; otherwise that space is left to be overwritten, which is quicker.
+    /// Claims a partition that no other engine has. With `release`, the space of partitions on disk
+    /// is freed as they are read. Otherwise it is left to be overwritten, which is quicker.
     pub fn claim_partition(self: &Arc<Self>, release: bool) -> Option<Partition> {
         let number = self.next.fetch_add(1, Ordering::Relaxed);
         (number < self.fanout).then(|| Partition::new(self.clone(), number, release))
@@ -47,7 +51,8 @@ impl Partition {
         Self { level, number, set: 0, done: 0, cursor, release, releasing: 0..0 }
     }
 
-    /// Does one short step, and adds what it read, perhaps nothing, to `buffer`. False at the end.
+    /// Does one short step, and adds what it read, perhaps nothing, to `buffer`. Returns false at
+    /// the end of the partition.
     pub fn read(&mut self, buffer: &mut RecordBuffer) -> Result<bool, Error> {
         let Some(set) = self.level.sets.get(self.set) else {
             return if buffer.is_empty() { Ok(false) } else { Err(Error::Corrupt) };
@@ -70,7 +75,8 @@ impl Partition {
 
         let partition = self.number * share + self.done;
         if !self.cursor.has_frames() {
-            // One lock covers both looks, or pages could become a run in between.
+            // Look for a run and for a page under one lock. Otherwise another thread could spill
+            // the pages in between, and their records would be missed.
             let mut partitions = set.lock()?;
             if !partitions.runs.advance(&mut self.cursor) {
                 let page = partitions.pages.as_mut().and_then(|pages| pages.pop(partition));
@@ -94,14 +100,14 @@ impl Partition {
     }
 }
 
-/// Records that were read and not yet merged, after the start of one that a read cut short.
+/// Records that were read and not yet merged. The last may be incomplete until the next read.
 pub struct RecordBuffer {
     bytes: Vec<u8, Shared>,
     start: usize,
     end: usize,
-    /// How many pieces of the first record are merged.
+    /// How many pieces of the first record have been merged.
     merged: usize,
-    /// Whether what is left may be a whole record.
+    /// Whether the remaining bytes may hold a whole record.
     has_records: bool,
 }
 
@@ -128,7 +134,8 @@ impl RecordBuffer {
         self.has_records
     }
 
-    /// Room for `size` more bytes. Only a record whose length was damaged can leave none.
+    /// Moves the remaining bytes to the front, and returns room for `size` more. That can fail only
+    /// if the length of a record was damaged.
     fn room(&mut self, size: usize) -> Result<&mut [u8], Error> {
         if self.start > 0 {
             self.bytes.copy_within(self.start..self.end, 0);

@@ -1,10 +1,12 @@
-//! The form that rows and states take in partitions.
+//! The format of rows and states in partitions.
 //!
-//! A record is a framed key and then pieces, each after a [`PieceHeader`].
+//! A *record* is a framed key and then pieces, each preceded by a [`PieceHeader`]. A key with no
+//! piece has one header, of zero. A key may have any number of records, which are merged in order.
 
 use crate::aggregate::codec::{Codec, Encode, Varint};
 
-/// A piece's length plus one, or zero for no piece; and in the lowest bit, whether another follows.
+/// The varint before a piece. Its lowest bit says whether another piece follows. The other bits are
+/// the piece's length plus one, or zero for no piece.
 #[derive(Clone, Copy)]
 pub struct PieceHeader(usize);
 
@@ -29,9 +31,11 @@ pub fn record(key: impl Encode, piece: impl Encode) -> impl Encode {
     (key, (PieceHeader::of_piece(piece.size()).encoded(), piece))
 }
 
-/// Takes a record from the front of `bytes`, if it has a key of bytes and one piece, each with a
-/// length of one byte. Returns the length of the key, which starts at the second byte, the bytes
-/// from the piece on, and those after the record.
+/// The fast path for parsing the record at the front of `bytes`. It applies if the key is a string,
+/// there is one piece, and both lengths fit in one byte.
+///
+/// Returns the length of the key (which starts at the second byte), the bytes from the piece on,
+/// and the bytes after the record.
 #[inline(always)]
 pub fn split_short(bytes: &[u8]) -> Option<(usize, &[u8], &[u8])> {
     let &[key_len @ ..0x80, ref rest @ ..] = bytes else { return None };
@@ -47,10 +51,10 @@ pub fn key_only(key: impl Encode) -> impl Encode {
     (key, PieceHeader::KEY_ONLY.encoded())
 }
 
-/// The piece after a header, if it has one, and whether the record goes on.
+/// The piece after a header, if there is one, and whether another piece follows.
 type Piece<'a> = (Option<&'a [u8]>, bool);
 
-/// Takes a header and its piece from the front of `bytes`, unless they end first.
+/// Splits a header and its piece off the front of `bytes`. Returns `None` if they are cut short.
 #[inline(always)]
 fn split_piece(bytes: &[u8]) -> Option<(Piece<'_>, &[u8])> {
     let (header, rest) = Varint::split(bytes)?;
@@ -59,6 +63,7 @@ fn split_piece(bytes: &[u8]) -> Option<(Piece<'_>, &[u8])> {
     Some(((Some(piece), header & usize::from(PieceHeader::MORE) != 0), rest))
 }
 
+/// A record whose bounds have been found, with a cursor over its pieces.
 pub struct ParsedRecord<'a, C: Codec> {
     pub key: C::Raw<'a>,
     /// The first piece that is still to be merged.
@@ -78,7 +83,7 @@ impl<C: Codec> Clone for ParsedRecord<'_, C> {
 impl<C: Codec> Copy for ParsedRecord<'_, C> {}
 
 impl<'a, C: Codec> ParsedRecord<'a, C> {
-    /// The record at the front of `bytes`, unless they end first.
+    /// Parses the record at the front of `bytes`. Returns `None` if it is cut short.
     #[inline(always)]
     pub fn parse(bytes: &'a [u8]) -> Option<Self> {
         let (key, body) = C::split(bytes)?;
@@ -101,11 +106,12 @@ impl<'a, C: Codec> ParsedRecord<'a, C> {
     }
 }
 
-/// Records that are still to be merged, of which the last may be cut short.
+/// A cursor over records that are still to be merged. The last record may be cut short.
 #[derive(Clone, Copy)]
 pub struct Records<'a> {
     bytes: &'a [u8],
-    /// How many pieces of the first record were merged before a table was refused memory.
+    /// How many pieces of the first record have been merged. A table that is refused memory may
+    /// stop in the middle of a record.
     merged: usize,
     exhausted: bool,
 }
@@ -130,6 +136,8 @@ impl<'a> Records<'a> {
         self.exhausted
     }
 
+    /// Parses the first record, and skips its merged pieces. Returns `None` if there is no whole
+    /// record.
     #[inline(always)]
     pub fn first<C: Codec>(&mut self) -> Option<ParsedRecord<'a, C>> {
         let Some(mut record) = ParsedRecord::parse(self.bytes) else {
@@ -149,7 +157,7 @@ impl<'a> Records<'a> {
         self.merged += 1;
     }
 
-    /// Takes the first record out.
+    /// Advances past `record`, which [`first`](Self::first) returned.
     #[inline(always)]
     pub fn skip_record<C: Codec>(&mut self, record: &ParsedRecord<'a, C>) {
         (self.bytes, self.merged) = (record.after, 0);

@@ -7,22 +7,23 @@ use crate::aggregate::{
     spill::{Disk, Runs},
 };
 
-/// The longest record that is written in one step, and that more pieces are added to.
+/// The longest record that is written with one copy, and the length up to which pieces share a
+/// record. A larger value would repeat fewer keys, but every read buffer must have room for it.
 pub const SHORT_RECORD: usize = 1024;
 
-/// The partitions that one stretch of input was divided into.
+/// A set of partitions: those that one stretch of input was divided into.
 pub struct Partitions {
-    /// A power of two. The top bits of a hash are the number of its partition.
+    /// The number of partitions, a power of two. The top bits of a key's hash choose its partition.
     pub fanout: usize,
     /// The seed of that hash.
     pub(super) seed: u64,
     /// The bytes of all the records that were written.
     pub bytes: u64,
-    /// No record is longer.
+    /// An upper bound on the length of a record.
     pub longest_record: usize,
     pub pages: Option<Pages>,
     pub runs: Runs,
-    /// Where the next run starts, if it cannot take every partition.
+    /// The partition at which the next run starts, if the pages are too many for one run.
     next_evicted: usize,
     /// Set while a run is being written, and so left set if that fails.
     pub(super) broken: bool,
@@ -46,16 +47,18 @@ impl Partitions {
         self.runs.count > 0
     }
 
-    /// The bytes of the pages that have records.
+    /// The bytes of the pages in memory.
     pub fn resident(&self) -> usize {
         self.pages.as_ref().map_or(0, Pages::bytes)
     }
 
-    /// Moves a step's worth of pages to disk, and frees them for others. False if there are none.
+    /// Writes up to a step's worth of pages to disk as a run, and frees them. Returns false if
+    /// there are no pages.
     pub(super) fn write_run(&mut self, disk: &mut Disk) -> Result<bool, Error> {
         let Some(pages) = self.pages.as_mut().filter(|pages| pages.bytes() > 0) else {
             return Ok(false);
         };
+        // If the pages exceed a step, choose consecutive partitions that fit in one, round robin.
         let mut chosen = 0..self.fanout;
         if pages.bytes() > STEP_BYTES {
             let mut order = (self.next_evicted..self.fanout).chain(0..self.next_evicted);
@@ -69,7 +72,7 @@ impl Partitions {
                 })
                 .unwrap_or(self.fanout);
         }
-        // A partition that is more than a step by itself is written a part at a time.
+        // A partition that exceeds a step by itself is written a part at a time.
         let mut rest = pages.split_off(chosen.start, STEP_BYTES);
         debug_assert!(rest.is_none() || chosen.len() == 1);
         self.next_evicted = chosen.end;
@@ -80,7 +83,8 @@ impl Partitions {
         Ok(true)
     }
 
-    /// Does a step towards releasing all the memory of the pages. False if they have none.
+    /// Writes a run, and drops the pages' context once no page is left. Returns false if there was
+    /// no context to begin with.
     pub fn evict(&mut self, disk: &mut Disk) -> Result<bool, Error> {
         let had_pages = self.pages.is_some();
         self.write_run(disk)?;

@@ -5,22 +5,26 @@ use std::sync::Arc;
 use super::{Level, SharedPartitions};
 use crate::aggregate::{Error, budget::EngineBudget, spill::Disk};
 
+/// The state that an engine's ingest, merger and writers share.
 pub struct EngineStore {
     pub budget: EngineBudget,
     pub disk: Disk,
+    /// The seed of the engine's hashes.
     pub seed: u64,
-    /// The input up to the latest `combine`, until the input ends.
+    /// The sets of partitions that hold the input up to the latest `combine`. They become part of
+    /// the first level when the input ends.
     pub sealed: Vec<SharedPartitions>,
     /// The levels that are complete and not yet all read, outermost first.
     pub levels: Vec<Arc<Level>>,
-    /// Whether an operator that was combined into this one may still be paying for its pages.
+    /// Whether some pages may still be charged to an operator that was combined into this one.
     pub has_foreign_pages: bool,
     /// The most times that any row was partitioned.
     pub deepest: usize,
     /// The bytes that were flushed from tables.
     pub flushed: u64,
-    /// How many groups the table had that last had to start partitions, and the size of each.
+    /// How many groups were in the last table whose flush started a set of partitions.
     pub overflowed_groups: usize,
+    /// The bytes that each of those groups took.
     pub overflowed_group_size: usize,
 }
 
@@ -45,7 +49,7 @@ impl EngineStore {
         self.sealed.iter().chain(self.levels.iter().flat_map(|level| &level.sets))
     }
 
-    /// Moves a step's worth of the oldest pages to disk. False if there are none.
+    /// Moves up to a step's worth of the oldest pages to disk. Returns false if there are no pages.
     pub fn evict(&mut self) -> Result<bool, Error> {
         for set in self.sealed.iter().chain(self.levels.iter().flat_map(|level| &level.sets)) {
             if set.lock()?.evict(&mut self.disk)? {
@@ -59,8 +63,8 @@ impl EngineStore {
         self.sets().any(|set| set.lock().is_ok_and(|partitions| partitions.pages.is_some()))
     }
 
-    /// Takes over the charge for the pages of other operators. If there is no room for some, moves
-    /// a step's worth of those to disk, provided that it `may_write`.
+    /// Moves the charge for other operators' pages to this engine. If a set does not fit, this
+    /// stops there, and first moves a step's worth of that set to disk if it `may_write`.
     #[cold]
     pub fn adopt_pages(&mut self, may_write: bool) -> Result<(), Error> {
         let outermost = self.levels.first().map_or(&self.sealed, |level| &level.sets);
@@ -79,7 +83,8 @@ impl EngineStore {
         Ok(())
     }
 
-    /// A count that grows with the bytes flushed and written, by which a long step is noticed.
+    /// A count that grows with the bytes flushed and written. The operator compares two readings to
+    /// notice a long step.
     pub fn work(&self) -> u64 {
         self.flushed + self.disk.bytes_written
     }

@@ -17,14 +17,16 @@ use crate::aggregate::{
 /// more records, but copy more padding for each.
 const PADDED_COPY: usize = 32;
 
+/// Appends records to a set of partitions. A failed write is reported by [`finish`](Self::finish).
 pub struct PartitionWriter<'a> {
     partitions: &'a mut Partitions,
     store: &'a mut EngineStore,
     /// How far the top byte of a hash is shifted to give a partition.
     shift: u32,
-    /// The bytes that the partitions had at the start.
+    /// The bytes that the partitions had when the writer was made.
     start: u64,
-    /// Why a write failed. A [`Put`] has no way to tell the aggregate that is saving.
+    /// The first error. It is kept here because a [`Put`] cannot return one to the aggregate that
+    /// is saving.
     error: Option<Error>,
 }
 
@@ -45,7 +47,8 @@ impl<'a> PartitionWriter<'a> {
         (hash >> 56) as usize >> self.shift
     }
 
-    /// Writes the pieces that `save` gives under the framed `key`.
+    /// Writes the pieces that `save` gives under the framed `key`. If it gives none, writes the key
+    /// alone.
     #[inline(always)]
     pub fn write<K: Encode>(
         &mut self,
@@ -61,9 +64,11 @@ impl<'a> PartitionWriter<'a> {
         }
     }
 
-    /// Writes a record of at most `N` bytes, which `build` puts at the front of the room that it is
-    /// given, returning its length. Loads and stores of a fixed size are far quicker than copies.
-    /// False, with nothing written, if the partition's last page lacks that room.
+    /// Writes a record of at most `N` bytes, which `build` puts at the front of an array and whose
+    /// length it returns. Stores of a fixed size are far quicker than copies of a variable one.
+    ///
+    /// Returns false, with nothing written, if the partition's last page has fewer than `N` bytes
+    /// free.
     #[inline(always)]
     pub fn try_build<const N: usize>(
         &mut self,
@@ -159,11 +164,11 @@ impl<'a> PartitionWriter<'a> {
     fn write_across(&mut self, partition: usize, record: impl Encode) {
         let size = record.size();
         if size > SHORT_RECORD {
-            // A longer record could not be read back and merged.
+            // A record longer than this share of the limit could not be read back and merged.
             let limit = self.store.budget.own_limit();
             if size > limit / policy::LIMIT_PER_RECORD {
-                // An engine that has only a share of the limit cannot promise a quarter of all of
-                // it.
+                // An engine that has only a share of the operator's limit reports that share, since
+                // it cannot promise a quarter of the whole.
                 let limit = limit.min(self.store.budget.share.limit);
                 self.error.get_or_insert(Error::RowTooLarge { size, limit });
             }
@@ -173,6 +178,7 @@ impl<'a> PartitionWriter<'a> {
         record.encode(&mut |bytes| self.append(partition, bytes));
     }
 
+    /// Appends `bytes` to a partition, adding pages as necessary.
     fn append(&mut self, partition: usize, mut bytes: &[u8]) {
         while self.error.is_none() {
             if let Some(pages) = &mut self.partitions.pages {
@@ -185,7 +191,9 @@ impl<'a> PartitionWriter<'a> {
         }
     }
 
-    /// Gives a partition room for more bytes, by writing others to disk if need be.
+    /// Adds a page to a partition. After each refusal it tries the first of these that applies:
+    /// raising the pages' limit, evicting older sets, spilling this set, and falling back to the
+    /// smallest pages.
     fn add_page(&mut self, partition: usize) -> Result<(), Error> {
         let Self { partitions, store, .. } = self;
         let (fanout, memory) = (partitions.fanout, store.budget.pages.clone());
@@ -201,7 +209,8 @@ impl<'a> PartitionWriter<'a> {
             if store.budget.widen_pages() {
                 continue;
             }
-            // What is held at a refusal is what can be had, whoever refused.
+            // What the pages hold at a refusal is the most that they can have, whichever account
+            // refused. The next page size is chosen from it.
             let held = memory.account.used();
             store.budget.ask_neighbours();
             if partitions.resident() < policy::STEP_BYTES && store.evict()? {
@@ -219,13 +228,14 @@ impl<'a> PartitionWriter<'a> {
     }
 }
 
-/// Turns the pieces of one row or state into as few records as it easily can.
+/// Writes the pieces of one row or state. A piece joins the latest record if that stays short and
+/// within one page, and otherwise starts a new record.
 pub struct RecordWriter<'w, 'a, K> {
     out: &'w mut PartitionWriter<'a>,
     partition: usize,
     key: K,
-    /// Where the latest record starts in the partition's last page, where its latest header is, and
-    /// where it ends; `None` unless all of it is in that page.
+    /// Three offsets in the partition's last page: where the latest record starts, where its latest
+    /// header is, and where it ends. `None` unless the whole record is in that page.
     open: Option<(usize, usize, usize)>,
     written: bool,
 }

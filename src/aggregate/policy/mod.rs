@@ -1,57 +1,82 @@
-//! Every threshold of the engine, and the decisions that use them.
+//! The engine's thresholds, and the decisions that use them.
 //!
-//! Each decision is a pure function from measurements to a plan. `total` is always the memory that
-//! one engine means to hold at most.
+//! Each decision is a pure function from measurements to a plan, so `tests.rs` checks it without an
+//! engine. The terms (allowance, flush, bypass, front table, closed table) are defined in
+//! `engine::ingest`. `total` is always the most memory that one engine plans to hold.
+//!
+//! The file roughly follows the life of an input: sizing a table, estimating the number of keys,
+//! growing, bypassing or closing the table, choosing partitions and pages, merging pages, and
+//! dealing with other operators.
+//!
+//! Unless its comment derives it, a value is a judgement between the costs that the comment names,
+//! and values near it would also work.
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
 
-/// How many rows go through the engine between looks at the spill flag and at the pages.
+/// How many rows go through the engine between checks of the spill flag and of the pages. A larger
+/// batch has less overhead for each row, but answers a request to spill later.
 pub const BATCH: usize = 1024;
-/// The most bytes that one step flushes or writes to disk, which takes a few milliseconds.
+/// The most bytes that one step flushes or writes to disk, which takes a few milliseconds. Larger
+/// steps make fewer runs but longer pauses.
 pub const STEP_BYTES: usize = 4 * MIB;
-/// The most steps in one call for a batch of groups. A step reads up to 32 KiB.
+/// The most steps in one call for a batch of groups. A step reads up to 32 KiB, so this bounds a
+/// call to 1 MiB.
 pub const STEPS_PER_CALL: usize = 32;
-/// A step that flushes or writes this much is the last of its call.
+/// A step that flushes or writes this much is the last of its call, so that slow steps do not add
+/// up.
 pub const LONG_STEP: u64 = 256 << 10;
 
 /// The limit must be this many times the longest record. Reading a record back takes a buffer for
 /// it, the state that it is merged into, and room for that state to grow.
 pub const LIMIT_PER_RECORD: usize = 4;
 
-/// The capacity at which a table starts, unless more groups are expected.
+/// The capacity at which a table starts, unless more groups are expected. It is small so that an
+/// operator with few groups holds little.
 pub const MIN_GROUPS: usize = 16;
 /// The most groups in one table, so that rebuilding its slots is a short step.
 pub const MAX_GROUPS: usize = 2 << 20;
 /// From this many groups, lookups mostly miss the level 2 cache, and prefetching pays.
 pub const UNCACHED_GROUPS: usize = 24 << 10;
-/// Among fewer groups, neighbouring rows share a key by chance, so looking for runs does not pay.
+/// In a table with fewer groups, consecutive rows often share a key by chance, so statistics about
+/// repeated keys say little about the input.
 pub const MANY_GROUPS: usize = 64;
 
-/// A result of up to this many groups that never left its table is given out as it lies.
+/// A result of up to this many groups that never left its table is given out in the table's order,
+/// and is not worth spilling.
 pub const SMALL_RESULT: usize = 16 << 10;
 
-/// Each level divides the keys by at least [`MIN_FANOUT`], so only equal hashes go deeper.
+/// The most levels. Each divides the keys by at least [`MIN_FANOUT`], so only keys with equal
+/// hashes go deeper.
 pub const MAX_DEPTH: usize = 16;
-/// From this depth on, a partition whose memory neighbours hold is no longer put off to a deeper
-/// level. That leaves the other levels for dividing keys.
+/// From this depth on, a partition is no longer deferred to a deeper level when neighbours hold its
+/// memory. That leaves the other levels for dividing keys.
 pub const MAX_DEFERRAL_DEPTH: usize = MAX_DEPTH - 6;
+/// The fewest partitions in a set. Fewer would need less memory for pages, but more levels.
 pub const MIN_FANOUT: usize = 8;
+/// The most partitions in a set, since the top byte of a hash chooses one.
 pub const MAX_FANOUT: usize = 256;
-/// Once this many partitions in a row did not fit, the rest are partitioned without a try.
+/// Once this many consecutive partitions have not fitted in a table, the rest are partitioned again
+/// without trying. A higher count would waste more tries, and a lower one would give up on one
+/// unlucky partition.
 pub const OVERFLOWS_TO_GIVE_UP: usize = 2;
 
+/// The smallest page. Smaller ones would fit in less memory, but be mostly overhead.
 pub const MIN_PAGE: usize = 128;
-/// With its block's header, such a page is 32 KiB, and is released as soon as it is dropped.
+/// The largest page. With its block's header it is 32 KiB, and it is released as soon as it is
+/// dropped.
 pub const MAX_PAGE: usize = 32 * KIB - 64;
 
-/// How many rows skip the table after each flush, to measure what a row takes in partitions.
+/// How many rows bypass the table after each flush, to measure what a row takes in partitions. A
+/// larger sample is more accurate, but its rows are not merged.
 pub const SAMPLE_ROWS: usize = 256;
-/// How many rows skip a table that did not pay, for each row that it took.
+/// How many rows bypass a table that did not pay, for each row that it took. A higher factor wastes
+/// less on trying the table again, but notices a change in the input later.
 const BYPASS_FACTOR: usize = 32;
-/// How many records are merged in the pages for each row that arrives, so that merging keeps ahead.
+/// How many records are merged in the pages for each row that arrives. A round must outpace the
+/// input, but a higher rate makes each push slower.
 pub const MERGES_PER_ROW: usize = 16;
-/// Pages of up to this many bytes are merged in one go.
+/// Pages of up to this many bytes in all are merged in one call, which is still short.
 pub const MERGED_AT_ONCE: usize = 2 * MIB;
 
 /// A sparse table has this many times the slots of a dense one, trading memory for fewer
@@ -60,9 +85,10 @@ const SPARSE_FACTOR: usize = 16;
 
 /// How many slots a table of `capacity` groups gets, if `spare` bytes may go to slots.
 ///
-/// Half full is enough, but in a small table each collision costs a mispredicted branch. So where
-/// memory allows, a table is a 32nd full while its slots still fit the cache.
+/// A load factor of 1/2 is enough, but in a small table each collision costs a mispredicted branch.
+/// So where memory allows, the load factor is 1/32, as long as the slots still fit in the cache.
 pub fn slots(capacity: usize, spare: usize) -> usize {
+    /// The most slots of a sparse table: 256 KiB, which a level 2 cache holds.
     const CACHED_SLOTS: usize = 64 << 10;
     let dense = (2 * capacity).next_power_of_two();
     let sparse = (SPARSE_FACTOR * dense).min(CACHED_SLOTS);
@@ -70,7 +96,7 @@ pub fn slots(capacity: usize, spare: usize) -> usize {
     sparse.min(affordable).max(dense)
 }
 
-/// No table is allowed less, since its account is guaranteed about this much in any case.
+/// The smallest allowance. The floor of the table's account guarantees about this much anyway.
 pub const MIN_ALLOWANCE: usize = 56 * KIB;
 
 /// The first table gets `1 / this` of the memory. A larger one finishes more inputs without
@@ -89,15 +115,18 @@ pub fn first_allowance(total: usize) -> usize {
     (total / FIRST_TABLE_DIVISOR).min(MAX_FIRST_TABLE)
 }
 
-/// The same for a table in front of partitions, which should stay in the level 2 cache.
+/// The allowance of a table in front of partitions, which should stay in the level 2 cache.
 pub fn front_allowance(total: usize) -> usize {
     (total / FRONT_TABLE_DIVISOR).min(MAX_FRONT_TABLE)
 }
 
-/// How often lookups found a group from the older half of a table.
+/// How often lookups found a group from the older half of a table, from which the number of keys is
+/// estimated.
 ///
-/// Runs and clusters of a key find young groups, and a small table serves them as well as a large
-/// one. Only keys that come back later find old groups.
+/// Streaks and clusters of a key find young groups, and a small table serves them as well as a
+/// large one. Only keys that come back later find old groups. If rows are drawn evenly from `n`
+/// keys, a lookup finds one of `old` groups with probability `old / n`, so `n` is about `chances /
+/// hits`.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Revisits {
     hits: u64,
@@ -113,8 +142,10 @@ impl Revisits {
         self.chances = self.chances.saturating_add(lookups as u64 * old as u64);
     }
 
-    /// How many keys the rows were drawn from, if they are equally likely and enough came back.
+    /// Estimates how many equally likely keys the rows were drawn from. Returns `None` if there
+    /// were too few hits.
     fn keys(self) -> Option<usize> {
+        /// With this many hits the standard error is a quarter. More would delay the estimate.
         const TRUSTED_HITS: u64 = 16;
         (self.hits >= TRUSTED_HITS).then(|| (self.chances / self.hits).try_into().ok())?
     }
@@ -129,7 +160,8 @@ const NOISE_DEVIATIONS: f64 = 3.0;
 /// bet on it.
 const MAX_EXTRAPOLATION: usize = 4;
 
-/// How many keys the input seems to have, by the two latest stretches of a table's growth.
+/// Estimates how many keys the input has, from the lookups since the table last grew (`latest`) and
+/// those in the stretch before (`earlier`).
 ///
 /// Where a few common keys lie among endless rare ones, the estimate rises as the table grows. It
 /// is then trusted only if the table's `groups` are already a good part of it.
@@ -142,7 +174,7 @@ pub fn keys(earlier: Revisits, latest: Revisits, groups: usize) -> Option<usize>
     (!rises || keys / MAX_EXTRAPOLATION <= groups).then_some(keys)
 }
 
-/// Where groups have gone so far.
+/// Where flushed groups have gone so far.
 #[derive(Clone, Copy, Debug)]
 pub enum Outflow {
     Nowhere,
@@ -164,8 +196,9 @@ const MAX_TABLE_AFTER_OVERFLOW: usize = 16 * MIB;
 /// The most bytes that a table may grow to while rows arrive.
 ///
 /// Until something is on disk, the table leaves room to flush itself into pages. A flush is done
-/// within one call, so it is kept short, and shorter once a large table has `overflowed`. That cap
-/// is lifted if rows cannot skip the table, since then each one could cost a whole saved state.
+/// within one call, so the table's size is capped to keep it short, and capped lower once a large
+/// table has `overflowed`. There is no cap if rows cannot bypass the table, since each row could
+/// then cost a whole saved state.
 pub fn largest_table(total: usize, outflow: Outflow, overflowed: bool, can_pass: bool) -> usize {
     let room = match outflow {
         Outflow::Nowhere => total / 8 * TABLE_EIGHTHS_IN_MEMORY,
@@ -183,7 +216,7 @@ pub fn largest_table(total: usize, outflow: Outflow, overflowed: bool, can_pass:
 #[derive(Clone, Copy, Debug)]
 pub struct FullTable {
     pub groups: usize,
-    /// The bytes that each takes, without slots.
+    /// The bytes that each group takes, without slots.
     pub group_size: usize,
     pub allowance: usize,
     /// How many keys the input seems to have.
@@ -222,14 +255,15 @@ pub fn grow(table: FullTable, largest: usize) -> Option<Growth> {
     Some(Growth { allowance: growth.allowance.max(doubled), ..growth })
 }
 
-/// A table for `keys` groups and a margin, if they fit in `largest` bytes.
+/// Plans a table for `keys` groups and a margin. Returns `None` if they do not fit in `largest`
+/// bytes.
 pub fn room_for(keys: usize, group_size: usize, largest: usize) -> Option<Growth> {
     let needed = (keys <= MAX_GROUPS).then(|| table_bytes(keys, group_size))?;
     let allowance = needed.saturating_mul(2).min(largest);
     (needed <= largest).then_some(Growth { allowance, expected: keys + keys / KEY_MARGIN_DIVISOR })
 }
 
-/// The least that a table with room for `capacity` groups holds.
+/// The fewest bytes that a table with room for `capacity` groups holds.
 fn table_bytes(capacity: usize, group_size: usize) -> usize {
     capacity.saturating_mul(group_size).saturating_add(slots(capacity, 0) * size_of::<u32>())
 }
@@ -244,13 +278,13 @@ const LEAST_GROWTH_DIVISOR: usize = 8;
 /// Sparse slots may use `1 / this` of the allowance, which is then not available to groups.
 const SLOTS_DIVISOR: usize = 4;
 
-/// The capacity to give a table that has `groups`, and the bytes to spare for its slots, unless it
-/// cannot grow by a useful amount.
+/// Returns the next capacity for a table that has `groups`, and the bytes to spare for its slots.
+/// Returns `None` if the table cannot grow by a useful amount.
 ///
-/// It doubles, or goes straight to what is expected. But growing needs room for a copy, so when no
-/// later step could be afforded, this one takes all of the allowance.
+/// The capacity doubles, or goes straight to the expected number of groups. But growing needs room
+/// for a copy, so when no later step could be afforded, this one uses all of the allowance.
 pub fn capacity(groups: usize, group_size: usize, growth: Growth) -> Option<(usize, usize)> {
-    /// A larger block is grown by remapping its pages, with no copy.
+    /// Entries of fewer bytes are copied when they grow. A larger block is remapped, with no copy.
     const COPIED_BYTES: usize = 4 * MIB;
     let needed = |from: usize, to: usize| {
         let copy = Some(from.saturating_mul(group_size)).filter(|&bytes| bytes < COPIED_BYTES);
@@ -273,13 +307,13 @@ pub fn capacity(groups: usize, group_size: usize, growth: Growth) -> Option<(usi
 /// partitions fit.
 const FLUSH_RESERVE_DIVISOR: usize = 8;
 
-/// The bytes that a table may hold to aggregate a whole partition. If that is too little, the rest
-/// lets it be flushed in writes of a fair size.
+/// The allowance of a table that aggregates a whole partition. The rest of the memory is for pages,
+/// so that a table which overflows is flushed in writes of a fair size.
 pub fn partition_allowance(total: usize) -> usize {
     total - total / FLUSH_RESERVE_DIVISOR
 }
 
-/// Rows, and the bytes that they came to in partitions.
+/// A number of rows, and the bytes that they took in partitions.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Yield {
     pub rows: u64,
@@ -289,7 +323,9 @@ pub struct Yield {
 /// A table must save `1 / this` of the bytes to pay for its lookups.
 const SAVING_DIVISOR: u128 = 3;
 
-/// How many rows should skip the table: none if it saved a third of the bytes that rows take.
+/// How many rows should bypass the table. `merged` is what its last flush wrote, and `passed` is
+/// what a sample of rows wrote without it. None should if the table saved a third of the bytes for
+/// each row.
 pub fn bypass(merged: Yield, passed: Yield) -> usize {
     let cost = |a: Yield, b: Yield| u128::from(a.bytes) * u128::from(b.rows);
     if SAVING_DIVISOR * cost(merged, passed) <= (SAVING_DIVISOR - 1) * cost(passed, merged) {
@@ -298,7 +334,8 @@ pub fn bypass(merged: Yield, passed: Yield) -> usize {
     usize::try_from(merged.rows).unwrap_or(usize::MAX).saturating_mul(BYPASS_FACTOR)
 }
 
-/// For how many rows a table stays closed before that is judged again.
+/// For how many rows a table stays closed before its hit rate is checked again. More rows give a
+/// better sample, but react later to a change in the input.
 pub const CLOSED_ROWS: usize = 32 << 10;
 
 /// About how many lookups cost as much as writing a row to disk and reading it back.
@@ -306,15 +343,15 @@ const LOOKUPS_PER_DISK_TRIP: u64 = 3;
 /// The table size used to work out the bytes per group with slots. It is an arbitrary power of two.
 const NOMINAL_GROUPS: usize = 1024;
 
-/// Whether a full table should be closed, if `hits` of so many `rows` would have one of its keys.
+/// Whether a full table should be closed, if `hits` out of `rows` would find their key in it.
 ///
-/// A closed table takes the rows of the keys that it has, and the others skip it. Each row then
-/// pays for a lookup, which costs about a third of a trip through the disk.
+/// A closed table takes the rows of the keys that it has, and the others bypass it. Every row then
+/// pays for a lookup, and only the hits save a trip through the disk.
 pub fn closes(hits: u64, rows: u64) -> bool {
     hits >= rows.div_ceil(LOOKUPS_PER_DISK_TRIP)
 }
 
-/// Lets a table grow to `largest` bytes, if it cannot take all the keys but enough to be closed.
+/// Lets a table grow to `largest` bytes, if it would then hold enough of the keys to be closed.
 pub fn grow_to_close(table: FullTable, largest: usize) -> Option<Growth> {
     let keys = table.keys.filter(|_| table.allowance < largest)?;
     let fitting = largest / (table_bytes(NOMINAL_GROUPS, table.group_size) / NOMINAL_GROUPS);
@@ -324,7 +361,8 @@ pub fn grow_to_close(table: FullTable, largest: usize) -> Option<Growth> {
 /// A partial operator's table must remove `1 / this` of the rows to pay for its lookups.
 const REDUCTION_DIVISOR: u64 = 5;
 
-/// How many rows a partial operator passes straight on, after `rows` made `groups`.
+/// How many rows a partial operator passes on without grouping them, after its table turned `rows`
+/// into `groups`.
 pub fn pass_on(rows: u64, groups: usize) -> usize {
     let reduced = groups as u64 <= rows / REDUCTION_DIVISOR * (REDUCTION_DIVISOR - 1);
     if reduced { 0 } else { groups.saturating_mul(BYPASS_FACTOR) }
@@ -334,9 +372,11 @@ pub fn pass_on(rows: u64, groups: usize) -> usize {
 /// cycle later.
 const RETRY_BACKOFF_BITS: u32 = 2;
 
-/// Whether an operator that has spilled should try its largest table, having partitioned `bytes`.
+/// Whether an operator that has spilled `bytes` should try its largest table, after `tries` earlier
+/// attempts.
 ///
-/// Keys that come round in a long cycle look new to a small table. The tries grow ever rarer.
+/// Keys that repeat in a long cycle all look new to a small table, so only a large one can discover
+/// them. The attempts back off exponentially.
 pub fn tries_large_table(bytes: u64, total: usize, tries: u32) -> bool {
     bytes >> (RETRY_BACKOFF_BITS * (tries + 1)).min(63) >= total as u64
 }
@@ -347,7 +387,8 @@ const PAGES_QUARTERS: usize = 3;
 /// unlikely.
 const PARTITIONS_PER_TABLE: u64 = 4;
 
-/// How many partitions a level gets, if the table filled on `1 / tables` of its input.
+/// How many partitions a level gets, if its input would fill the table `tables` times. If that is
+/// unknown, it gets as many as the memory affords.
 pub fn fanout(total: usize, tables: Option<u64>) -> usize {
     /// The memory for pages that makes another partition worth its small writes and reads.
     const BYTES_PER_PARTITION: usize = 8 * KIB;
@@ -356,11 +397,13 @@ pub fn fanout(total: usize, tables: Option<u64>) -> usize {
     (needed.min(MAX_FANOUT as u64) as usize).next_power_of_two().min(affordable).max(MIN_FANOUT)
 }
 
-/// How many partitions the first level gets, if the input seems to have groups of so many `bytes`.
+/// How many partitions the first level gets, if all the groups are estimated to take `bytes`.
 ///
 /// Fewer partitions have larger pages, which are quicker. But the estimate is from the start of the
 /// input, so there are always enough for many times as much.
 pub fn first_fanout(total: usize, bytes: Option<usize>) -> usize {
+    /// The input is assumed to fill at least this many front tables, in case the estimate is far
+    /// too low.
     const FEWEST_TABLES: usize = 16;
     let tables = bytes.map(|bytes| (bytes / front_allowance(total).max(1)).max(FEWEST_TABLES));
     fanout(total, tables.map(|tables| tables as u64))
@@ -369,9 +412,10 @@ pub fn first_fanout(total: usize, bytes: Option<usize>) -> usize {
 /// The fewest pages that each partition should be able to have. See [`page_size`].
 const PAGES_PER_PARTITION: usize = 4;
 
-/// The size of page at which `budget` gives each partition four to eight.
+/// The page size at which `budget` bytes give each partition four to eight pages.
 ///
-/// Larger pages would be spilled half empty, and smaller ones cost more to change and to write.
+/// Larger pages would be spilled half empty, and smaller ones cost more to switch between and to
+/// write.
 pub fn page_size(budget: usize, fanout: usize) -> usize {
     (1 << (budget / (PAGES_PER_PARTITION * fanout)).max(MIN_PAGE).ilog2()).min(MAX_PAGE)
 }
@@ -384,7 +428,7 @@ const MERGE_RESERVE_DIVISOR: usize = 8;
 /// Caps the reserve under a large limit, since only one partition is merged at a time.
 const MAX_MERGE_RESERVE: usize = 64 * MIB;
 
-/// The memory that is set aside for merging pages. With too little for that, it is zero.
+/// The memory that is set aside for merging pages, or zero if `total` is too small for merging.
 pub fn merge_reserve(total: usize) -> usize {
     if total < LEAST_TOTAL_FOR_MERGING {
         0
@@ -401,13 +445,14 @@ pub struct Resident {
     pub room: usize,
 }
 
-/// Some pages that were merged.
+/// The result of merging some pages.
 #[derive(Clone, Copy, Debug)]
 pub struct Merged {
-    /// The bytes that they had, and now have.
+    /// The bytes that the pages had before they were merged.
     pub before: usize,
+    /// The bytes that they have now.
     pub after: usize,
-    /// The least that any map would take for their groups.
+    /// The fewest bytes that any hash map would need for their groups.
     pub least: usize,
 }
 
@@ -422,10 +467,10 @@ const ROOM_QUARTERS_BEFORE_MERGE: usize = 3;
 /// constantly.
 const MERGE_INTERVAL_DIVISOR: usize = 64;
 
-/// Whether to go on merging pages, of which these are a `sample`.
+/// Whether to continue merging `pages`, given the result for a `sample` of them.
 ///
-/// Merging must about halve them to be worth its time. But a write to disk is put off for a far
-/// smaller gain, as long as the groups take at most half the memory.
+/// Merging must about halve the pages to be worth its time. But a far smaller gain is accepted to
+/// put off the first write to disk, as long as the groups take at most half the memory.
 pub fn merging_pays(sample: Merged, pages: Resident, total: usize) -> bool {
     let [ratio, least] =
         [sample.after, sample.least].map(|bytes| bytes as f64 / sample.before.max(1) as f64);
@@ -434,7 +479,8 @@ pub fn merging_pays(sample: Merged, pages: Resident, total: usize) -> bool {
     ratio <= WORTHWHILE_RATIO || (about_to_spill && ratio <= RATIO_TO_AVOID_SPILL && groups_fit)
 }
 
-/// How many more bytes may go to the pages before the next try at merging them.
+/// How many more bytes may go to the pages before the next round of merging. `merged` says whether
+/// the last round paid off.
 pub fn merge_interval(pages: Resident, merged: bool, total: usize) -> usize {
     let wanted = if merged { pages.bytes.saturating_mul(2) } else { pages.bytes / 2 };
     wanted
@@ -446,10 +492,12 @@ pub fn merge_interval(pages: Resident, merged: bool, total: usize) -> usize {
 /// call.
 const MAX_ABSORBED_FROM_DISK: u64 = 1 << 20;
 
-/// Whether `combine` reads the other operator's groups at once, in place of keeping its partitions.
+/// Whether `combine` reads the other operator's records at once, instead of keeping its partitions.
 ///
-/// That is quick for few bytes. It also keeps the number of open files down, once many are `kept`.
+/// Reading is quick if there are few bytes. It also limits the number of open files, once many sets
+/// are `kept`.
 pub fn absorbs_at_once(bytes: u64, on_disk: u64, kept: usize) -> bool {
+    /// Each kept set may hold a file open, so this stays well below the usual limit on open files.
     const MOST_KEPT: usize = 64;
     (bytes <= STEP_BYTES as u64 && on_disk <= MAX_ABSORBED_FROM_DISK) || kept >= MOST_KEPT
 }
@@ -461,9 +509,9 @@ const FEWEST_RELEASES: u64 = 4;
 /// Even a large run is freed in only this many parts, to bound the system calls.
 const MOST_RELEASES: u64 = 8;
 
-/// After how many partitions the space that they took in runs of `run_bytes` is given back.
+/// How many partitions are read between calls that free their space, in runs of `run_bytes` each.
 ///
-/// Each time costs a system call for every run, so it should free a good part of each.
+/// Freeing costs a system call for every run, so each call should free a good part of its run.
 pub fn release_interval(fanout: usize, run_bytes: u64) -> usize {
     let times =
         (run_bytes / BYTES_PER_RELEASE).clamp(FEWEST_RELEASES, MOST_RELEASES).next_power_of_two();
@@ -480,21 +528,22 @@ pub fn direct_range(groups: usize) -> usize {
     groups.saturating_mul(DIRECT_ENTRIES_PER_GROUP).max(LEAST_DIRECT_RANGE)
 }
 
-/// For an operator that holds `used` bytes and must write to disk: how many more to ask its
-/// neighbours for, and the size up to which they are left alone.
+/// For an operator that holds `used` bytes and must write to disk, returns how many more bytes to
+/// ask its neighbours for, and the size up to which a neighbour is not asked.
 ///
-/// It asks to double, or for a step's worth. Only a neighbour twice its size is asked, which then
-/// backs off to half. So two busy operators do not take memory from each other in turn.
+/// The operator asks to double, or for a step's worth if that is more. Only a neighbour over twice
+/// its size is asked, which then backs off to half. So two busy operators do not keep taking memory
+/// from each other.
 pub fn request_to_neighbours(used: usize) -> (usize, usize) {
     (used.max(STEP_BYTES), used.saturating_mul(2))
 }
 
-/// How many bytes to wait for, if `requested` were refused while so many were `available`.
+/// How many bytes to wait for, if `requested` bytes were refused while `available` bytes were free.
 pub fn shortage(requested: usize, available: usize) -> usize {
     in_blocks(requested.max(available))
 }
 
-/// The most that a chunk of `bytes` is charged: its block is up to a quarter and a page larger.
+/// The most that a chunk of `bytes` is charged: its block is up to a quarter and an OS page larger.
 pub fn in_blocks(bytes: usize) -> usize {
     bytes.saturating_add(bytes / 4 + 4 * KIB)
 }

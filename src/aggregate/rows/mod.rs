@@ -1,4 +1,7 @@
-//! The table for rows whose types are fixed at compile time.
+//! The row API's table, whose key and state types are fixed at compile time.
+//!
+//! [`RowTable`] is an [`Index`] in a context of its own. This file merges records into it and saves
+//! its groups as records. [`source`] has the loops that add the caller's rows.
 
 mod source;
 
@@ -21,13 +24,14 @@ use crate::{Family, OutOfMemory, Owned};
 /// kept for tables well beyond the cache.
 const PREFETCHED_CAPACITY: usize = 2 * UNCACHED_GROUPS;
 
+/// Names the type of the index for [`Owned`], which supplies the allocator.
 struct Indexes<C, G>(PhantomData<(C, G)>);
 
 impl<C: KeyCodec, G: Aggregate> Family for Indexes<C, G> {
     type Of<'a, A: Allocator + Copy + 'a> = Index<C, G::State<A>, A>;
 }
 
-/// Each key lies beside its state, in the context that the states allocate from.
+/// Each key is stored beside its state, in the context that the states allocate from.
 pub(super) struct RowTable<C: KeyCodec, G: Aggregate> {
     index: Owned<Indexes<C, G>>,
     tally: Tally,
@@ -92,7 +96,7 @@ impl<C: KeyCodec, G: Aggregate> GroupTable for RowTable<C, G> {
     }
 
     fn merge(&mut self, aggregate: &G, records: &mut Records<'_>) -> Result<(), Full> {
-        // Copies in locals stay in registers.
+        // Work on local copies, which the compiler can keep in registers.
         let (mut left, mut merged) = (*records, 0);
         let result = self.index.with_mut(|arena, index| {
             let prefetches = index.capacity() >= PREFETCHED_CAPACITY;
@@ -146,7 +150,8 @@ impl<C: KeyCodec, G: Aggregate> GroupTable for RowTable<C, G> {
     }
 
     fn recycle(&mut self, _: &G) -> bool {
-        // The chunks that states freed would stay held, in sizes that the next ones may not want.
+        // States that own memory would leave free chunks in the context, in sizes that the next
+        // states may not want. A new context is better.
         if std::mem::needs_drop::<G::State<&Global>>() {
             return false;
         }

@@ -1,4 +1,9 @@
-//! Rows from an iterator, on their way into a table.
+//! Adding rows from an iterator to a table.
+//!
+//! There are three loops, and each batch goes to the one that suits the table and the recent rows:
+//! [`add_to_known`] for a small table that gets no new keys, [`add_prefetched`] for a table that
+//! has outgrown the cache, and [`add_streaks`] otherwise. A *streak* is consecutive rows with the
+//! same key.
 
 use allocator_api2::alloc::Allocator;
 use smallvec::SmallVec;
@@ -17,18 +22,18 @@ type Row<'k, 'r, C, G> = (Raw<'k, C>, <G as Aggregate>::Input<'r>);
 
 /// Rows from an iterator of keys and inputs. The engine is given a [`BATCH`] of them at a time.
 pub struct RowSource<I: Iterator> {
-    /// Those that were taken from the iterator and not yet added, from `next` on.
+    /// Rows that were read from the iterator. Those from `next` on have not been added yet.
     held: SmallVec<[I::Item; PREFETCH]>,
     next: usize,
     rest: BatchIter<I>,
 }
 
-/// Some of the items of an iterator. Unlike `Take`, it can go on to more.
+/// A limited number of the items of an iterator. Unlike `Take`, its limit can be renewed.
 struct BatchIter<I> {
     items: I,
-    /// How many more may be taken.
+    /// How many more items the batch may yield.
     left: usize,
-    /// How many the batch fell short by, because the iterator ended.
+    /// How many items the batch fell short by, because the iterator ended.
     missing: usize,
 }
 
@@ -57,8 +62,8 @@ impl<I: Iterator> RowSource<I> {
         BATCH - self.rest.left - self.rest.missing - (self.held.len() - self.next)
     }
 
-    /// Goes on from a batch that has been fed, and returns how many rows it had. If that is less
-    /// than a [`BATCH`], there are no more.
+    /// Starts the next batch, and returns how many rows the finished one had. If that is less than
+    /// a [`BATCH`], there are no more rows.
     #[inline]
     pub fn next_batch(&mut self) -> usize {
         debug_assert!(self.rest.left == 0 && self.next == self.held.len());
@@ -67,7 +72,7 @@ impl<I: Iterator> RowSource<I> {
     }
 }
 
-/// Adds rows up to the first that needs a new group or is refused memory, and returns that one.
+/// Adds rows until one needs a new group or is refused memory, and returns that row.
 ///
 /// This is the whole of the work once a small table has stopped growing. Nothing in the loop
 /// changes the index itself, so all that it needs stays in registers.
@@ -95,19 +100,20 @@ fn add_to_known<'k, 'r, C: KeyCodec, G: Aggregate, A: Allocator + Copy>(
     None
 }
 
-/// What is counted of some rows, for the table's tally.
+/// What one call counts for the table's tally.
 #[derive(Clone, Copy)]
 struct Counts {
     /// The groups before this one are the older half.
     old: usize,
     rows: usize,
-    /// The rows whose key differed from that of the row before, and those of them with an old
-    /// group.
+    /// The rows whose key differed from that of the row before.
     changes: usize,
+    /// How many of those rows found a group in the older half.
     hits: usize,
 }
 
-/// Adds `input` to a state. `is_newest` says whether that is the state of the newest group.
+/// Adds `input` to a state. `is_newest` says whether the state is that of the newest group, whose
+/// refusal counts as that of a new group and not of a growing one.
 #[inline(always)]
 fn update<G: Aggregate, A: Allocator + Copy>(
     aggregate: &G,
@@ -122,8 +128,8 @@ fn update<G: Aggregate, A: Allocator + Copy>(
     Ok(())
 }
 
-/// Adds `row` and then `rest`, with one lookup for each run of a key. Returns the row that was not
-/// taken, if any.
+/// Adds `row` and then `rest`, with one lookup for each streak. If the table fills, returns the row
+/// that was not added, and the reason.
 #[inline(never)]
 fn add_streaks<'k, 'r, C: KeyCodec, G: Aggregate, A: Allocator + Copy>(
     index: &mut Index<C, G::State<A>, A>,
@@ -156,7 +162,8 @@ fn add_streaks<'k, 'r, C: KeyCodec, G: Aggregate, A: Allocator + Copy>(
     }
 }
 
-/// Adds up to [`PREFETCH`] rows, once their entries are on the way to the cache.
+/// Adds up to [`PREFETCH`] rows in three passes, so that their cache misses overlap: prefetch the
+/// slots, prefetch the entries, and update the states.
 #[inline(never)]
 fn add_prefetched<C: KeyCodec, G: Aggregate, A: Allocator + Copy>(
     index: &mut Index<C, G::State<A>, A>,
@@ -170,7 +177,7 @@ fn add_prefetched<C: KeyCodec, G: Aggregate, A: Allocator + Copy>(
         index.finder().prefetch_slot(*hash);
     }
     index.finder().guess_all(&hashes[..rows.len()], &mut guesses);
-    // The rows are counted afterwards, since a count in memory would hold up each turn of the loop.
+    // The rows are counted afterwards, since updating a count in memory would slow each iteration.
     let (mut result, mut taken) = (Ok(()), 0);
     for ((&hash, group), row) in hashes.iter().zip(&mut guesses).zip(rows) {
         let key = C::probe(row.0);
@@ -213,7 +220,7 @@ where
         let tally = &mut table.tally;
         table.index.with_mut(|alloc, index| {
             let (groups, mut first) = (index.len(), None);
-            // Nothing is to be decided about a table that has stopped growing, so nothing is
+            // A table that has stopped growing needs no estimate of its keys, so only its rows are
             // counted.
             if groups < UNCACHED_GROUPS && !tally.is_growing && self.next == self.held.len() {
                 let before = self.rest.left + self.rest.missing;

@@ -1,4 +1,7 @@
-//! One engine's spill file, which is used as a stack, and its charge to the disk quota.
+//! One engine's spill file, and its charge to the disk quota.
+//!
+//! The file is used as a stack. A deeper level is written above the level that it came from, and
+//! the next deeper level overwrites it.
 
 use std::{
     io::{self, IoSlice},
@@ -16,7 +19,7 @@ pub struct SpillSettings {
     pub compress: bool,
 }
 
-/// What an engine writes to.
+/// An engine's spill file, if it has one yet, and its counts of what was written.
 pub struct Disk {
     pub space: SpillSettings,
     file: Option<SharedFile>,
@@ -40,7 +43,8 @@ impl Disk {
     }
 }
 
-/// One engine writes a file, but any that finishes its partitions may read it.
+/// A handle to a spill file. One engine writes the file, but any engine that reads its partitions
+/// may use it.
 #[derive(Clone)]
 pub(super) struct SharedFile(Arc<Mutex<OpenFile>>);
 
@@ -55,13 +59,14 @@ impl SharedFile {
     }
 }
 
+/// A spill file and the accounting of its space.
 pub(super) struct OpenFile {
     file: Box<dyn SpillFile>,
     quota: DiskQuota,
-    /// Where the next write goes. What lies past it has been read, and is overwritten.
+    /// Where the next write goes. Anything past it is no longer needed.
     top: u64,
     len: u64,
-    /// The length, less what was released.
+    /// The bytes charged to the quota: the length, less the space that was freed.
     charged: u64,
 }
 
@@ -70,6 +75,8 @@ impl OpenFile {
         self.top
     }
 
+    /// Writes all of `buffers` at the top. The quota is charged first, and only for growth of the
+    /// file.
     pub(super) fn append(&mut self, mut buffers: &mut [IoSlice<'_>]) -> Result<(), Error> {
         let end = self.top + buffers.iter().map(|buffer| buffer.len() as u64).sum::<u64>();
         let growth = end.saturating_sub(self.len);
@@ -88,6 +95,7 @@ impl OpenFile {
         Ok(())
     }
 
+    /// Fills `buffer` from `offset`. A file that ends too soon is corrupt.
     pub(super) fn read(&mut self, offset: u64, buffer: &mut [u8]) -> Result<(), Error> {
         let mut done = 0;
         while done < buffer.len() {
@@ -99,7 +107,7 @@ impl OpenFile {
         Ok(())
     }
 
-    /// Gives back the space of bytes that are never read or written again.
+    /// Frees the space of bytes that will never be read or written again.
     pub(super) fn release(&mut self, range: Range<u64>) -> Result<(), Error> {
         let freed = retry(|| self.file.release(range.clone()))?;
         let freed = freed.min(range.end - range.start).min(self.charged);
@@ -108,7 +116,7 @@ impl OpenFile {
         Ok(())
     }
 
-    /// Lets `range` be overwritten, if nothing after it is still needed.
+    /// Lets `range` be overwritten, if it is at the top of the stack.
     pub(super) fn discard(&mut self, range: Range<u64>) {
         if self.top == range.end {
             self.top = range.start;
@@ -130,6 +138,7 @@ impl Drop for OpenFile {
     }
 }
 
+/// Repeats `call` for as long as it is interrupted.
 fn retry<T>(mut call: impl FnMut() -> io::Result<T>) -> io::Result<T> {
     loop {
         match call() {

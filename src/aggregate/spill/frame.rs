@@ -1,5 +1,10 @@
-//! A page as it is on disk: the length of what is stored, the length of the data, what is stored,
-//! and a checksum. The two lengths differ if the data is compressed.
+//! A *frame* is a page as it is on disk:
+//!
+//! ```text
+//! | stored length: u16 | data length: u16 | stored bytes | CRC-32 |
+//! ```
+//!
+//! The two lengths differ only if the data is compressed.
 
 use crate::aggregate::{
     Error, Fixed,
@@ -7,12 +12,13 @@ use crate::aggregate::{
     pages::{CHECKSUM, HEADER, Page},
 };
 
+/// A frame's header: the length of the stored bytes, and that of the data.
 type Lengths = (u16, u16);
 const _: () = assert!(Lengths::SIZE == HEADER);
 
-/// Where some bytes belong: in which set of runs, and at which offset of the file.
+/// Where some bytes belong: the salt of their set of runs, and their offset in the file.
 ///
-/// Checksums cover this too, so that misplaced or stale data fails them.
+/// Checksums cover the position too, so that misplaced or stale data is detected.
 pub(super) type Position = (u64, u64);
 
 fn checksum((salt, offset): Position, bytes: &[u8]) -> [u8; CHECKSUM] {
@@ -28,13 +34,14 @@ pub(super) fn sign(position: Position, bytes: &mut [u8]) {
     sum.copy_from_slice(&checksum(position, rest));
 }
 
-/// Returns what comes before the checksum that [`sign`] wrote.
+/// Checks the checksum that [`sign`] wrote, and returns the bytes before it.
 pub(super) fn verify(position: Position, bytes: &[u8]) -> Result<&[u8], Error> {
     let (rest, sum) = bytes.split_at(bytes.len() - CHECKSUM);
     if sum == checksum(position, rest) { Ok(rest) } else { Err(Error::Corrupt) }
 }
 
-/// Turns a page into a frame. It has room for a header, then data, and capacity for a checksum.
+/// Turns a page into a frame, in place. The page's spare capacity holds the checksum, so nothing is
+/// allocated.
 pub(super) fn seal(position: Position, page: &mut Page, compress: bool) {
     let len = page.len() - HEADER;
     let stored = if compress { lz4::compress(&mut page[HEADER..]) } else { len };
@@ -43,7 +50,8 @@ pub(super) fn seal(position: Position, page: &mut Page, compress: bool) {
     sign(position, page);
 }
 
-/// The frame at the front of `bytes` and the length of its data, unless they end first.
+/// Returns the frame at the front of `bytes` and the length of its data, or `None` if the frame is
+/// cut short.
 pub(super) fn first(bytes: &[u8]) -> Option<(&[u8], usize)> {
     let (stored, len) = Lengths::decode(bytes.get(..HEADER)?);
     Some((bytes.get(..HEADER + usize::from(stored) + CHECKSUM)?, len.into()))

@@ -1,7 +1,7 @@
 //! Writing the runs of one set of partitions, and reading one partition out of them.
 //!
-//! A directory entry tells where its run ends, so adjacent runs are followed with no memory for
-//! each.
+//! Each directory entry also says where its run ends. A reader finds the next run from that, so the
+//! memory used does not grow with the number of adjacent runs.
 
 use std::{
     io::IoSlice,
@@ -22,10 +22,12 @@ use crate::aggregate::{
     policy::{MAX_FANOUT, MAX_PAGE},
 };
 
-/// The most bytes in one read, before and after decompression. It holds the largest frame.
+/// The most bytes in one read, both before and after decompression. It must hold the largest frame.
+/// More would save system calls, but enlarge every read buffer.
 pub const READ_SIZE: usize = 32 << 10;
 const _: () = assert!(MAX_PAGE <= READ_SIZE);
-/// The most pages in one call to write.
+/// The most pages in one vectored write. More would save system calls, but their slices are on the
+/// stack.
 const WRITE_BATCH: usize = 256;
 
 /// Where a partition's frames start, where they end, and where the run ends.
@@ -41,7 +43,8 @@ struct Extent {
 /// All the runs of a set of partitions, oldest first.
 pub struct Runs {
     fanout: usize,
-    /// Differs from that of any runs which had the same place in a file before.
+    /// A number unique to this set, which its checksums cover. Stale runs at the same offset then
+    /// fail verification.
     salt: u64,
     extents: SmallVec<[Extent; 1]>,
     pub count: u64,
@@ -55,7 +58,8 @@ impl Runs {
         Self { fanout, salt, extents: SmallVec::new(), count: 0, bytes: 0 }
     }
 
-    /// Writes the pages of `partitions` as a run, and leaves them fit only to be freed.
+    /// Writes the pages of `partitions` as a run. The pages are turned into frames in place, so the
+    /// caller must free them afterwards.
     pub fn write(
         &mut self,
         pages: &mut Pages,
@@ -113,7 +117,7 @@ impl Runs {
         self.extents.iter().try_for_each(|extent| extent.file.lock()?.move_charge_to(quota))
     }
 
-    /// Puts `cursor` on the next run that it has not seen. False if there is none.
+    /// Puts `cursor` on the next run that it has not visited. Returns false if there is none.
     pub fn advance(&self, cursor: &mut RunCursor) -> bool {
         for (number, extent) in self.extents.iter().enumerate().skip(cursor.extent) {
             if number != cursor.extent || cursor.file.is_none() {
@@ -138,15 +142,16 @@ impl Drop for Runs {
     }
 }
 
-/// A position among runs. It reads with no hold on them, so that threads can share them.
+/// A position among runs. It does not borrow them, so a thread can read without holding the lock on
+/// their set.
 #[derive(Default)]
 pub struct RunCursor {
     file: Option<SharedFile>,
     salt: u64,
     extent: usize,
-    /// Where the first run starts that has not been entered.
+    /// The offset of the first run that has not been entered.
     run: u64,
-    /// What is left to read of the run that was.
+    /// The offsets of the frames that are left to read in the run that was entered last.
     frames: Range<u64>,
 }
 
@@ -155,6 +160,7 @@ impl RunCursor {
         self.file.as_ref().expect("the cursor was put on a run")
     }
 
+    /// Reads and verifies the directory entry of `partition` in the next run.
     fn entry(&self, partition: usize) -> Result<DirectoryEntry, Error> {
         let (offset, mut entry) = (self.run + (partition * ENTRY_SIZE) as u64, [0; ENTRY_SIZE]);
         self.file().lock()?.read(offset, &mut entry)?;
@@ -165,7 +171,7 @@ impl RunCursor {
         !self.frames.is_empty()
     }
 
-    /// Starts on the frames that the run has of `partition`.
+    /// Enters the next run, at the frames that it has for `partition`.
     pub fn enter(&mut self, partition: usize) -> Result<(), Error> {
         let (start, end, next_run) = self.entry(partition)?;
         (self.frames, self.run) = (start..end, next_run);
@@ -177,7 +183,7 @@ impl RunCursor {
     #[inline(never)]
     pub fn read(&mut self, target: &mut [u8]) -> Result<usize, Error> {
         let len = (self.frames.end - self.frames.start).min(READ_SIZE as u64) as usize;
-        // This stays on the stack, and only the bytes that are needed are zeroed.
+        // The buffer stays on the stack, and only the bytes that are needed are zeroed.
         let mut stored = SmallVec::<[u8; READ_SIZE]>::new();
         stored.insert_from_slice(0, &[0; READ_SIZE][..len]);
         self.file().lock()?.read(self.frames.start, &mut stored)?;
@@ -191,11 +197,11 @@ impl RunCursor {
             stored = &stored[frame.len()..];
             filled += len;
         }
-        // Any one frame fits, unless its lengths were damaged.
+        // Any one frame fits in `target`, so if none was read its lengths were damaged.
         if filled == 0 { Err(Error::Corrupt) } else { Ok(filled) }
     }
 
-    /// Gives back the space that `partitions` take in the run, and goes past it.
+    /// Frees the space that `partitions` take in the next run, and moves past that run.
     pub fn release(&mut self, partitions: Range<usize>) -> Result<(), Error> {
         let (start, ..) = self.entry(partitions.start)?;
         let (_, end, next_run) = self.entry(partitions.end - 1)?;

@@ -1,7 +1,8 @@
 //! An engine's tables, behind a trait that hides their type.
 //!
-//! The row API has a type of table for each key and aggregate. The engine sees them all as
-//! `dyn AnyTables`, so it is compiled once, in this crate, and not for each type in a user's.
+//! The row API has a type of table for each key and aggregate. The engine sees them all as `dyn
+//! AnyTables`, so it is compiled once, in this crate, and not again for each type in a user's
+//! crate.
 
 use std::ops::Range;
 
@@ -36,7 +37,7 @@ impl<T: GroupTable> Tables<T> {
         Self { tables: [None, None], spec }
     }
 
-    /// A table that is open.
+    /// The spec and the table with this role, which must be open.
     #[inline(always)]
     pub fn typed(&mut self, role: Role) -> (&T::Spec, &mut T) {
         (&self.spec, self.tables[role as usize].as_mut().expect("the table is open"))
@@ -48,12 +49,14 @@ impl<T: GroupTable> Tables<T> {
     }
 }
 
-/// The methods of [`GroupTable`], with the spec supplied.
+/// The methods of [`GroupTable`] for either of an engine's tables, with the spec supplied.
 pub trait AnyTables {
     fn traits(&self) -> Capabilities;
     fn get(&self, role: Role) -> Option<&dyn TableSizing>;
     fn get_mut(&mut self, role: Role) -> Option<&mut dyn TableSizing>;
+    /// Makes a new, empty table for `role`.
     fn open(&mut self, role: Role, memory: &Memory, hasher: &KeyHasher) -> Result<(), OutOfMemory>;
+    /// Drops the table, if there is one, and so releases its memory.
     fn discard(&mut self, role: Role);
     /// Removes every group, and discards the table unless it is worth using again.
     fn clear(&mut self, role: Role);

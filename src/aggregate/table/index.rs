@@ -1,8 +1,9 @@
-//! A hash table that keeps its entries in a row and reports every refusal.
+//! A hash table that keeps its entries in one dense array, and returns an error for every refused
+//! allocation.
 //!
-//! hashbrown would serve for lookups, but dense entries give each group a number, are flushed and
-//! output as one sequential scan, can be reserved to any length, and survive the slots being
-//! dropped to make room for more.
+//! hashbrown would serve for lookups, but dense entries have four advantages. They give each group
+//! a number, they are flushed and output in one sequential scan, they can be reserved to any
+//! length, and the slots can be dropped and rebuilt from them when the table grows.
 
 use allocator_api2::{alloc::Allocator, vec::Vec};
 
@@ -18,26 +19,33 @@ use crate::{
     hint::{prefetch, with_wide_instructions},
 };
 
-/// How many lookups are prepared together.
+/// How many lookups are prefetched together. More would overlap more cache misses, but their lines
+/// must stay in the level 1 cache until they are used.
 pub const PREFETCH: usize = 128;
-/// A search that goes further has met keys with one hash, and would make the work quadratic.
+/// The longest probe sequence. A longer one means that many keys have the same hash, which would
+/// make the work quadratic, so the table reports that it is crowded.
 const MAX_PROBES: usize = 8 << 10;
 
-/// Keys of the codec `C`, each with an `S`.
+/// A map from keys of the codec `C` to states of type `S`. A group's number is the index of its
+/// entry.
 pub struct Index<C: KeyCodec, S, A: Allocator> {
-    /// None, or a power of two of them, probed linearly. A slot is zero if it is free. Else its low
-    /// bits, as many as index a slot, hold its entry's number plus one, and the rest are hash bits.
+    /// The slots for linear probing: none, or a power of two of them. A free slot is zero. In any
+    /// other, the low bits (as many as index a slot) hold the entry's index plus one, and the high
+    /// bits are a [`tag`].
     slots: Vec<u32, A>,
     entries: Vec<(C::Stored, S), A>,
     strings: StringStore<A>,
     /// How many entries there may be. It is zero while there are no slots.
     capacity: usize,
-    /// Whether the entries were appended, and so no slot is taken.
+    /// Whether the entries were added by [`append`](Self::append), in which case every slot is
+    /// free.
     appended: bool,
     pub hasher: KeyHasher,
 }
 
-/// The top byte of a hash chooses the partition, and so says nothing within one.
+/// The bits of `hash` that a slot keeps above `mask`, to rule out most other keys without reading
+/// their entries. The top byte is left out: it chooses the partition, and so varies little within
+/// one.
 #[inline(always)]
 fn tag(hash: u64, mask: usize) -> u32 {
     (hash >> 24) as u32 & !(mask as u32)
@@ -86,9 +94,10 @@ impl<C: KeyCodec, S, A: Allocator + Clone> Index<C, S, A> {
         self.hasher.hash::<C>(C::reload(&self.entries[group].0, &self.strings))
     }
 
+    /// A read-only view for lookups.
     #[inline(always)]
     pub fn finder(&self) -> Finder<'_, C, S, A> {
-        // With one free slot in place of none, a loop needs no check that there are any.
+        // A table without slots gets one free slot, so that lookups need not check for that case.
         let slots = if self.slots.is_empty() { &[0] } else { &self.slots[..] };
         Finder { slots, entries: &self.entries, strings: &self.strings }
     }
@@ -150,13 +159,15 @@ impl<C: KeyCodec, S, A: Allocator + Clone> Index<C, S, A> {
         Ok(group)
     }
 
-    /// After a refusal the table may have no slots. It then finds nothing, and takes nothing.
+    /// Makes room for `capacity` groups, using up to `spare` bytes for slots. After a refusal the
+    /// table may have no slots. It then finds no key and accepts none, but keeps its entries.
     pub fn reserve(&mut self, capacity: usize, spare: usize) -> Result<(), OutOfMemory> {
         let alloc = self.entries.allocator().clone();
         self.entries.try_reserve_exact(capacity - self.entries.len())?;
         let (wanted, needed) = (policy::slots(capacity, spare), policy::slots(capacity, 0));
         if self.slots.len() < wanted {
-            // The entries are enough to rebuild the slots, so the old ones can go first.
+            // The slots can be rebuilt from the entries, so free the old ones first to lower the
+            // peak.
             (self.slots, self.capacity) = (Vec::new_in(alloc.clone()), 0);
             self.slots = filled(0, wanted, alloc.clone()).or_else(|_| filled(0, needed, alloc))?;
             if !self.appended {
@@ -205,7 +216,7 @@ impl<const W: usize, S, A: Allocator> Index<BytesCodec<W>, S, A> {
     }
 }
 
-/// An index while it is only read. A loop can keep a copy in registers.
+/// A read-only view of an index. A loop can keep a copy in registers.
 pub struct Finder<'i, C: KeyCodec, S, A: Allocator> {
     slots: &'i [u32],
     entries: &'i [(C::Stored, S)],
@@ -225,13 +236,16 @@ impl<C: KeyCodec, S, A: Allocator> Finder<'_, C, S, A> {
         prefetch(self.slots.as_ptr().wrapping_add(hash as usize & mask));
     }
 
-    /// The group that a key with `hash` nearly always has if it has any. Otherwise the number is
-    /// that of another group, or of none. This reads only slots.
+    /// Guesses the group of a key from its `hash` and the first four slots, without reading an
+    /// entry. If the key is in the table, the guess is nearly always right. Otherwise it is another
+    /// group, or a number past the last.
     #[inline(always)]
     fn guess(&self, hash: u64) -> u32 {
         let mask = self.slots.len().wrapping_sub(1);
         let (home, tag) = (hash as usize & mask, tag(hash, mask));
-        // A slot with the same tag gives the least number, so no branch depends on what is read.
+        // XOR clears the tag only in a slot that has the same tag, and subtracting one wraps a zero
+        // round to the maximum. So the minimum picks the matching slot, with no branch on what is
+        // read.
         match self.slots[home..].first_chunk::<4>() {
             Some(near) => {
                 let [a, b, c, d] = [near[0] ^ tag, near[1] ^ tag, near[2] ^ tag, near[3] ^ tag];
@@ -254,6 +268,8 @@ impl<C: KeyCodec, S, A: Allocator> Finder<'_, C, S, A> {
                     let at = finder.entries.len().min(*group as usize);
                     let entry = finder.entries.as_ptr().wrapping_add(at);
                     prefetch(entry);
+                    // An entry of such a size may span two cache lines, so prefetch its last byte
+                    // too.
                     if !size_of::<(C::Stored, S)>().is_power_of_two() {
                         prefetch(entry.wrapping_add(1).wrapping_byte_sub(1));
                     }
@@ -262,8 +278,8 @@ impl<C: KeyCodec, S, A: Allocator> Finder<'_, C, S, A> {
         );
     }
 
-    /// Whether the first few slots for `hash` show that no key has it. Unlike a search, this takes
-    /// no branch for each slot.
+    /// Whether the first four slots for `hash` prove that no key has it: one is free, and none has
+    /// its tag. Unlike a search, this takes no branch for each slot.
     #[inline(always)]
     pub fn surely_lacks(&self, hash: u64) -> bool {
         let mask = self.slots.len().wrapping_sub(1);
@@ -273,8 +289,8 @@ impl<C: KeyCodec, S, A: Allocator> Finder<'_, C, S, A> {
         (a.min(b).min(c.min(d)) == 0) & (self.guess(hash) as usize >= self.entries.len())
     }
 
-    /// The group in the first slot for `hash`, or else no group's number. In a sparse table that is
-    /// nearly always the group of a key that has one.
+    /// The group in the first slot for `hash`, or `u32::MAX` if that slot is free. In a sparse
+    /// table, a key that is present is nearly always there.
     #[inline(always)]
     pub fn first_guess(&self, hash: u64) -> u32 {
         let mask = self.slots.len().wrapping_sub(1);
@@ -288,8 +304,8 @@ impl<C: KeyCodec, S, A: Allocator> Finder<'_, C, S, A> {
         let (home, tag) = (hash as usize, tag(hash, mask));
         let mut probe = home;
         while let Some(&slot @ 1..) = self.slots.get(probe & mask) {
-            // With equal tags, the bits that differ are the entry's number plus one. With unequal
-            // ones they are more than there are entries.
+            // If the tags are equal, XOR leaves the entry's index plus one. If not, it leaves a
+            // number past the last entry, which `has_key` rejects.
             let group = ((slot ^ tag) as usize).wrapping_sub(1);
             if self.has_key(group, key) {
                 return Ok(group);
@@ -301,8 +317,8 @@ impl<C: KeyCodec, S, A: Allocator> Finder<'_, C, S, A> {
 }
 
 impl<const W: usize, S, A: Allocator> Finder<'_, BytesCodec<W>, S, A> {
-    /// As [`has_key`](Self::has_key) for a short key, with no branch, where the answer is hard to
-    /// predict.
+    /// As [`has_key`](Self::has_key) for a short key, but without a branch on the result. Use it
+    /// where the answer is hard to predict.
     #[inline(always)]
     pub fn has_words(&self, group: usize, words: [u64; W]) -> bool {
         let Some(last) = self.entries.len().checked_sub(1) else { return false };
@@ -312,7 +328,7 @@ impl<const W: usize, S, A: Allocator> Finder<'_, BytesCodec<W>, S, A> {
     }
 }
 
-/// Where a search ended.
+/// The free slot at which a search ended, as a distance from the first slot for the hash.
 #[derive(Clone, Copy)]
 pub struct Vacancy {
     hash: u64,

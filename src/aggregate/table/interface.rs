@@ -12,7 +12,7 @@ use crate::{
     hint::with_wide_instructions,
 };
 
-/// Groups, numbered from zero in the order that their keys arrived.
+/// A table of groups, which are numbered from zero in the order that their keys arrived.
 pub trait GroupTable: TableSizing + Sized {
     /// What to compute. The engine owns it, and lends it to each call.
     type Spec;
@@ -22,7 +22,8 @@ pub trait GroupTable: TableSizing + Sized {
 
     fn traits(spec: &Self::Spec) -> Capabilities;
 
-    /// Merges records until none is left. Those that are merged are taken out of `records`.
+    /// Merges records until none is left or the table is full. `records` is advanced past what was
+    /// merged.
     fn merge(&mut self, spec: &Self::Spec, records: &mut Records<'_>) -> Result<(), Full>;
 
     /// Copies up to `most` records to their partitions, and returns how many.
@@ -37,27 +38,33 @@ pub trait GroupTable: TableSizing + Sized {
         out: &mut PartitionWriter<'_>,
     ) -> Result<(), Error>;
 
-    /// Removes every group, if the table is worth using again, and returns whether it is.
+    /// Removes every group and returns true, if the table is worth using again. Otherwise returns
+    /// false, and the caller drops it.
     fn recycle(&mut self, spec: &Self::Spec) -> bool;
 }
 
 /// What the engine's decisions need to know of a kind of table.
 #[derive(Clone, Copy)]
 pub struct Capabilities {
-    /// Whether a row can go to partitions for less than a saved state costs.
+    /// Whether rows can bypass the table: a row can go to partitions for less than a saved state
+    /// costs.
     pub can_pass: bool,
-    /// Whether rows can also pass a table that has groups, which then takes those of its own keys.
+    /// Whether the table can be closed: it keeps taking the rows of its own keys while the others
+    /// bypass it.
     pub can_close: bool,
-    /// No map could hold a group in fewer bytes, though its record may be shorter.
+    /// The fewest bytes in which any hash map could hold a group. A group's record may be shorter.
     pub least_group_size: usize,
 }
 
-/// What a table has, and has room for.
+/// The part of a table's interface that measures and grows it. It is usable as a trait object.
 pub trait TableSizing {
+    /// The number of groups.
     fn len(&self) -> usize;
 
+    /// How many groups there is room for.
     fn capacity(&self) -> usize;
 
+    /// The bytes that the table's contexts hold.
     fn held(&self) -> usize;
 
     /// The part of [`held`](Self::held) that is slots, or room for groups to come.
@@ -65,7 +72,8 @@ pub trait TableSizing {
 
     fn tally(&mut self) -> &mut Tally;
 
-    /// Makes room for `capacity` groups, with up to `spare` bytes of slots if those speed it up.
+    /// Makes room for `capacity` groups. Up to `spare` bytes may go to slots, for a lower load
+    /// factor.
     fn reserve(&mut self, capacity: usize, spare: usize) -> Result<(), OutOfMemory>;
 }
 
@@ -78,14 +86,15 @@ impl dyn TableSizing + '_ {
         self.held().saturating_sub(self.overhead()).checked_div(self.len()).unwrap_or(0)
     }
 
-    /// How many keys the input seems to have.
+    /// An estimate of how many keys the input has, if there is enough evidence for one.
     pub fn keys(&mut self) -> Option<usize> {
         let (groups, tally) = (self.len(), self.tally());
         policy::keys(tally.earlier, tally.returns, groups)
     }
 
-    /// Makes room for more groups of `group_size` bytes. False if `growth` does not permit that.
-    /// If the memory is refused, it asks for less, provided that it `accepts_less`.
+    /// Makes room for more groups of `group_size` bytes. Returns false if `growth` does not permit
+    /// that. If the memory is refused and the caller `accepts_less`, it retries with smaller
+    /// capacities.
     pub fn enlarge(
         &mut self,
         group_size: usize,
@@ -102,7 +111,8 @@ impl dyn TableSizing + '_ {
                     .or_else(|_| self.reserve(least.max(capacity / 2), 0))
                     .or_else(|_| self.reserve(least, 0))?;
             }
-            // The sizes of so few groups say little, so the account decides.
+            // The average size of so few groups is unreliable, so try anyway and let the account
+            // refuse.
             None if groups < policy::MIN_GROUPS => self.reserve(least, 0)?,
             None => return Ok(false),
         }
@@ -116,11 +126,12 @@ pub trait TableSource<T: GroupTable> {
     /// Whether all have been taken.
     fn is_empty(&self) -> bool;
 
-    /// Adds to `table` until none is left.
+    /// Adds rows to `table` until none is left or the table is full.
     fn add(&mut self, spec: &T::Spec, table: &mut T) -> Result<(), Full>;
 
-    /// Takes up to `most`, and returns how many. Those whose keys `table` has go to it, and the
-    /// others straight to partitions. It is empty unless it [`can_close`](Capabilities::can_close).
+    /// Sends up to `most` rows past the table, and returns how many it consumed. Rows whose keys
+    /// `table` has go to it, and the others straight to partitions. The table is empty unless it
+    /// [`can_close`](Capabilities::can_close).
     fn pass(
         &mut self,
         spec: &T::Spec,
@@ -130,7 +141,7 @@ pub trait TableSource<T: GroupTable> {
     ) -> Result<usize, Full>;
 }
 
-/// Why a table takes no more.
+/// Why a table accepts no more input.
 pub enum Full {
     /// It has as many groups as it has room for.
     Groups,
@@ -140,6 +151,7 @@ pub enum Full {
     Refused(OutOfMemory),
     /// A group that already had rows was refused more.
     Outgrown(OutOfMemory),
+    /// An error that making room cannot cure.
     Failed(Box<Error>),
 }
 
@@ -160,8 +172,9 @@ impl From<Error> for Full {
 pub struct Tally {
     /// The rows and records that it took.
     pub rows: u64,
-    /// Since it last grew, and in the stretch before that.
+    /// The lookups since the table last grew.
     pub returns: Revisits,
+    /// The lookups in the stretch before that.
     earlier: Revisits,
     /// Whether most of the latest rows had the key of the row before.
     pub has_runs: bool,
@@ -172,13 +185,14 @@ pub struct Tally {
 }
 
 impl Tally {
-    /// Forgets all but the latest stretch, so that a change in the input shows.
+    /// Starts a new stretch of lookups and forgets all but the last, so that a change in the input
+    /// shows in the estimate.
     fn start_stretch(&mut self) {
         self.earlier = std::mem::take(&mut self.returns);
     }
 }
 
-/// How many rows are not in the group of the row before, and are in one that `counts`.
+/// Counts the rows whose group differs from that of the row before and satisfies `counts`.
 #[inline(always)]
 pub fn count_changes(groups: &[u32], counts: impl Fn(u32) -> bool) -> usize {
     let pairs = groups.iter().zip(groups.get(1..).unwrap_or_default());

@@ -1,7 +1,7 @@
 //! Sending rows and records into the table, or past it.
 //!
-//! Only the calls that touch the rows are compiled for their type. What comes before and after them
-//! is the same for all.
+//! Only the calls that touch the rows are compiled for each type of table. The decisions before and
+//! after those calls are compiled once.
 
 use super::{Bypass, Ingest, LastResort};
 use crate::aggregate::{
@@ -13,21 +13,21 @@ use crate::aggregate::{
 
 /// Where the next rows go.
 enum Destination {
-    /// To the table, which has taken so many before.
+    /// To the table. The number is how many rows the table has taken so far.
     ToTable(u64),
-    /// Straight to the partitions, up to so many.
+    /// Past the table. The number is the most rows that may go this way before the next decision.
     ToPartitions(usize),
 }
 
 impl<T: GroupTable> Ingest<Tables<T>> {
-    /// Takes all that `source` has.
+    /// Adds all the rows of `source`.
     #[inline]
     pub fn feed(
         &mut self,
         store: &mut EngineStore,
         source: &mut impl TableSource<T>,
     ) -> Result<(), Error> {
-        // A row that is pushed singly mostly needs nothing but the table.
+        // The fast path, which matters when rows are pushed singly: only the table is involved.
         let is_plain = self.tables.is_open(Main) && self.bypass.left == 0;
         if is_plain && !self.merger.is_active() && self.flush.is_none() {
             let (spec, table) = self.tables.typed(Main);
@@ -39,6 +39,8 @@ impl<T: GroupTable> Ingest<Tables<T>> {
         self.feed_slowly(store, source)
     }
 
+    /// The general path, which opens the table, completes flushes and bypasses the table as
+    /// necessary.
     #[inline(never)]
     fn feed_slowly(
         &mut self,
@@ -74,8 +76,8 @@ impl<T: GroupTable> Ingest<Tables<T>> {
 }
 
 impl Ingest<dyn AnyTables + '_> {
-    /// Takes from `records` until none is left or something else has had to be done. A flush may
-    /// have been started, which must be completed before the next call.
+    /// Feeds `records` until none is left, the table is full, or a bypass ends. This may start a
+    /// flush, which must be completed before the next call.
     pub fn feed_records(
         &mut self,
         store: &mut EngineStore,
@@ -96,8 +98,8 @@ impl Ingest<dyn AnyTables + '_> {
         }
     }
 
-    /// Opens the table if need be, and chooses the way. Records can skip any table but a closed
-    /// one.
+    /// Opens the table if necessary, and chooses where the next input goes. Records can bypass any
+    /// kind of table, but a closed table is flushed first.
     fn destination(
         &mut self,
         store: &mut EngineStore,
@@ -105,7 +107,8 @@ impl Ingest<dyn AnyTables + '_> {
     ) -> Result<Destination, Error> {
         debug_assert!(!self.is_flushing());
         if for_records && self.bypass.closed_at.is_some() {
-            // Records are not looked up on their way past, and must not overtake the groups.
+            // A record that bypasses the table is not looked up in it. It would reach its partition
+            // before the table's older group for the same key, and so break the order of the rows.
             self.flush(store)?;
         }
         if self.tables.get(Main).is_none() {
@@ -123,6 +126,8 @@ impl Ingest<dyn AnyTables + '_> {
         Ok(Destination::ToPartitions(until_due.min(self.bypass.left as u64) as usize))
     }
 
+    /// Follows up on input that went to the table: makes room if the table is full, and else
+    /// advances any round of merging.
     fn after_adding(
         &mut self,
         store: &mut EngineStore,
@@ -140,8 +145,9 @@ impl Ingest<dyn AnyTables + '_> {
         }
     }
 
-    /// `result` says how many rows were taken, by the partitions or by a closed table. The former
-    /// grew by `bytes`.
+    /// Follows up on input that bypassed the table, and decides what comes next if the bypass has
+    /// ended. `result` is how many rows went to the partitions or to a closed table, and `bytes` is
+    /// how much the partitions grew.
     fn after_passing(
         &mut self,
         store: &mut EngineStore,

@@ -1,8 +1,19 @@
-//! Rows or records in. It ends as a table that has every group, or as partitions.
+//! Feeding one input, the caller's rows or one partition's records, to a table. The input ends up
+//! either as a table that has every group, or as partitions.
 //!
-//! They go to a table, which grows as far as [`sizing`] lets it. When it is full, its groups are
-//! flushed to partitions, and if that saved little, the following rows skip it for a while. A full
-//! table that has a good share of the keys is kept instead, and only the other keys skip it.
+//! The table grows up to its *allowance*, the bytes that it may hold. When it is full, there are
+//! four choices:
+//!
+//! - Raise the allowance, if all the keys would then fit.
+//! - *Flush* the table: write its groups to partitions, and empty it. A small *front table* then
+//!   merges repeated keys on their way to the partitions.
+//! - Flush, and then *bypass* the table: if it saved few bytes, the following rows go straight to
+//!   the partitions for a while.
+//! - *Close* the table: if it has a good share of the keys, it keeps taking their rows, and only
+//!   the other keys bypass it.
+//!
+//! This file has the state and the flush, [`feed`] sends the input to the table or past it, and
+//! [`sizing`] makes the choice above.
 
 mod feed;
 mod sizing;
@@ -16,22 +27,24 @@ use crate::aggregate::{
     table::{AnyTables, Role::Main, TableSizing},
 };
 
+/// The tables, and what has been measured and decided about the current input.
 pub struct Ingest<T: ?Sized> {
     /// How many times the input has been partitioned already.
     depth: usize,
     hasher: KeyHasher,
+    /// The table's allowance, and how many groups to make room for.
     growth: Growth,
     /// The bytes that a group took, without slots, when a table was last full.
     group_size: usize,
-    /// Whether a table has filled the most that one may hold.
+    /// Whether a table has filled the largest allowance that it could be given.
     overflowed: bool,
-    /// How often the largest table was tried with no sign that the keys would fit.
+    /// How many times the largest table was tried without any sign that the keys would fit.
     tries: u32,
     attempt: LastResort,
     /// How many tables the input would fill, if that is known.
     pub tables_needed: Option<u64>,
 
-    /// Where groups go that leave the table, once any have.
+    /// The partitions, from the first time that a group or a row goes to them.
     out: Option<Partitions>,
     flush: Option<Flush>,
     bypass: Bypass,
@@ -39,7 +52,7 @@ pub struct Ingest<T: ?Sized> {
     pub tables: T,
 }
 
-/// What has been tried for a row that an empty table does not take.
+/// What has been tried for a row that even an empty table refuses.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum LastResort {
     Nothing,
@@ -49,26 +62,30 @@ enum LastResort {
     Bypass,
 }
 
-/// A table on its way to the partitions.
+/// A flush in progress.
 struct Flush {
     left: RemainingGroups,
+    /// The rows that the table had taken, and the bytes written for them so far.
     written: Yield,
 }
 
-/// Rows that go straight to the partitions. The table is empty meanwhile, or else *closed*: it is
-/// full, and still takes the rows of the keys that it has.
+/// A stretch of rows that go straight to the partitions. Meanwhile the table is empty, or else
+/// *closed*: it is full, and still takes the rows of the keys that it has.
 #[derive(Default)]
 struct Bypass {
+    /// How many more rows bypass the table. With 0, there is no bypass.
     left: usize,
-    /// What the last table made of its rows, until a sample of rows has been compared with it.
+    /// The rows and bytes of the last flush. Set during the sample of bypassing rows that they are
+    /// compared with.
     merged: Option<Yield>,
+    /// The rows of this bypass so far, and the bytes that they took in partitions.
     passed: Yield,
-    /// How many rows the table had taken at the start, if it is closed.
+    /// If the table is closed, how many rows it had taken when this bypass began.
     closed_at: Option<u64>,
 }
 
 impl<T> Ingest<T> {
-    /// It cannot be fed until it has been [restarted](Ingest::restart).
+    /// The ingest must be [restarted](Ingest::restart) before it is fed.
     pub fn new(tables: T, seed: u64) -> Self {
         Self {
             depth: 0,
@@ -89,8 +106,8 @@ impl<T> Ingest<T> {
 }
 
 impl Ingest<dyn AnyTables + '_> {
-    /// Starts on the input of the level after those in `store`. Each depth has its own hash, and so
-    /// its own table.
+    /// Prepares for input at the depth of the innermost level in `store`. Each depth has its own
+    /// hash, so the table is discarded.
     pub fn restart(&mut self, store: &EngineStore) {
         debug_assert!(self.out.is_none() && self.flush.is_none());
         self.tables.discard(Main);
@@ -116,7 +133,7 @@ impl Ingest<dyn AnyTables + '_> {
         self.flush.is_some()
     }
 
-    /// Whether the table is meant to take a whole partition.
+    /// Whether the table has a partition as its input, and has flushed none of it.
     fn is_whole_partition(&self) -> bool {
         self.depth > 0 && self.out.is_none()
     }
@@ -146,6 +163,7 @@ impl Ingest<dyn AnyTables + '_> {
         Ok(())
     }
 
+    /// Starts `fanout` partitions, or only the fewest if the pages cannot have their full floor.
     pub fn start_partitions(
         &mut self,
         store: &mut EngineStore,
@@ -169,19 +187,21 @@ impl Ingest<dyn AnyTables + '_> {
         if self.depth > 0 {
             return policy::fanout(total, self.tables_needed);
         }
-        // States that could be in a closed table have a fixed size. Others may grow to any.
+        // Only a table that can be closed has states of a fixed size. Other states may grow without
+        // bound, so the number of keys does not predict their bytes.
         let can_close = self.tables.traits().can_close;
         let keys = self.tables.get_mut(Main).filter(|_| can_close).and_then(|table| table.keys());
         policy::first_fanout(total, keys.map(|keys| keys.saturating_mul(self.group_size)))
     }
 
-    /// Closes the table for a while.
+    /// Closes the table for the next [`policy::CLOSED_ROWS`] rows.
     fn close_table(&mut self) {
         let (left, closed_at) = (policy::CLOSED_ROWS, Some(self.tables.rows(Main)));
         self.bypass = Bypass { left, closed_at, ..Bypass::default() };
     }
 
-    /// Starts to move `groups` of the table to the partitions, and to forget the others.
+    /// Starts to move `groups` of the table to the partitions. Any other groups are dropped when
+    /// the flush ends.
     pub fn start_flush(
         &mut self,
         store: &mut EngineStore,
@@ -195,6 +215,7 @@ impl Ingest<dyn AnyTables + '_> {
             (store.overflowed_groups, store.overflowed_group_size) =
                 (self.groups(), self.group_size);
         }
+        // The table will not grow during the flush, so the pages get all that it does not hold.
         store.budget.divide(store.budget.table.account.used(), 0);
         let rows = self.tables.rows(Main);
         self.flush = Some(Flush { left: groups, written: Yield { rows, bytes: 0 } });
@@ -205,7 +226,8 @@ impl Ingest<dyn AnyTables + '_> {
         self.start_flush(store, RemainingGroups::new(self.groups(), 0))
     }
 
-    /// Does a step of the flush. The last one empties the table.
+    /// Does a step of the flush. The last step empties the table, and starts a short bypass that
+    /// measures what rows take in partitions without it.
     pub fn flush_step(&mut self, store: &mut EngineStore) -> Result<(), Error> {
         let Some(flush) = &mut self.flush else { return Ok(()) };
         if let (Some(_), Some(out)) = (self.tables.get(Main), &mut self.out) {
@@ -232,7 +254,8 @@ impl Ingest<dyn AnyTables + '_> {
         if self.out.is_some() {
             let (left, merged) = (policy::SAMPLE_ROWS, Some(merged));
             self.bypass = Bypass { left, merged, ..Bypass::default() };
-            // Columns go through the empty table on their way, a batch at a time.
+            // A batch of columns is staged in the empty table even when it bypasses it, so the
+            // table needs room for a batch.
             self.growth.expected = self.growth.expected.max(policy::BATCH);
         }
         self.merge_pages(store, 0)
@@ -255,7 +278,8 @@ impl Ingest<dyn AnyTables + '_> {
         Ok(())
     }
 
-    /// Starts on the last flush, after which the pages are not worth merging.
+    /// Starts the last flush of an input. Merging stops, since the pages are about to be read or
+    /// spilled.
     pub fn start_last_flush(
         &mut self,
         store: &mut EngineStore,
@@ -265,6 +289,7 @@ impl Ingest<dyn AnyTables + '_> {
         self.start_flush(store, groups)
     }
 
+    /// Empties the table, and expects as many groups in the next one.
     pub fn clear_table(&mut self) {
         self.measure_group_size();
         self.growth.expected = self.groups();
@@ -272,7 +297,8 @@ impl Ingest<dyn AnyTables + '_> {
         self.attempt = LastResort::Nothing;
     }
 
-    /// Moves a step's worth of pages to disk, the oldest first. False if there are none.
+    /// Moves up to a step's worth of pages to disk, the oldest first. Returns false if there are no
+    /// pages.
     pub fn evict(&mut self, store: &mut EngineStore) -> Result<bool, Error> {
         if store.evict()? {
             return Ok(true);

@@ -1,4 +1,4 @@
-//! How much memory the table gets, and what happens when it takes no more.
+//! How much memory the table gets, and what happens when it is full.
 
 use super::{Bypass, Ingest, LastResort};
 use crate::{
@@ -21,7 +21,7 @@ fn group_too_large(size: usize, limit: usize) -> Error {
 }
 
 impl Ingest<dyn AnyTables + '_> {
-    /// What the table's account holds beside the table.
+    /// The bytes that the table's account is charged for buffers, as opposed to the table itself.
     fn buffers(&self, store: &EngineStore) -> usize {
         store
             .budget
@@ -31,14 +31,15 @@ impl Ingest<dyn AnyTables + '_> {
             .saturating_sub(self.tables.get(Main).map_or(0, TableSizing::held))
     }
 
-    /// Sets the limits of the engine's accounts by the table's allowance.
+    /// Sets the limits of the engine's accounts from the table's allowance.
     pub fn apply_allowance(&self, store: &EngineStore) {
         let merges = self.out.as_ref().is_some_and(|out| self.merger.may_merge(out));
         let merging = if merges { policy::merge_reserve(store.budget.total()) } else { 0 };
         store.budget.divide(self.growth.allowance.saturating_add(self.buffers(store)), merging);
     }
 
-    /// Gives the table, which is empty, a new allowance. It is dropped if it holds more.
+    /// Gives the table, which must be empty, a new allowance. The table is discarded if it holds
+    /// more than that.
     fn set_allowance(&mut self, store: &EngineStore, allowance: usize) {
         self.growth.allowance = allowance.max(policy::MIN_ALLOWANCE);
         if self.tables.get(Main).is_some_and(|table| table.held() > self.growth.allowance) {
@@ -47,7 +48,8 @@ impl Ingest<dyn AnyTables + '_> {
         self.apply_allowance(store);
     }
 
-    /// Plans for a small table in front of the partitions, and leaves the rest to their pages.
+    /// Sets a small allowance, which leaves the rest of the memory to pages: that of a front table
+    /// if there are partitions, and else that of a first table.
     pub fn plan_front_table(&mut self, store: &mut EngineStore) {
         store.budget.recover();
         let total = store.budget.total();
@@ -57,14 +59,15 @@ impl Ingest<dyn AnyTables + '_> {
         }
     }
 
-    /// Plans for a table that takes a whole partition.
+    /// Sets the allowance for a table that is to hold a whole partition.
     pub fn plan_partition(&mut self, store: &mut EngineStore) {
         store.budget.recover();
         self.set_allowance(store, self.partition_allowance(store));
     }
 
-    /// Has the next table start as large as it may be. One that grows in steps needs room for a
-    /// copy, so this one may hold a partition like the last, which did not fit.
+    /// Makes the next table start at its full size, after a partition did not fit. A table that
+    /// grows in steps needs room for a copy of itself, so one that starts large may fit a similar
+    /// partition.
     pub fn expect_overflow(&mut self, store: &EngineStore) {
         self.group_size = store.overflowed_group_size;
         self.growth.expected = 2 * store.overflowed_groups;
@@ -87,7 +90,8 @@ impl Ingest<dyn AnyTables + '_> {
         policy::largest_table(total, outflow, self.overflowed, self.tables.traits().can_pass)
     }
 
-    /// Goes back to a table for all rows, if it can hold the `keys` that the pages proved to have.
+    /// Raises the allowance and ends any bypass, if a table could hold all the `keys` that merging
+    /// found in the pages.
     pub(super) fn grow_for_keys(&mut self, keys: usize, store: &EngineStore) {
         let growth = policy::room_for(keys, self.group_size, self.largest_table(store));
         if let Some(growth) = growth.filter(|growth| growth.allowance > self.growth.allowance) {
@@ -96,6 +100,7 @@ impl Ingest<dyn AnyTables + '_> {
         }
     }
 
+    /// Updates `group_size` from the table, unless the table is empty.
     pub(super) fn measure_group_size(&mut self) {
         if let Some(table) = self.tables.get(Main).filter(|table| table.len() > 0) {
             self.group_size = table.group_size();
@@ -119,7 +124,8 @@ impl Ingest<dyn AnyTables + '_> {
         loop {
             let refusal = match make(&mut self.tables, &store.budget.table) {
                 Ok(made) => {
-                    // What was made now counts as a buffer, on top of the allowance.
+                    // What was just allocated counts as a buffer on top of the allowance, so any
+                    // rise in the allowance is undone.
                     self.growth.allowance = self.growth.allowance.min(allowance);
                     self.apply_allowance(store);
                     return Ok(made);
@@ -136,17 +142,21 @@ impl Ingest<dyn AnyTables + '_> {
         }
     }
 
-    /// Gives the table room for more groups. False if its allowance does not permit that.
+    /// Gives the table room for more groups. Returns false if its allowance does not permit that.
     pub(super) fn enlarge(&mut self, store: &EngineStore) -> Result<bool, OutOfMemory> {
         self.measure_group_size();
-        // A smaller step could leave no room for the next one's copy. Once the disk is in use, it
-        // is better to evict the pages that are in the way of a partition.
+        // Accepting a smaller step could leave no room for the copy that the next step needs. So
+        // once the disk is in use, a table for a whole partition has pages evicted instead.
         let evicts = self.is_whole_partition() && store.disk.bytes_written > 0 && store.has_pages();
         let table = self.tables.get_mut(Main).expect("a table is full");
         table.enlarge(self.group_size, self.growth, !evicts)
     }
 
-    /// Does what it takes for the next row or record to be accepted, or to be refused for good.
+    /// Responds to a full table, after which the caller retries the row or record.
+    ///
+    /// In order, it tries to enlarge the table within its allowance, to raise the allowance or
+    /// evict pages, and to close or flush the table. It fails if one row or one group is too large
+    /// even for a table of its own.
     #[cold]
     pub(super) fn make_room(
         &mut self,
@@ -171,9 +181,11 @@ impl Ingest<dyn AnyTables + '_> {
         let table = self.tables.get_mut(Main).expect("a table is full");
         let (tally, keys) = (*table.tally(), table.keys());
         let minimal = table.capacity() <= policy::MIN_GROUPS;
-        // After a refusal it may have lost its slots. If it were closed, every row would overtake
-        // it.
+        // A refusal may have left the table without slots. Such a table must not be closed: it
+        // finds no key, so rows would reach the partitions before the older groups of their keys.
         let finds_keys = table.capacity() > 0;
+        // Flushing cannot help a partition's only group, which would just come back at the next
+        // level.
         let last_group = self.is_whole_partition() && self.groups() == 1 && state_grew;
 
         let growth = match &refusal {
@@ -210,8 +222,9 @@ impl Ingest<dyn AnyTables + '_> {
         self.start_whole_flush(store)
     }
 
-    /// Deals with a row that a new table has refused. If neighbours hold the memory that it needs,
-    /// they are asked for it, and meanwhile the row goes to disk, which takes none.
+    /// Handles a row that even a new table has refused. If neighbours hold the memory that it
+    /// needs, they are asked for it, and the row goes straight to the partitions, which can spill
+    /// it a page at a time.
     fn bypass_or_refuse(
         &mut self,
         store: &mut EngineStore,
@@ -228,7 +241,7 @@ impl Ingest<dyn AnyTables + '_> {
             self.attempt = LastResort::NewTable;
             return Err(error);
         }
-        // The table may have the row's key, or the first pieces of a record.
+        // Flush first, because the table may have the row's key, or the first pieces of the record.
         self.flush(store)?;
         store.budget.ask_neighbours();
         if self.out.is_none() {
@@ -240,13 +253,14 @@ impl Ingest<dyn AnyTables + '_> {
         Ok(())
     }
 
-    /// Until the first spill, a table must leave room for its own flush and is not worth keeping.
+    /// Whether the table may be closed. Until the first spill, a table must leave room for its own
+    /// flush, and so is not worth keeping.
     fn may_close(&self) -> bool {
         let has_spilled = self.out.as_ref().is_some_and(Partitions::has_spilled);
         self.depth == 0 && has_spilled && self.tables.traits().can_close
     }
 
-    /// The allowance of a table that takes the caller's rows, if it should be larger.
+    /// A larger allowance for a full table that takes the caller's rows, if the policy grants one.
     fn grown_allowance(
         &mut self,
         store: &EngineStore,
@@ -267,10 +281,10 @@ impl Ingest<dyn AnyTables + '_> {
         })
     }
 
-    /// An allowance with room for what was refused, which nothing else can stand in for.
+    /// An allowance with room for the refused allocation, for when flushing the table cannot help.
     ///
-    /// There is none while pages hold part of the present allowance. They must be evicted first, or
-    /// the allowance would rise until it left them nothing, and every spill would be tiny.
+    /// Returns `None` while pages hold part of the present allowance. They must be evicted first,
+    /// or the allowance would rise until it left them nothing, and every spill would be tiny.
     fn widened_allowance(&self, store: &EngineStore, refusal: &OutOfMemory) -> Option<Growth> {
         let allotted = self.growth.allowance.saturating_add(self.buffers(store));
         if store.budget.table_limit() < allotted && (self.has_pages() || store.has_pages()) {
@@ -281,8 +295,9 @@ impl Ingest<dyn AnyTables + '_> {
         store.budget.table_refused(refusal).then_some(Growth { allowance, ..self.growth })
     }
 
-    /// Adopts `growth`, and moves a step's worth of pages to disk if they are in the table's way or
-    /// the need is `urgent`. Returns whether it is worth trying again.
+    /// Adopts `growth`. If that gains nothing, moves a step's worth of pages to disk, provided that
+    /// they hold part of the table's allowance or the need is `urgent`. Returns whether a retry may
+    /// succeed.
     fn find_memory(
         &mut self,
         store: &mut EngineStore,
