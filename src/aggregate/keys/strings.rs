@@ -8,7 +8,7 @@ use crate::{
     aggregate::{memory::filled, policy::MAX_PAGE},
 };
 
-/// The size of the first chunk, which is small so that a table with few long keys holds little.
+/// The smallest shared chunk. It is small so that a table with few long keys holds little.
 const MIN_CHUNK: usize = 512;
 /// A longer string gets a chunk to itself, which bounds the unused end of a shared chunk.
 const MAX_SHARING_STRING: usize = MAX_PAGE / 4;

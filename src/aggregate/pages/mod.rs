@@ -28,7 +28,7 @@ pub const HEADER: usize = 2 * size_of::<u16>();
 pub const CHECKSUM: usize = size_of::<u32>();
 
 /// How far past a write its page is prefetched, since the hardware prefetcher cannot follow
-/// hundreds of partitions. Two cache lines covers the next few records without evicting much.
+/// hundreds of partitions. Two cache lines cover the next few records without evicting much.
 const WRITE_AHEAD: usize = 128;
 /// The end of a list. No link has this index.
 const NONE: u32 = u32::MAX;

@@ -149,7 +149,7 @@ impl Ingest<dyn AnyTables + '_> {
         Ok(())
     }
 
-    /// Empties the table and makes every record skip it, for input that is known not to fit it. If
+    /// Empties the table and makes every record bypass it, for input that is known not to fit. If
     /// there are no partitions yet, it starts `fanout` of them.
     pub fn partition_all(&mut self, store: &mut EngineStore, fanout: usize) -> Result<(), Error> {
         if self.out.is_none() {
