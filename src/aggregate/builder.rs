@@ -191,7 +191,7 @@ impl<K: ?Sized, G> Builder<K, G> {
             seed: self.seed.unwrap_or_else(|| *SEED),
             // Output starts at a different group in each operator, so that users do not come to
             // rely on its order.
-            turn: match self.seed {
+            output_rotation: match self.seed {
                 Some(seed) => FixedState::with_seed(seed).hash_one(0) as u32,
                 None => RandomState::new().hash_one(()) as u32,
             },

@@ -289,6 +289,3 @@ pub fn reserve_bytes<A: Allocator>(bytes: &mut Vec<u8, A>, more: usize) -> Resul
     }
     if bytes.capacity() - bytes.len() >= more { Ok(()) } else { grow(bytes, more) }
 }
-
-// Old names, for `columns`.
-pub(super) use BytesCodec as Bytes;

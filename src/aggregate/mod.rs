@@ -84,7 +84,6 @@ mod groups;
 mod keys;
 mod memory;
 mod neighbours;
-mod old_names;
 mod operator;
 mod pages;
 mod partitions;

@@ -247,6 +247,3 @@ impl OperatorAccount {
         let _ = self.account.set_floor(self.floor);
     }
 }
-
-// Old names, for `columns`.
-pub(super) use OperatorAccount as Holder;

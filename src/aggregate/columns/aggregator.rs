@@ -15,7 +15,7 @@ use crate::{
     Account,
     aggregate::{
         Builder, Error, Stats,
-        codec::{Bytes, Codec, Encode, Varint},
+        codec::{BytesCodec, Codec, Encode, Varint},
         distinct::{Distinct, GATHERED},
         operator::Operator,
         partitions::{Records, key_only},
@@ -36,7 +36,7 @@ impl Builder<(), GroupBy> {
         if !plan.customs.is_empty() {
             // An accumulator is promised that its groups are taken out in order from group zero, so
             // the engine must not start anywhere else in a table.
-            setup.turn = 0;
+            setup.output_rotation = 0;
         }
         let counts_distinct = !plan.distincts.is_empty();
         let plan = Arc::new(plan);
@@ -282,7 +282,7 @@ impl Groups {
         let mut batch = None;
         let more = !is_ready
             || self.operator.next_batch(|engine, stats| {
-                let (plan, table, groups) = engine.take(most).expect("groups are ready");
+                let (plan, table, groups) = engine.take_groups(most).expect("groups are ready");
                 let taken = batch
                     .insert(table.output(plan, groups.clone(), policy::output_bytes(limit))?)
                     .len();
@@ -291,7 +291,8 @@ impl Groups {
                 Ok(false)
             })?;
         if more && batch.is_none() {
-            batch = Some(self.operator.run(|engines, _, _| engines.main.spec().empty_batch())?);
+            batch =
+                Some(self.operator.run_guarded(|engines, _, _| engines.main.spec().empty_batch())?);
         }
         Ok(batch)
     }
@@ -303,7 +304,7 @@ impl Groups {
         if !self.lacks_only_group {
             return Ok(true);
         }
-        let (record, mut bytes) = (key_only(<Bytes>::framed(&[])), Vec::new());
+        let (record, mut bytes) = (key_only(<BytesCodec>::framed(&[])), Vec::new());
         record.encode(&mut |part| bytes.extend_from_slice(part));
         self.lacks_only_group = !self.operator.run_when_there_is_room(|engines| {
             engines.main.erased().feed_records(&mut Records::new(&bytes))

@@ -13,9 +13,11 @@ use crate::{
     Account, Limit, OutOfMemory, Reason,
     aggregate::{
         Builder, Error, Stats,
-        neighbours::{self, Holder},
+        keys::KeyHasher,
+        memory::Memory,
+        neighbours::{self, OperatorAccount},
         policy::{self, BATCH, FullTable, Growth},
-        table::{Full, KeyHasher, Memory, Room, Table},
+        table::{Full, GroupTable, TableSizing},
     },
 };
 
@@ -42,7 +44,7 @@ impl Builder<(), GroupBy> {
             was_full: false,
             ready: 0..0,
         };
-        let (holder, stats) = (Holder::new(account), Stats::default());
+        let (holder, stats) = (OperatorAccount::new(account), Stats::default());
         Ok(PartialAggregator { stage: Some(stage), plan, holder, batches: 0, stats })
     }
 }
@@ -80,7 +82,7 @@ pub struct PartialAggregator {
     /// `None` after an error or a panic.
     stage: Option<FirstStage>,
     plan: Arc<Plan>,
-    holder: Holder,
+    holder: OperatorAccount,
     /// How many calls to `push` there have been. The table uses this number to notice a new batch,
     /// whose dictionaries may differ.
     batches: u64,
@@ -293,7 +295,7 @@ impl FirstStage {
                     Ok(()) => continue,
                     Err(Full::Failed(error)) => return Err(*error),
                     Err(Full::Groups) => {
-                        let room: &mut dyn Room = table;
+                        let room: &mut dyn TableSizing = table;
                         match room.enlarge(room.group_size(), self.growth, true) {
                             Ok(true) => continue,
                             refused => (refused.err(), false),
@@ -338,7 +340,7 @@ impl FirstStage {
     /// had rows.
     fn grow_or_make_ready(&mut self, state_grew: bool) {
         let (total_room, allowance) = (self.total_room(), self.growth.allowance);
-        let table: &mut dyn Room = self.table.as_mut().expect("a table is full");
+        let table: &mut dyn TableSizing = self.table.as_mut().expect("a table is full");
         let (groups, group_size) = (table.len(), table.group_size());
         let full = FullTable {
             groups,

@@ -93,7 +93,7 @@ impl Engine<dyn AnyTables + '_> {
             },
             space: self.store.disk.space.clone(),
             seed: self.store.seed,
-            turn: self.turn,
+            output_rotation: self.output_rotation,
         };
         let needed = parts * MIN_LIMIT;
         while setup.memory.account.available() < needed && self.store.evict()? {}

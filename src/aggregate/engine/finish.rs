@@ -78,8 +78,9 @@ impl Engine<dyn AnyTables + '_> {
             if let Some(overflows) = self.overflows.last_mut() {
                 *overflows = (0, 0);
             }
-            let turn = if depth == 0 && groups <= policy::SMALL_RESULT { 0 } else { self.turn };
-            let first = (groups as u64 * u64::from(turn)) >> 32;
+            let rotation =
+                if depth == 0 && groups <= policy::SMALL_RESULT { 0 } else { self.output_rotation };
+            let first = (groups as u64 * u64::from(rotation)) >> 32;
             self.phase = Phase::Output(RemainingGroups::new(groups, first as usize));
             return Ok(());
         }

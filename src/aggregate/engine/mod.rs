@@ -48,7 +48,7 @@ pub(super) struct Setup {
     pub(super) seed: u64,
     /// Where in a table the output starts, as a fraction of 2^32. It wraps round to the groups
     /// before that.
-    pub(super) turn: u32,
+    pub(super) output_rotation: u32,
 }
 
 /// What an engine does in its next step.
@@ -84,8 +84,8 @@ pub(super) struct Engine<T: ?Sized> {
     /// For each level, outermost first: how many consecutive partitions, up to the latest, had to
     /// be partitioned again, and the fanout that the latest got.
     overflows: Vec<(usize, usize)>,
-    /// See [`Setup::turn`].
-    turn: u32,
+    /// See [`Setup::output_rotation`].
+    output_rotation: u32,
     /// Set while the engine works on a level that [`Engine::defer_partition`] made.
     need: Option<DeferredNeed>,
     /// Set from a request to spill until it has been answered in full.
@@ -100,7 +100,7 @@ impl<T: GroupTable> Engine<Tables<T>> {
             phase: Phase::Input,
             buffer: None,
             overflows: Vec::new(),
-            turn: setup.turn,
+            output_rotation: setup.output_rotation,
             need: None,
             answering_request: false,
             ingest: Ingest::new(Tables::new(spec), setup.seed),

@@ -33,6 +33,3 @@ pub(super) use self::{
     store::EngineStore,
     writer::PartitionWriter,
 };
-
-// Old names, for `columns`.
-pub(super) use self::{PartitionWriter as Writer, PieceHeader as Header, record::ParsedRecord};

@@ -247,7 +247,7 @@ where
                 self.held.clear();
                 self.next = 0;
                 let is_last = self.rest.items.size_hint().1 == Some(0);
-                if groups >= UNCACHED_GROUPS && !tally.has_runs && !is_last {
+                if groups >= UNCACHED_GROUPS && !tally.has_streaks && !is_last {
                     self.held.push(row);
                     self.held.extend(self.rest.by_ref().take(PREFETCH - 1));
                     continue;
@@ -261,7 +261,7 @@ where
             };
             tally.rows += counts.rows as u64;
             tally.returns.add(counts.changes, old, counts.hits);
-            tally.has_runs = counts.changes < counts.rows / 2;
+            tally.has_streaks = counts.changes < counts.rows / 2;
             tally.is_growing = index.len() > groups;
             result
         })

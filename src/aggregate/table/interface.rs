@@ -177,7 +177,7 @@ pub struct Tally {
     /// The lookups in the stretch before that.
     earlier: Revisits,
     /// Whether most of the latest rows had the key of the row before.
-    pub has_runs: bool,
+    pub has_streaks: bool,
     /// How many of the newest groups have no rows yet, because memory for those was refused.
     pub empty_groups: usize,
     /// Whether any of the latest rows had a new key.

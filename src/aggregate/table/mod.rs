@@ -22,14 +22,3 @@ pub(super) use self::{
     index::{Index, PREFETCH},
     interface::{Capabilities, Full, GroupTable, TableSizing, TableSource, Tally, count_changes},
 };
-
-// Old names, for `columns`.
-pub(super) use {
-    self::{
-        Capabilities as Traits, GroupTable as Table, TableSizing as Room, TableSource as Source,
-    },
-    super::{
-        keys::{KeyHasher, Packed, StringPlace as Place, StringStore as Heap},
-        memory::{Memory, filled},
-    },
-};

@@ -10,14 +10,16 @@ use crate::{
     OutOfMemory, Shared,
     aggregate::{
         Error,
-        codec::Bytes,
+        codec::BytesCodec,
         columns::{
             Batch,
             data::encoding,
             plan::{Output, Plan},
         },
-        partitions::{Records, Writer},
-        table::{Full, KeyHasher, Memory, Packed, Room, Table, Tally, Traits},
+        keys::{KeyHasher, Packed},
+        memory::Memory,
+        partitions::{PartitionWriter, Records},
+        table::{Capabilities, Full, GroupTable, TableSizing, Tally},
     },
 };
 
@@ -91,7 +93,7 @@ impl ColumnTable {
     }
 }
 
-impl Room for ColumnTable {
+impl TableSizing for ColumnTable {
     #[inline]
     fn len(&self) -> usize {
         with_keys!(&self.keys, keys => keys.index.len())
@@ -128,7 +130,7 @@ impl Room for ColumnTable {
     }
 }
 
-impl Table for ColumnTable {
+impl GroupTable for ColumnTable {
     type Spec = Arc<Plan>;
 
     fn new(plan: &Arc<Plan>, memory: &Memory, hasher: KeyHasher) -> Result<Self, OutOfMemory> {
@@ -142,8 +144,8 @@ impl Table for ColumnTable {
         Ok(Self { keys, states, tally: Tally::default() })
     }
 
-    fn traits(plan: &Arc<Plan>) -> Traits {
-        Traits {
+    fn traits(plan: &Arc<Plan>) -> Capabilities {
+        Capabilities {
             // A custom function's state for one row may be of any size.
             can_pass: plan.customs.is_empty(),
             // Only short keys are looked up on their way past a table.
@@ -162,10 +164,15 @@ impl Table for ColumnTable {
         })
     }
 
-    fn route(&self, records: &mut Records<'_>, out: &mut Writer<'_>, most: usize) -> usize {
+    fn route(
+        &self,
+        records: &mut Records<'_>,
+        out: &mut PartitionWriter<'_>,
+        most: usize,
+    ) -> usize {
         match &self.keys {
-            AnyKeys::Narrow(keys) => out.route::<Bytes<2>>(records, &keys.index.hasher, most),
-            AnyKeys::Wide(keys) => out.route::<Bytes<4>>(records, &keys.index.hasher, most),
+            AnyKeys::Narrow(keys) => out.route::<BytesCodec<2>>(records, &keys.index.hasher, most),
+            AnyKeys::Wide(keys) => out.route::<BytesCodec<4>>(records, &keys.index.hasher, most),
         }
     }
 
@@ -173,7 +180,7 @@ impl Table for ColumnTable {
         &mut self,
         plan: &Arc<Plan>,
         groups: Range<usize>,
-        out: &mut Writer<'_>,
+        out: &mut PartitionWriter<'_>,
     ) -> Result<(), Error> {
         with_keys!(&self.keys, keys => self.states.save(plan, &keys.index, groups, out))
     }

@@ -14,8 +14,8 @@ use crate::{
             Column, Type,
             data::{Data, Primitive, RowMask, with_number},
         },
+        memory::filled,
         policy::{self, BATCH},
-        table::filled,
     },
     hint::with_wide_instructions,
 };

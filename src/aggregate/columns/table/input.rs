@@ -16,9 +16,9 @@ use crate::aggregate::{
         plan::Plan,
         words::LONG_STREAK,
     },
-    partitions::Writer,
+    partitions::PartitionWriter,
     policy::{BATCH, MANY_GROUPS},
-    table::{Full, Source, Table, count_changes},
+    table::{Full, GroupTable, TableSource, count_changes},
 };
 
 /// If streaks average more than this many rows, the next lookup hashes only the first key of each
@@ -77,7 +77,7 @@ impl<'c, 'a> ColumnInput<'c, 'a> {
         let all_rows = slice.columns.first().map_or(0, |column| column.len());
         let hints = LookupHints {
             append,
-            has_streaks: tally.has_runs,
+            has_streaks: tally.has_streaks,
             batch: (self.batch_number, all_rows),
         };
         let (columns, types) = (slice.select(&plan.keys), &plan.key_types);
@@ -111,7 +111,7 @@ impl<'c, 'a> ColumnInput<'c, 'a> {
                 states.accumulators.update(plan, &slice, groups)?;
             }
             tally.rows += groups.len() as u64;
-            tally.has_runs = changes < groups.len() / LOOKUP_STREAK;
+            tally.has_streaks = changes < groups.len() / LOOKUP_STREAK;
             // Count how often rows return to the older half of the groups. The policy estimates the
             // number of distinct keys from that.
             if after > before && before >= MANY_GROUPS {
@@ -158,7 +158,7 @@ impl GroupStates {
     }
 }
 
-impl Source<ColumnTable> for ColumnInput<'_, '_> {
+impl TableSource<ColumnTable> for ColumnInput<'_, '_> {
     fn is_empty(&self) -> bool {
         self.left.rows.is_empty()
     }
@@ -174,7 +174,7 @@ impl Source<ColumnTable> for ColumnInput<'_, '_> {
         &mut self,
         plan: &Arc<Plan>,
         table: &mut ColumnTable,
-        out: &mut Writer<'_>,
+        out: &mut PartitionWriter<'_>,
         most: usize,
     ) -> Result<usize, Full> {
         let start = self.left.rows.start;

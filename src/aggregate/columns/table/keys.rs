@@ -18,9 +18,10 @@ use super::{
 use crate::{
     OutOfMemory, Shared,
     aggregate::{
-        codec::{Bytes, Encode},
+        codec::{BytesCodec, Encode},
         columns::{Column, Type, data::encoding::EncodedRow},
-        table::{Full, Index, KeyHasher, Packed},
+        keys::{KeyHasher, Packed},
+        table::{Full, Index},
     },
 };
 
@@ -130,7 +131,7 @@ impl<const W: usize> Keys<W> {
     #[inline(never)]
     fn look_up_one(&mut self, key: impl Encode) -> Result<u32, Full> {
         let key = Packed::new(self.encoder.write_one(key)?);
-        Ok(self.index.group(key, self.index.hasher.hash::<Bytes<W>>(key), || Ok(()))? as u32)
+        Ok(self.index.group(key, self.index.hasher.hash::<BytesCodec<W>>(key), || Ok(()))? as u32)
     }
 
     /// As [`look_up`](Self::look_up), without the direct map.

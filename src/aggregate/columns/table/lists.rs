@@ -9,7 +9,7 @@ use super::{ropes::Ropes, store::StateStore};
 use crate::{
     OutOfMemory, Shared,
     aggregate::{
-        codec::{Bytes, Encode, Varint},
+        codec::{BytesCodec, Encode, Varint},
         columns::{
             Array, Column, Type, Values,
             data::{
@@ -18,8 +18,9 @@ use crate::{
             },
             plan::StoreKind,
         },
+        keys::{KeyHasher, Packed},
         policy::{MAX_GROUPS, MIN_GROUPS},
-        table::{Index, KeyHasher, Packed},
+        table::Index,
     },
 };
 
@@ -32,7 +33,7 @@ pub(super) struct Lists {
     ropes: Ropes,
     /// The pairs of a group and a value that have been added. Only [`StoreKind::Different`] uses
     /// this.
-    seen: Index<Bytes, (), Shared>,
+    seen: Index<BytesCodec, (), Shared>,
 }
 
 impl Lists {
@@ -44,7 +45,7 @@ impl Lists {
 /// Whether `group` is known to have `value` already. If not, remembers the pair if memory allows.
 ///
 /// A repeat that is missed does no harm, since the later stage removes them all.
-fn is_repeat(seen: &mut Index<Bytes, (), Shared>, group: usize, value: impl Encode) -> bool {
+fn is_repeat(seen: &mut Index<BytesCodec, (), Shared>, group: usize, value: impl Encode) -> bool {
     let (pair, mut bytes) = ((Varint(group), value), [0; LONGEST_SEEN]);
     let Some(bytes) = bytes.get_mut(..pair.size()) else { return false };
     pair.copy_to(bytes);
@@ -52,7 +53,7 @@ fn is_repeat(seen: &mut Index<Bytes, (), Shared>, group: usize, value: impl Enco
         _ = seen.reserve((2 * seen.len()).max(MIN_GROUPS), 0);
     }
     let (key, known) = (Packed::new(bytes), seen.len());
-    seen.group(key, seen.hasher.hash::<Bytes>(key), || Ok(())).is_ok_and(|found| found < known)
+    seen.group(key, seen.hasher.hash::<BytesCodec>(key), || Ok(())).is_ok_and(|found| found < known)
 }
 
 impl StateStore for Lists {

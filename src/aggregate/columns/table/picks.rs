@@ -9,7 +9,7 @@ use crate::{
     OutOfMemory, Shared,
     aggregate::{
         columns::{Array, Column, Values, data::BitmapBuilder, query::Pick},
-        table::{Heap, Place},
+        keys::{StringPlace, StringStore},
     },
 };
 
@@ -21,7 +21,7 @@ const GROWTH_DIVISOR: usize = 2;
 /// one.
 #[derive(Clone, Copy, Default)]
 struct KeptString {
-    place: Place,
+    place: StringPlace,
     capacity: usize,
     /// The string's length plus one, or zero if there is none.
     length: usize,
@@ -30,12 +30,16 @@ struct KeptString {
 pub(super) struct Picks {
     pick: Pick,
     kept_strings: Vec<KeptString, Shared>,
-    arena: Heap<Shared>,
+    arena: StringStore<Shared>,
 }
 
 impl Picks {
     pub(super) fn new(pick: Pick, context: &Shared) -> Self {
-        Self { pick, kept_strings: Vec::new_in(context.clone()), arena: Heap::new(context.clone()) }
+        Self {
+            pick,
+            kept_strings: Vec::new_in(context.clone()),
+            arena: StringStore::new(context.clone()),
+        }
     }
 
     #[inline]

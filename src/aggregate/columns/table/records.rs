@@ -13,7 +13,7 @@ use super::{
 };
 use crate::aggregate::{
     Error,
-    codec::{Bytes, Codec, Varint},
+    codec::{BytesCodec, Codec, Varint},
     columns::{
         Array,
         data::encoding::EncodedRow,
@@ -21,9 +21,10 @@ use crate::aggregate::{
         words::{pack, unpack},
     },
     function::Put,
-    partitions::{Records, Writer},
+    keys::Packed,
+    partitions::{PartitionWriter, Records},
     policy::BATCH,
-    table::{Full, Packed, Tally},
+    table::{Full, Tally},
 };
 
 /// How many saved rows are gathered before they are merged, one aggregate at a time. More rows
@@ -40,7 +41,7 @@ impl GroupStates {
         plan: &Plan,
         index: &KeyIndex<W>,
         mut groups: Range<usize>,
-        out: &mut Writer<'_>,
+        out: &mut PartitionWriter<'_>,
     ) -> Result<(), Error> {
         if plan.has_only_words() {
             self.save_words(plan, index, groups, out);
@@ -54,27 +55,33 @@ impl GroupStates {
             let saved: Vec<Vec<_>> =
                 arrays.iter().map(|arrays| arrays.iter().map(Array::as_column).collect()).collect();
             for (row, group) in some.clone().enumerate() {
-                out.write(Bytes::<W>::framed(index.get(group).0), index.hash_of(group), |out| {
-                    if self.width > 0 {
-                        let len =
-                            pack(&self.words[group * self.width..][..self.width], &mut self.packed);
-                        out.put((Varint(self.tag(plan).number()), &self.packed[..len]));
-                    }
-                    for (at, store) in self.stores.iter().enumerate() {
-                        store.save(group, &mut |piece| {
-                            out.put((Varint(PieceTag::Store(at).number()), piece))
-                        });
-                    }
-                    for (at, (columns, custom)) in saved.iter().zip(&plan.customs).enumerate() {
-                        let values = EncodedRow {
-                            columns,
-                            types: &custom.saved_types,
-                            row,
-                            canonical: false,
-                        };
-                        out.put((Varint(PieceTag::Custom(at).number()), values));
-                    }
-                });
+                out.write(
+                    BytesCodec::<W>::framed(index.get(group).0),
+                    index.hash_of(group),
+                    |out| {
+                        if self.width > 0 {
+                            let len = pack(
+                                &self.words[group * self.width..][..self.width],
+                                &mut self.packed,
+                            );
+                            out.put((Varint(self.tag(plan).number()), &self.packed[..len]));
+                        }
+                        for (at, store) in self.stores.iter().enumerate() {
+                            store.save(group, &mut |piece| {
+                                out.put((Varint(PieceTag::Store(at).number()), piece))
+                            });
+                        }
+                        for (at, (columns, custom)) in saved.iter().zip(&plan.customs).enumerate() {
+                            let values = EncodedRow {
+                                columns,
+                                types: &custom.saved_types,
+                                row,
+                                canonical: false,
+                            };
+                            out.put((Varint(PieceTag::Custom(at).number()), values));
+                        }
+                    },
+                );
             }
             groups.start = some.end;
         }
@@ -118,13 +125,13 @@ impl GroupStates {
     ) -> Result<(), Full> {
         let hasher = index.hasher.clone();
         let max_rows = MAX_GATHERED.min(self.unpacked.len() / plan.layout.full_width().max(1));
-        while let Some(mut record) = records.first::<Bytes<W>>() {
+        while let Some(mut record) = records.first::<BytesCodec<W>>() {
             // A key or a piece is padded with the bytes that follow it in the buffer, so that it
             // can be read with loads of a fixed size.
             let bytes = records.rest().0;
             let padded = |part: &[u8]| &bytes[part.as_ptr().addr() - bytes.as_ptr().addr()..];
             let key = Packed::prefix(padded(record.key), record.key.len());
-            let group = index.group(key, hasher.hash::<Bytes<W>>(key), || Ok(()))?;
+            let group = index.group(key, hasher.hash::<BytesCodec<W>>(key), || Ok(()))?;
             while let Some(piece) = record.piece {
                 let (tag, piece) = Varint::split(piece).expect("a piece starts with a tag");
                 let tag = PieceTag::of(tag);
@@ -146,10 +153,10 @@ impl GroupStates {
                 } else {
                     self.merge_piece(plan, (group, index.len()), tag, piece, gathered)?;
                 }
-                records.take_piece();
+                records.note_piece_merged();
                 record.advance();
             }
-            records.take(&record);
+            records.skip_record(&record);
             *merged += 1;
         }
         Ok(())

@@ -12,15 +12,16 @@ use super::{
 use crate::{
     Shared,
     aggregate::{
-        codec::Bytes,
+        codec::BytesCodec,
         columns::words::streak_len,
+        keys::Packed,
         policy::{BATCH, UNCACHED_GROUPS},
-        table::{Full, Index, Packed},
+        table::{Full, Index},
     },
 };
 
 /// The index from encoded keys to group numbers. A key that fits is kept inline in `W` words.
-pub(super) type KeyIndex<const W: usize> = Index<Bytes<W>, (), Shared>;
+pub(super) type KeyIndex<const W: usize> = Index<BytesCodec<W>, (), Shared>;
 
 /// What is known of the rows before they are looked up.
 #[derive(Clone, Copy, Default)]
@@ -50,7 +51,7 @@ pub(super) fn resolve_short<const W: usize>(
     }
     for &row in find_existing(index, keys, groups, &mut [0; BATCH]) {
         let (row, key) = (usize::from(row), short_keys::probe(&keys[usize::from(row)]));
-        let group = index.group(key, index.hasher.hash::<Bytes<W>>(key), || Ok(()));
+        let group = index.group(key, index.hasher.hash::<BytesCodec<W>>(key), || Ok(()));
         groups[row] = group.map_err(|full| (row, full))? as u32;
     }
     Ok(())
@@ -67,7 +68,7 @@ pub(super) fn find_existing<'r, const W: usize>(
 ) -> &'r [u16] {
     let (finder, hasher, groups) =
         (index.finder(), index.hasher.clone(), &mut groups[..keys.len()]);
-    let hash = |key| hasher.hash::<Bytes<W>>(short_keys::probe(key));
+    let hash = |key| hasher.hash::<BytesCodec<W>>(short_keys::probe(key));
     let mut len = 0;
     if index.len() >= UNCACHED_GROUPS {
         // The index has outgrown the cache, so each step is done for all the keys and prefetches
@@ -113,7 +114,7 @@ pub(super) fn resolve_padded<'k, const W: usize>(
     }
     let (finder, hashes) = (index.finder(), &mut [0; BUFFERED_KEYS][..keys.len()]);
     for (hash, key) in hashes.iter_mut().zip(keys) {
-        *hash = index.hasher.hash::<Bytes<W>>(probe(key));
+        *hash = index.hasher.hash::<BytesCodec<W>>(probe(key));
         finder.prefetch_slot(*hash);
     }
     finder.guess_all(hashes, groups);
@@ -143,7 +144,7 @@ fn resolve_in_turn<'k, const W: usize, K>(
             (index.append(key, ()), 1)
         } else {
             (
-                index.group(key, index.hasher.hash::<Bytes<W>>(key), || Ok(())),
+                index.group(key, index.hasher.hash::<BytesCodec<W>>(key), || Ok(())),
                 streak_len(&keys[row..]),
             )
         };

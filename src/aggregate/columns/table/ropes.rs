@@ -8,13 +8,13 @@ use crate::{
     aggregate::{
         Fixed,
         codec::{Encode, Inline},
-        table::{Heap, Place},
+        keys::{StringPlace, StringStore},
     },
 };
 
 /// The start of each segment: the place of the next segment, or zero if there is none, and this
 /// segment's capacity in bytes.
-type SegmentHeader = (Place, u64);
+type SegmentHeader = (StringPlace, u64);
 /// The most bytes in a segment, unless one reservation needs more, and in a part given out for
 /// saving. A larger bound means fewer headers, but more unused room at the end of a long string.
 const MAX_SEGMENT: usize = 4 << 10;
@@ -28,8 +28,8 @@ const GROWTH_DIVISOR: usize = 2;
 struct Rope {
     /// The first segment. It is zero until the first append, even one of no bytes, which tells a
     /// group with no value from a group with an empty string.
-    head: Place,
-    tail: Place,
+    head: StringPlace,
+    tail: StringPlace,
     /// How many bytes of the tail segment are used.
     filled: usize,
     /// The length of the whole string.
@@ -38,12 +38,12 @@ struct Rope {
 
 pub(super) struct Ropes {
     ropes: Vec<Rope, Shared>,
-    arena: Heap<Shared>,
+    arena: StringStore<Shared>,
 }
 
 impl Ropes {
     pub(super) fn new(context: &Shared) -> Self {
-        Self { ropes: Vec::new_in(context.clone()), arena: Heap::new(context.clone()) }
+        Self { ropes: Vec::new_in(context.clone()), arena: StringStore::new(context.clone()) }
     }
 
     pub(super) fn reserve_groups(&mut self, capacity: usize) -> Result<(), OutOfMemory> {
@@ -64,13 +64,13 @@ impl Ropes {
     }
 
     #[inline]
-    fn header(&self, segment: Place) -> (Place, usize) {
+    fn header(&self, segment: StringPlace) -> (StringPlace, usize) {
         let (next, capacity) =
             SegmentHeader::decode(&self.arena.at(segment)[..SegmentHeader::SIZE]);
         (next, capacity as usize)
     }
 
-    fn set_header(&mut self, segment: Place, next: Place, capacity: usize) {
+    fn set_header(&mut self, segment: StringPlace, next: StringPlace, capacity: usize) {
         Inline::<SegmentHeader>((next, capacity as u64))
             .copy_to(&mut self.arena.at_mut(segment)[..SegmentHeader::SIZE]);
     }

@@ -8,8 +8,8 @@ use std::hint::select_unpredictable;
 use crate::{
     aggregate::{
         columns::{Column, Type, data::RowMask},
+        keys::Packed,
         policy::BATCH,
-        table::Packed,
     },
     hint::with_wide_instructions,
 };

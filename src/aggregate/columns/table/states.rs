@@ -15,8 +15,9 @@ use crate::{
             plan::{Plan, StoreKind},
             words,
         },
+        keys::KeyHasher,
+        memory::filled,
         policy::BATCH,
-        table::{KeyHasher, filled},
     },
 };
 

@@ -13,16 +13,17 @@ use super::{
 };
 use crate::{
     aggregate::{
-        codec::{Bytes, Codec, Varint},
+        codec::{BytesCodec, Codec, Varint},
         columns::{
             data::BatchSlice,
             plan::Plan,
             words::{pack, packed_size, unpack},
         },
         function::Put,
-        partitions::{Header, Records, Writer, split_short},
+        keys::{KeyHasher, Packed},
+        partitions::{PartitionWriter, PieceHeader, Records, split_short},
         policy::BATCH,
-        table::{Full, KeyHasher, Packed, Tally},
+        table::{Full, Tally},
     },
     hint::with_wide_instructions,
 };
@@ -60,7 +61,7 @@ impl GroupStates {
         plan: &Plan,
         index: &KeyIndex<W>,
         groups: Range<usize>,
-        out: &mut Writer<'_>,
+        out: &mut PartitionWriter<'_>,
     ) {
         let mut keys = [PaddedKey::default(); BUFFERED_KEYS];
         for first in groups.clone().step_by(BUFFERED_KEYS) {
@@ -79,7 +80,7 @@ impl GroupStates {
         Keys { index, encoder, .. }: &mut Keys<W>,
         mut slice: BatchSlice<'_, '_>,
         tally: &mut Tally,
-        out: &mut Writer<'_>,
+        out: &mut PartitionWriter<'_>,
     ) -> Result<usize, Full> {
         self.widen_for(plan, &slice)?;
         let kept = index.len();
@@ -129,11 +130,11 @@ impl GroupStates {
         hasher: &KeyHasher,
         keys: &[ShortKey],
         first: usize,
-        out: &mut Writer<'_>,
+        out: &mut PartitionWriter<'_>,
     ) {
         let hashes = &mut [0; BATCH][..keys.len()];
         for (hash, key) in hashes.iter_mut().zip(keys) {
-            *hash = hasher.hash::<Bytes<W>>(short_keys::probe(key));
+            *hash = hasher.hash::<BytesCodec<W>>(short_keys::probe(key));
         }
         let rows = (&self.words[first * self.width..], self.width, self.tag(plan).number());
         with_width!(self.width, WIDTH => {
@@ -149,11 +150,11 @@ impl GroupStates {
         hasher: &KeyHasher,
         keys: &[PaddedKey<'_>],
         first: usize,
-        out: &mut Writer<'_>,
+        out: &mut PartitionWriter<'_>,
     ) {
         let mut hashes = [0; BUFFERED_KEYS];
         for (hash, &(bytes, len)) in hashes.iter_mut().zip(keys) {
-            *hash = hasher.hash::<Bytes<W>>(Packed::prefix(bytes, len));
+            *hash = hasher.hash::<BytesCodec<W>>(Packed::prefix(bytes, len));
         }
         let rows = (&self.words[first * self.width..], self.width, self.tag(plan).number());
         write_records::<_, 0>(keys, |&key| key, &hashes, rows, &mut self.packed, out);
@@ -212,7 +213,7 @@ fn separate_new_keys<const W: usize>(
         find_existing(index, keys, groups, &mut [0; BATCH]).iter().map(|&row| usize::from(row))
     {
         let key = short_keys::probe(&keys[row]);
-        let hash = hasher.hash::<Bytes<W>>(key);
+        let hash = hasher.hash::<BytesCodec<W>>(key);
         let found = if finder.surely_lacks(hash) { None } else { finder.find(key, hash).ok() };
         groups[row] = found.unwrap_or_else(|| {
             keys[new] = keys[row];
@@ -232,7 +233,7 @@ fn write_records<'k, K, const WIDTH: usize>(
     hashes: &[u64],
     (words, width, tag): (&[u64], usize, usize),
     packed: &mut [u8],
-    out: &mut Writer<'_>,
+    out: &mut PartitionWriter<'_>,
 ) {
     #[inline(never)]
     fn write_long_record(
@@ -240,10 +241,10 @@ fn write_records<'k, K, const WIDTH: usize>(
         hash: u64,
         piece: (usize, &[u64]),
         to: &mut [u8],
-        out: &mut Writer<'_>,
+        out: &mut PartitionWriter<'_>,
     ) {
         let len = pack(piece.1, to);
-        out.write(<Bytes>::framed(key), hash, |out| out.put((Varint(piece.0), &to[..len])));
+        out.write(<BytesCodec>::framed(key), hash, |out| out.put((Varint(piece.0), &to[..len])));
     }
 
     with_wide_instructions(
@@ -269,7 +270,7 @@ fn write_records<'k, K, const WIDTH: usize>(
                                 _ => record[1..=len].copy_from_slice(&bytes[..len]),
                             }
                             let piece = 1 + pack(words, &mut record[len + 3..]);
-                            record[len + 1] = Header::of_piece(piece).encoded().0 as u8;
+                            record[len + 1] = PieceHeader::of_piece(piece).encoded().0 as u8;
                             record[len + 2] = tag as u8;
                             len + 2 + piece
                         },
