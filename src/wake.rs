@@ -13,8 +13,11 @@ use smallvec::SmallVec;
 
 use crate::{meter, sync::contain};
 
+/// The most wakers that can be collected without allocating. A larger value costs stack space. The exact value is arbitrary.
+const INLINE_WAKERS: usize = 8;
+
 /// Wakers that were collected under a lock. A few need no allocation.
-pub(crate) type Wakers = SmallVec<[Waker; 8]>;
+pub(crate) type Wakers = SmallVec<[Waker; INLINE_WAKERS]>;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Timing {

@@ -15,26 +15,16 @@ use std::ptr;
 
 use smallvec::SmallVec;
 
-use super::{Account, Denial, OutOfMemory, Reason, fault, node::Node, total::Total};
+use super::{Account, Denial, Mode, OutOfMemory, Reason, fault, node::AccountNode, total::Total};
 use crate::{
     meter,
     name::Name,
     sync::Ordering::{Relaxed, SeqCst},
 };
 
-/// Whether limits may refuse a request.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Mode {
-    Strict,
-    /// Strict, for memory that the caller can do without. No injected fault is spent on it, and no
-    /// lease is recalled for it.
-    Optional,
-    Overdraft,
-}
-
 /// One account's part in a charge.
 pub(super) struct Step<'a> {
-    account: &'a Node,
+    account: &'a AccountNode,
     amount: usize,
     /// Its total once charged.
     after: usize,
@@ -42,11 +32,14 @@ pub(super) struct Step<'a> {
     goes_on: bool,
 }
 
+/// The longest chain whose plan needs no allocation. A larger value costs stack space. The exact value is arbitrary.
+const INLINE_PLAN_STEPS: usize = 16;
+
 /// From the charged account upwards. Only a chain longer than this allocates.
-pub(super) type Plan<'a> = SmallVec<[Step<'a>; 16]>;
+pub(super) type Plan<'a> = SmallVec<[Step<'a>; INLINE_PLAN_STEPS]>;
 
 /// The planned path, which serves any charge. `routine` has the fast one.
-impl Node {
+impl AccountNode {
     /// The total with `amount` more, if that may be stored.
     #[inline]
     pub(super) fn admits(&self, total: Total, amount: usize, mode: Mode) -> Option<usize> {
@@ -75,7 +68,7 @@ impl Node {
     ) -> Result<T, Denial<'a>> {
         let mut plan = Plan::new();
         self.plan_and_commit(bytes, mode, &mut plan)?;
-        let obtained = fault::strike(self, bytes, mode)
+        let obtained = fault::count_request(self, bytes, mode)
             .and_then(|()| obtain())
             .inspect_err(|_| self.undo(bytes))?;
         conclude(&plan);
@@ -137,11 +130,11 @@ impl Node {
         &'a self,
         bytes: usize,
         mode: Mode,
-        stop: Option<&Node>,
+        stop: Option<&AccountNode>,
         plan: &mut Plan<'a>,
     ) -> Result<usize, Denial<'a>> {
         let mut amount = bytes;
-        for account in self.chain().take_while(|&account| !is(account, stop)) {
+        for account in self.chain().take_while(|&account| !is_stop(account, stop)) {
             let total = account.total();
             if account.admits(total, amount, mode).is_none() {
                 // An account with a cover can overflow below its limit, and waiting cannot cure that.
@@ -182,13 +175,13 @@ impl Node {
             if after.take_if(|&mut after| !is_paid(after)).is_some() {
                 self.lower(amount);
             }
-            return (after, self.take_surplus());
+            return (after, self.withdraw_surplus());
         }
     }
 }
 
 #[inline]
-fn is(account: &Node, stop: Option<&Node>) -> bool {
+fn is_stop(account: &AccountNode, stop: Option<&AccountNode>) -> bool {
     stop.is_some_and(|stop| ptr::eq(account, stop))
 }
 
@@ -200,7 +193,7 @@ pub(super) fn commit(
     plan: &mut Plan<'_>,
     mut funds: usize,
     mode: Mode,
-    stop: Option<&Node>,
+    stop: Option<&AccountNode>,
 ) -> (bool, usize) {
     let mut returned = 0;
     for step in plan.iter_mut().rev() {
@@ -230,7 +223,7 @@ pub(super) fn conclude(plan: &Plan<'_>) {
 }
 
 /// Releasing.
-impl Node {
+impl AccountNode {
     #[inline]
     pub(super) fn release(&self, bytes: usize) {
         if bytes == 0 {
@@ -246,7 +239,7 @@ impl Node {
             match account.above() {
                 _ if is_covered => return,
                 Some(parent) => account = parent,
-                None if account.has_host => return account.undo_draw(bytes),
+                None if account.has_host => return account.repay_host(bytes),
                 None => return,
             }
         }
@@ -258,7 +251,7 @@ impl Node {
     }
 
     #[inline(never)]
-    pub(super) fn undo_draw(&self, bytes: usize) {
+    pub(super) fn repay_host(&self, bytes: usize) {
         if let Some(host) = self.host.as_ref().filter(|_| bytes > 0) {
             host.repay(bytes);
         }
@@ -266,17 +259,17 @@ impl Node {
 
     /// Goes on with a release of `bytes` by which this account's total has been lowered.
     #[inline(never)]
-    pub(super) fn pass_on(&self, bytes: usize, is_covered: bool, stop: Option<&Node>) -> usize {
-        self.refund(if is_covered { self.take_surplus() } else { bytes }, stop)
+    pub(super) fn pass_on(&self, bytes: usize, is_covered: bool, stop: Option<&AccountNode>) -> usize {
+        self.refund(if is_covered { self.withdraw_surplus() } else { bytes }, stop)
     }
 
     /// Releases `bytes` above this account and below `stop`, and then serves those who wait. Returns
     /// how much reached `stop`.
     #[inline(never)]
-    pub(super) fn refund(&self, bytes: usize, stop: Option<&Node>) -> usize {
+    pub(super) fn refund(&self, bytes: usize, stop: Option<&AccountNode>) -> usize {
         let (last, mut bytes, is_waited_on) = self.lower_ancestors(bytes, stop);
         if last.above().is_none() {
-            last.undo_draw(std::mem::take(&mut bytes));
+            last.repay_host(std::mem::take(&mut bytes));
         }
         if is_waited_on {
             self.serve_waiters();
@@ -290,14 +283,14 @@ impl Node {
     pub(super) fn lower_ancestors(
         &self,
         mut bytes: usize,
-        stop: Option<&Node>,
-    ) -> (&Node, usize, bool) {
+        stop: Option<&AccountNode>,
+    ) -> (&AccountNode, usize, bool) {
         let (mut account, mut is_waited_on) = (self, self.is_waited_on());
         while bytes > 0
-            && let Some(parent) = account.above().filter(|&parent| !is(parent, stop))
+            && let Some(parent) = account.above().filter(|&parent| !is_stop(parent, stop))
         {
             if parent.lower(bytes).is_covered {
-                bytes = parent.take_surplus();
+                bytes = parent.withdraw_surplus();
             }
             // Invariant 4.
             is_waited_on |= parent.is_waited_on();

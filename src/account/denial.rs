@@ -1,6 +1,6 @@
 //! A charge that failed, before it is known to be the caller's last try.
 
-use super::{Reason, Refusal, node::Node, spill::Occasion};
+use super::{Reason, Refusal, node::AccountNode, spill::Occasion};
 use crate::sync::Ordering::{Relaxed, SeqCst};
 
 /// A failed attempt that nobody has been told of, as the caller may yet try something smaller.
@@ -9,12 +9,12 @@ use crate::sync::Ordering::{Relaxed, SeqCst};
 pub struct Denial<'a> {
     pub(super) reason: Reason,
     /// The account that denied it.
-    pub(super) account: Option<&'a Node>,
+    pub(super) account: Option<&'a AccountNode>,
     used: usize,
     /// How much of the charge reached that account.
     amount: usize,
     /// The account that was to be charged, and by how much, if spilling could be the answer.
-    origin: Option<(&'a Node, usize)>,
+    origin: Option<(&'a AccountNode, usize)>,
 }
 
 impl<'a> Denial<'a> {
@@ -23,7 +23,7 @@ impl<'a> Denial<'a> {
         Self { reason, account: None, used: 0, amount: 0, origin: None }
     }
 
-    pub(super) fn of_charge(self, account: &'a Node, bytes: usize) -> Self {
+    pub(super) fn of_charge(self, account: &'a AccountNode, bytes: usize) -> Self {
         Self { origin: Some((account, bytes)), ..self }
     }
 
@@ -42,7 +42,7 @@ impl<'a> Denial<'a> {
     pub(crate) fn announce(self, requested: usize) -> Refusal {
         if let (Some(account), Some((origin, bytes))) = (self.account, self.origin)
             && !self.is_final()
-            && origin.could_ever_take(bytes).is_ok()
+            && origin.could_ever_fit(bytes).is_ok()
         {
             let excess = match self.reason {
                 Reason::Limit => {
@@ -68,14 +68,14 @@ impl<'a> Denial<'a> {
     }
 }
 
-impl Node {
+impl AccountNode {
     #[cold]
     pub(super) fn deny(&self, reason: Reason, used: usize, amount: usize) -> Denial<'_> {
         Denial { reason, account: Some(self), used, amount, origin: None }
     }
 
     /// Checks that a charge of `bytes` would fit if all else were released.
-    pub(super) fn could_ever_take(&self, bytes: usize) -> Result<(), Denial<'_>> {
+    pub(super) fn could_ever_fit(&self, bytes: usize) -> Result<(), Denial<'_>> {
         for node in self.chain() {
             if bytes > node.hard.load(SeqCst) {
                 return Err(node.deny(Reason::Limit, node.used(), bytes));

@@ -4,67 +4,16 @@ use std::{
     cell::Cell,
     error::Error,
     fmt, io,
-    sync::{Arc, Weak},
+    sync::Arc,
 };
 
 use allocator_api2::collections::{TryReserveError, TryReserveErrorKind};
 
-use super::{Account, node::Node};
+use super::{Account, Reason, Refusal, node::AccountNode};
 use crate::{
     name::Name,
-    report::{Bytes, Holder},
+    report::{ByteSize, Holder},
 };
-
-/// Why a request for memory failed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Reason {
-    /// An account's hard limit refused it.
-    Limit,
-    /// The [`Budget`](crate::Budget) that an account draws on refused it.
-    Budget,
-    /// The [pool's limit](crate::Pool::set_limit) refused it.
-    PoolLimit,
-    /// The operating system or the global allocator refused it.
-    System,
-    /// Its size cannot be represented.
-    Overflow,
-    /// A test [asked for it to fail](Account::fail_nth_request).
-    Injected,
-    /// A collection's error was converted after its details were gone: on another thread, or after
-    /// a later refusal. [`Context::last_refusal`](crate::Context::last_refusal) may still know.
-    Unknown,
-    /// It [waited](Account::reserve_timeout) for room until its time was up.
-    Timeout,
-}
-
-/// An [`OutOfMemory`] without its requester: what a context remembers.
-#[derive(Clone)]
-pub(crate) struct Refusal {
-    reason: Reason,
-    requested: usize,
-    /// What the request came to in blocks.
-    charge: usize,
-    /// Weak, so that an error kept for the log does not keep a floor charged.
-    account: Option<(Weak<Node>, Name)>,
-    used: usize,
-    limit: usize,
-}
-
-impl Refusal {
-    pub(crate) fn new(reason: Reason) -> Self {
-        Self { reason, requested: 0, charge: 0, account: None, used: 0, limit: usize::MAX }
-    }
-
-    pub(super) fn by(account: &Node, reason: Reason, used: usize, limit: usize) -> Self {
-        let account = Some((account.this.clone(), account.name.clone()));
-        Self { account, used, limit, ..Self::new(reason) }
-    }
-
-    pub(super) fn of(self, requested: usize, charge: usize) -> Self {
-        Self { requested, charge, ..self }
-    }
-}
 
 /// A request for memory failed. Nothing was charged, and what was allocated before is intact.
 ///
@@ -92,7 +41,7 @@ pub struct OutOfMemory {
 
 thread_local! {
     /// What the `Allocator` trait's empty error could not carry.
-    static LAST: Cell<Option<OutOfMemory>> = const { Cell::new(None) };
+    static LAST_REFUSAL: Cell<Option<OutOfMemory>> = const { Cell::new(None) };
 }
 
 impl OutOfMemory {
@@ -126,7 +75,7 @@ impl OutOfMemory {
         self.refuser()?.account()
     }
 
-    fn refuser(&self) -> Option<Arc<Node>> {
+    fn refuser(&self) -> Option<Arc<AccountNode>> {
         self.refusal.account.as_ref()?.0.upgrade()
     }
 
@@ -150,13 +99,13 @@ impl OutOfMemory {
     /// Keeps it for a conversion from the collection's own error.
     pub(crate) fn remember(self) {
         // A thread that is ending has nowhere to keep it.
-        let _ = LAST.try_with(|last| last.set(Some(self)));
+        let _ = LAST_REFUSAL.try_with(|last| last.set(Some(self)));
     }
 
     /// This thread's last refusal, if it was of `size` bytes or the size is unknown.
     #[cold]
     pub(crate) fn recall(size: Option<usize>) -> Self {
-        let last = LAST.try_with(Cell::take).ok().flatten();
+        let last = LAST_REFUSAL.try_with(Cell::take).ok().flatten();
         last.filter(|last| size.is_none_or(|size| size == last.requested()))
             .unwrap_or_else(|| Self::of_collection(Reason::Unknown, size.unwrap_or(0)))
     }
@@ -187,13 +136,13 @@ pub(crate) fn or_panic<T>(result: Result<T, OutOfMemory>) -> T {
 }
 
 /// A size to the byte, and in a readable unit.
-struct Exact(usize);
+struct ExactSize(usize);
 
-impl fmt::Display for Exact {
+impl fmt::Display for ExactSize {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.0 {
             bytes @ ..1024 => write!(f, "{bytes} bytes"),
-            bytes => write!(f, "{bytes} bytes ({})", Bytes(bytes)),
+            bytes => write!(f, "{bytes} bytes ({})", ByteSize(bytes)),
         }
     }
 }
@@ -210,22 +159,22 @@ impl fmt::Display for OutOfMemory {
             (Reason::Limit, 0) => write!(f, "{requester:?} is overdrawn: ")?,
             (_, 0) => write!(f, "{requester:?} asked for memory, but ")?,
             _ if charge > requested => {
-                let requested = Exact(requested);
+                let requested = ExactSize(requested);
                 write!(
                     f,
                     "{requester:?} asked for {requested}, which takes {charge} in blocks, but "
                 )?;
             }
-            _ => write!(f, "{requester:?} asked for {}, but ", Exact(requested))?,
+            _ => write!(f, "{requester:?} asked for {}, but ", ExactSize(requested))?,
         }
         match reason {
             Reason::Limit => {
-                write!(f, "account {account:?} uses {used} of its hard limit of {}", Exact(limit))
+                write!(f, "account {account:?} uses {used} of its hard limit of {}", ExactSize(limit))
             }
             Reason::Timeout => write!(
                 f,
                 "its time ran out waiting at account {account:?}, which uses {used} of its hard limit of {}",
-                Exact(limit)
+                ExactSize(limit)
             ),
             Reason::Budget => write!(f, "the budget that account {account:?} draws on refused"),
             Reason::PoolLimit => f.write_str("the pool is at its limit"),

@@ -5,21 +5,18 @@ use std::sync::{
     atomic::{AtomicUsize, Ordering::Relaxed},
 };
 
-use super::{Account, Denial, Mode, Reason, node::Node};
+use super::{Account, Denial, Mode, Reason, node::{FaultCountdown, AccountNode}};
 use crate::{meter, sync::lock};
 
 /// Faults alive in the process. While it is 0, a charge pays one load of a line that nobody writes.
 static ARMED: AtomicUsize = AtomicUsize::new(0);
-
-/// Requests still to come, counting the one that fails.
-pub(super) type Countdown = Arc<AtomicUsize>;
 
 /// A failure waiting to happen, from [`Account::fail_nth_request`]. Dropping it calls it off.
 #[derive(Debug)]
 #[must_use = "dropping a `Fault` calls it off"]
 pub struct Fault {
     account: Account,
-    countdown: Countdown,
+    countdown: FaultCountdown,
     slot: usize,
 }
 
@@ -83,15 +80,15 @@ pub(super) fn any_armed() -> bool {
 
 /// Counts a request to `account` against every fault at or above it.
 #[inline]
-pub(super) fn strike(account: &Node, bytes: usize, mode: Mode) -> Result<(), Denial<'_>> {
+pub(super) fn count_request(account: &AccountNode, bytes: usize, mode: Mode) -> Result<(), Denial<'_>> {
     if !any_armed() || mode != Mode::Strict {
         return Ok(());
     }
-    count(account, bytes)
+    count_down_faults(account, bytes)
 }
 
 #[cold]
-fn count(account: &Node, bytes: usize) -> Result<(), Denial<'_>> {
+fn count_down_faults(account: &AccountNode, bytes: usize) -> Result<(), Denial<'_>> {
     let mut outcome = Ok(());
     for node in account.chain() {
         for countdown in lock(&node.faults).iter() {

@@ -15,11 +15,17 @@
 
 use std::borrow::Cow;
 
-use super::{Account, Denial, Limit, Mode, OutOfMemory, Reason, node::Node};
+use super::{Account, Denial, Limit, Mode, OutOfMemory, Reason, node::AccountNode};
 use crate::{
     name::Name,
     sync::{Ordering::SeqCst, lock, store_load_fence},
 };
+
+/// How many unused steps a lease may have before it is trimmed. More would make releases reach the parent less often, but overstate the parent's total by more. `set_lease` documents this value.
+pub(super) const MAX_SPARE_STEPS: usize = 2;
+
+/// How many unused steps a trimmed lease keeps. The gap to [`MAX_SPARE_STEPS`] is hysteresis: a total that hovers around one value does not reach the parent on every change.
+const SPARE_STEPS_AFTER_TRIM: usize = 1;
 
 impl Account {
     /// Creates an account below this one that can always have `floor` bytes.
@@ -44,7 +50,7 @@ impl Account {
 
     /// Creates a child for whose floor this account has just been charged.
     pub(super) fn child_with_paid_floor(&self, name: Name, limit: Limit, floor: usize) -> Self {
-        let node = Node::new(name, limit);
+        let node = AccountNode::new(name, limit);
         if floor == 0 {
             return node.attach(Some(self));
         }
@@ -97,7 +103,7 @@ impl Account {
     }
 }
 
-impl Node {
+impl AccountNode {
     /// Stores the floor, and pays for as much of it as the cover lacks.
     fn change_floor(&self, floor: usize) -> Result<(), Denial<'_>> {
         if !self.start_cover() {
@@ -131,7 +137,7 @@ impl Node {
     /// The cover for a total of `used`, with so many `steps` of the lease to spare.
     #[inline(always)]
     pub(super) fn cover_for(&self, used: usize, steps: usize) -> usize {
-        let spare = self.running_lease.load(SeqCst).saturating_mul(steps);
+        let spare = self.active_lease.load(SeqCst).saturating_mul(steps);
         used.saturating_add(spare).max(self.least_cover())
     }
 
@@ -146,19 +152,19 @@ impl Node {
     #[inline(always)]
     pub(super) fn has_surplus(&self, used: usize) -> bool {
         let cover = self.cover.load(SeqCst);
-        cover > self.floor.load(SeqCst) && cover > self.cover_for(used, 2)
+        cover > self.floor.load(SeqCst) && cover > self.cover_for(used, MAX_SPARE_STEPS)
     }
 
     /// Takes the surplus out of the cover, and returns it for the caller to release above.
     #[inline(always)]
-    pub(super) fn take_surplus(&self) -> usize {
+    pub(super) fn withdraw_surplus(&self) -> usize {
         let mut surplus = 0;
         loop {
             let (cover, used) = (self.cover.load(SeqCst), self.used());
-            if cover <= self.cover_for(used, 2) {
+            if cover <= self.cover_for(used, MAX_SPARE_STEPS) {
                 return surplus;
             }
-            let target = self.cover_for(used, 1).min(cover);
+            let target = self.cover_for(used, SPARE_STEPS_AFTER_TRIM).min(cover);
             surplus += self.withdraw(cover, target, || self.cover_for(self.used(), 0));
         }
     }

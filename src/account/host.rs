@@ -86,7 +86,7 @@ forward!(Box, Arc);
 /// 1. The bytes drawn from the budget are the top account's total, less `owed` and plus `freed`.
 /// 2. Both fall only after the budget has been told. While anything is owed, each release goes to
 ///    `freed`, so the budget never gets back more than it has given.
-pub(super) struct Host {
+pub(super) struct HostBudget {
     budget: AssertUnwindSafe<Box<dyn Budget>>,
     /// The charges that the budget has not been told of yet.
     owed: AtomicU64,
@@ -95,19 +95,19 @@ pub(super) struct Host {
     /// Held while the budget is told of those two.
     turn: Mutex<()>,
     /// The number of the thread that has the turn, or 0.
-    teller: AtomicUsize,
+    reporting_thread: AtomicUsize,
     /// Whether the budget has used the account again during this turn, so that there is more to tell.
     is_reentered: AtomicBool,
 }
 
-impl Host {
+impl HostBudget {
     pub(super) fn new(budget: impl Budget) -> Self {
         Self {
             budget: AssertUnwindSafe(meter::pause(|| Box::new(budget))),
             owed: AtomicU64::new(0),
             freed: AtomicU64::new(0),
             turn: Mutex::default(),
-            teller: AtomicUsize::new(0),
+            reporting_thread: AtomicUsize::new(0),
             is_reentered: AtomicBool::new(false),
         }
     }
@@ -156,30 +156,30 @@ impl Host {
     #[inline]
     pub(super) fn catch_up(&self) {
         if self.owed.load(SeqCst) > 0 || self.freed.load(SeqCst) > 0 {
-            self.take_turn();
+            self.report_backlog_in_turn();
         }
     }
 
     /// Threads wait for their turn, or a request could be refused for bytes that another thread is in
     /// the middle of giving back.
     #[cold]
-    fn take_turn(&self) {
-        if self.teller.load(SeqCst) == thread_number() {
+    fn report_backlog_in_turn(&self) {
+        if self.reporting_thread.load(SeqCst) == thread_number() {
             return self.is_reentered.store(true, SeqCst);
         }
         // The budget may wake a task, which must not run under the lock.
         wake::after(|| {
             let _turn = lock(&self.turn);
-            self.teller.store(thread_number(), SeqCst);
-            self.tell();
+            self.reporting_thread.store(thread_number(), SeqCst);
+            self.report_backlog();
             while self.is_reentered.swap(false, SeqCst) {
-                self.tell();
+                self.report_backlog();
             }
-            self.teller.store(0, SeqCst);
+            self.reporting_thread.store(0, SeqCst);
         });
     }
 
-    fn tell(&self) {
+    fn report_backlog(&self) {
         // Bytes are owed before they can be freed, so they are read in the opposite order.
         let freed = self.freed.load(SeqCst);
         let owed = self.owed.load(SeqCst);

@@ -13,7 +13,7 @@
 
 use std::{mem, sync::Weak};
 
-use super::{Account, Mode, node::Node};
+use super::{Account, Mode, node::AccountNode};
 use crate::{
     meter, safe_point,
     sync::{Ordering::SeqCst, lock, store_load_fence},
@@ -54,7 +54,7 @@ impl Account {
     }
 }
 
-impl Node {
+impl AccountNode {
     /// Takes a step ahead, if the account has a lease and a charge has just outgrown its cover. A charge
     /// inside the allocator does without, since starting a lease takes locks.
     #[inline]
@@ -64,13 +64,13 @@ impl Node {
             && safe_point::is_outside_allocator()
             && self.may_lease(step.saturating_mul(STEPS_OF_ROOM))
         {
-            self.take_step(step);
+            self.lease_step_ahead(step);
         }
     }
 
     #[cold]
-    fn take_step(&self, step: usize) {
-        if self.running_lease.swap(step, SeqCst) == 0 {
+    fn lease_step_ahead(&self, step: usize) {
+        if self.active_lease.swap(step, SeqCst) == 0 {
             for node in self.chain() {
                 node.has_leased.store(true, SeqCst);
                 meter::pause(|| lock(&node.leases).insert(self.address(), self.this.clone()));
@@ -110,9 +110,9 @@ impl Node {
 
     /// Stops the lease from running, and takes what it had to spare out of the cover.
     fn stop_lease(&self) -> usize {
-        self.running_lease.swap(0, SeqCst);
+        self.active_lease.swap(0, SeqCst);
         store_load_fence();
-        if self.total().is_covered { self.take_surplus() } else { 0 }
+        if self.total().is_covered { self.withdraw_surplus() } else { 0 }
     }
 
     fn end_lease(&self) {
@@ -133,7 +133,7 @@ impl Node {
         let accounts = || leases.values().filter_map(Weak::upgrade);
         let for_host = accounts().map(|node| node.lower_ancestors(node.stop_lease(), None).1).sum();
         drop(listed);
-        self.top().undo_draw(for_host);
+        self.top().repay_host(for_host);
         accounts().for_each(|node| node.serve_waiters());
         true
     }
@@ -144,7 +144,7 @@ impl Node {
             return;
         }
         self.lease_step.swap(0, SeqCst);
-        self.running_lease.swap(0, SeqCst);
+        self.active_lease.swap(0, SeqCst);
         for node in self.chain() {
             lock(&node.leases).remove(&self.address());
         }

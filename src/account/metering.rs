@@ -15,9 +15,9 @@
 //! 3. Inside the allocator, a charge or a release puts off whatever needs a lock or user code: the
 //!    alarm, serving waiters, and calling the host. `catch_up` does all three.
 
-use std::{any::Any, sync::Weak};
+use std::sync::Weak;
 
-use super::{Account, Limit, Mode, node::Node};
+use super::{Account, Limit, Mode, floor::MAX_SPARE_STEPS, node::{AccountNode, declarations_of}};
 use crate::{
     meter::{self, Ledger, Meter},
     name::Name,
@@ -175,7 +175,7 @@ impl Account {
     #[inline]
     fn meter(&self) -> &Meter {
         self.0.meter.get_or_init(|| {
-            let mut child = Node::new(Name::Static("declarations"), Limit::NONE).with_floor(0);
+            let mut child = AccountNode::new(Name::Static("declarations"), Limit::NONE).with_floor(0);
             child.is_declarations = true;
             meter::pause(|| Meter::new(child.join(Some(self.node()), Weak::new())))
         })
@@ -192,11 +192,7 @@ impl Account {
     }
 }
 
-pub(super) fn declarations_of(ledger: &dyn Ledger) -> &Node {
-    (ledger as &dyn Any).downcast_ref().expect("every ledger is a node")
-}
-
-impl Node {
+impl AccountNode {
     /// The bytes that the parent's meter has counted, if this is its declarations child.
     #[inline(always)]
     pub(super) fn allocated(&self) -> usize {
@@ -227,7 +223,7 @@ impl Node {
         let mut taken = 0;
         loop {
             let cover = self.cover.load(SeqCst);
-            let target = self.cover_for(self.used(), 2).max(cover.saturating_sub(most - taken));
+            let target = self.cover_for(self.used(), MAX_SPARE_STEPS).max(cover.saturating_sub(most - taken));
             if target >= cover {
                 break;
             }
@@ -237,7 +233,7 @@ impl Node {
     }
 }
 
-impl Ledger for Node {
+impl Ledger for AccountNode {
     /// Invariants 1 and 2.
     fn add(&self, bytes: i64) {
         self.allocated.fetch_add(bytes.cast_unsigned(), SeqCst);

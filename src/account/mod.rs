@@ -10,11 +10,13 @@ mod host;
 mod lease;
 mod limit;
 mod metering;
+mod mode;
 mod node;
 mod reader;
+mod refusal;
 mod reservation;
 mod routine;
-mod slots;
+mod slot_map;
 mod snapshot;
 mod spill;
 #[cfg(feature = "system-memory")]
@@ -29,44 +31,23 @@ use crate::{
     name::Name,
     sync::Ordering::{Relaxed, SeqCst},
 };
-pub(crate) use charge::Mode;
+pub(crate) use mode::Mode;
 pub(crate) use denial::Denial;
-pub use error::{OutOfMemory, Reason};
-pub(crate) use error::{Refusal, or_panic};
+pub use error::OutOfMemory;
+pub(crate) use error::or_panic;
+pub use refusal::Reason;
+pub(crate) use refusal::Refusal;
 pub use fault::Fault;
 pub use host::Budget;
 pub use limit::Limit;
-use node::{Handle, Node};
+pub use node::Account;
+use node::AccountNode;
 pub use reader::CheckedReader;
 pub use reservation::Reservation;
 pub(crate) use spill::Occasion;
 pub use spill::SpillFlag;
 #[cfg(feature = "aggregate")]
 pub(crate) use wait::PATIENCE;
-
-/// A running total of bytes, with limits, in a tree of such totals.
-///
-/// Contexts charge an account for the blocks that they hold, and [`Reservation`]s charge it for
-/// memory allocated elsewhere. A charge counts in the account and in each ancestor, and is refused
-/// if it would take any of them past a hard limit. Clones refer to the same account, compare
-/// equal, and can be used from any thread.
-///
-/// ```
-/// use memctx::{Account, Limit};
-///
-/// let server = Account::new("server", Limit::hard(10 << 20));
-/// let query = server.child("query", Limit::NONE);
-///
-/// let buffers = query.reserve(8 << 20)?;
-/// assert_eq!(server.used(), 8 << 20);
-/// assert_eq!(query.reserve(4 << 20).unwrap_err().refused_by(), Some("server"));
-///
-/// drop(buffers);
-/// assert_eq!((server.used(), server.peak()), (0, 8 << 20));
-/// # Ok::<(), memctx::OutOfMemory>(())
-/// ```
-#[derive(Clone)]
-pub struct Account(Arc<Handle>);
 
 impl Account {
     /// Creates the top of a tree.
@@ -78,8 +59,8 @@ impl Account {
     ///
     /// This lets one operator use contexts inside an engine that has a budget of its own.
     pub fn drawing_on(name: impl Into<Cow<'static, str>>, limit: Limit, host: impl Budget) -> Self {
-        let mut node = Node::new(Name::new(name), limit);
-        node.host = Some(host::Host::new(host));
+        let mut node = AccountNode::new(Name::new(name), limit);
+        node.host = Some(host::HostBudget::new(host));
         node.attach(None)
     }
 
@@ -89,12 +70,7 @@ impl Account {
     }
 
     pub(crate) fn create(name: Name, limit: Limit, parent: Option<&Self>) -> Self {
-        Node::new(name, limit).attach(parent)
-    }
-
-    #[inline(always)]
-    fn node(&self) -> &Node {
-        &self.0.node
+        AccountNode::new(name, limit).attach(parent)
     }
 
     /// Its name.

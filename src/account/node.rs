@@ -1,17 +1,18 @@
 //! An account's state, its place in the tree, and the end of its life.
 
 use std::{
+    any::Any,
     collections::BTreeMap,
     iter, ptr,
     sync::{Arc, OnceLock, Weak},
 };
 
 use super::{
-    Account, Limit, fault::Countdown, host::Host, metering::declarations_of, slots::Slots,
+    Limit, host::HostBudget, slot_map::SlotMap,
     spill::Ranking, wait::Queue,
 };
 use crate::{
-    meter::{self, Errand, Meter},
+    meter::{self, Errand, Ledger, Meter},
     name::Name,
     sync::{
         AtomicBool, AtomicU32, AtomicU64, AtomicUsize, Mutex, Ordering::SeqCst, contain, lock,
@@ -19,11 +20,43 @@ use crate::{
     },
 };
 
+/// A running total of bytes, with limits, in a tree of such totals.
+///
+/// Contexts charge an account for the blocks that they hold, and [`Reservation`](crate::Reservation)s charge it for
+/// memory allocated elsewhere. A charge counts in the account and in each ancestor, and is refused
+/// if it would take any of them past a hard limit. Clones refer to the same account, compare
+/// equal, and can be used from any thread.
+///
+/// ```
+/// use memctx::{Account, Limit};
+///
+/// let server = Account::new("server", Limit::hard(10 << 20));
+/// let query = server.child("query", Limit::NONE);
+///
+/// let buffers = query.reserve(8 << 20)?;
+/// assert_eq!(server.used(), 8 << 20);
+/// assert_eq!(query.reserve(4 << 20).unwrap_err().refused_by(), Some("server"));
+///
+/// drop(buffers);
+/// assert_eq!((server.used(), server.peak()), (0, 8 << 20));
+/// # Ok::<(), memctx::OutOfMemory>(())
+/// ```
+#[derive(Clone)]
+pub struct Account(pub(super) Arc<AccountHandle>);
+
+impl Account {
+    #[inline(always)]
+    pub(super) fn node(&self) -> &AccountNode {
+        &self.0.node
+    }
+
+}
+
 /// What the clones of an [`Account`] share. The account ends, and its floor is released, when this is
-/// dropped. Reports, queues and metered allocations refer only to the [`Node`], so they cannot put that
+/// dropped. Reports, queues and metered allocations refer only to the [`AccountNode`], so they cannot put that
 /// off.
-pub(super) struct Handle {
-    pub(super) node: Arc<Node>,
+pub(super) struct AccountHandle {
+    pub(super) node: Arc<AccountNode>,
     pub(super) parent: Option<Account>,
     /// It is made when the account first meters. See `metering`.
     pub(super) meter: OnceLock<Meter>,
@@ -31,7 +64,7 @@ pub(super) struct Handle {
 
 /// A routine charge or release touches only the first cache line, which nothing else shares.
 #[repr(C, align(64))]
-pub(crate) struct Node {
+pub(crate) struct AccountNode {
     /// The bytes charged, and whether the account has a cover. See `total`.
     pub(super) total: AtomicU64,
     pub(super) peak: AtomicUsize,
@@ -41,8 +74,8 @@ pub(crate) struct Node {
     pub(super) cover: AtomicUsize,
     pub(super) floor: AtomicUsize,
     /// The step of the lease while it runs, and otherwise 0.
-    pub(super) running_lease: AtomicUsize,
-    parent: Option<Arc<Node>>,
+    pub(super) active_lease: AtomicUsize,
+    parent: Option<Arc<AccountNode>>,
     /// How many waiting requests a release here could help.
     pub(super) waiting: AtomicU32,
     pub(super) has_cover: AtomicBool,
@@ -65,33 +98,41 @@ pub(crate) struct Node {
     /// Whether a lease has ever run at or below this account.
     pub(super) has_leased: AtomicBool,
     /// The accounts at or below this one whose leases may be running, by address.
-    pub(super) leases: Mutex<BTreeMap<usize, Weak<Node>>>,
+    pub(super) leases: Mutex<BTreeMap<usize, Weak<AccountNode>>>,
     /// The bytes that its parent's meter has counted, as a signed number.
     pub(super) allocated: AtomicU64,
     /// Sounding the alarm for charges that passed it inside the allocator.
     pub(super) late_alarm: Errand,
     pub(super) refusals: AtomicUsize,
     /// Only the top of a tree has one.
-    pub(super) host: Option<Host>,
+    pub(super) host: Option<HostBudget>,
     pub(super) name: Name,
     /// How many accounts are above it.
     pub(super) depth: usize,
-    pub(super) this: Weak<Node>,
-    handle: Mutex<Weak<Handle>>,
+    pub(super) this: Weak<AccountNode>,
+    handle: Mutex<Weak<AccountHandle>>,
     /// Its place among its parent's `children`.
     slot: usize,
     /// Every spill flag at or below this account.
     pub(super) ranking: Mutex<Option<Box<Ranking>>>,
     /// The whole tree's waiting requests. Only the top has any.
     pub(super) queue: Mutex<Option<Box<Queue>>>,
-    pub(super) faults: Mutex<Slots<Countdown>>,
-    children: Mutex<Slots<Weak<Node>>>,
+    pub(super) faults: Mutex<SlotMap<FaultCountdown>>,
+    children: Mutex<SlotMap<Weak<AccountNode>>>,
 }
 
 #[cfg(not(memctx_loom))]
-static_assertions::const_assert!(std::mem::offset_of!(Node, hard) <= 64);
+static_assertions::const_assert!(std::mem::offset_of!(AccountNode, hard) <= 64);
 
-impl Node {
+/// Requests still to come, counting the one that fails.
+pub(super) type FaultCountdown = Arc<std::sync::atomic::AtomicUsize>;
+
+/// The declarations child that serves as `ledger`. See `metering`.
+pub(super) fn declarations_of(ledger: &dyn Ledger) -> &AccountNode {
+    (ledger as &dyn Any).downcast_ref().expect("every ledger is a node")
+}
+
+impl AccountNode {
     pub(super) fn new(name: Name, limit: Limit) -> Self {
         Self {
             total: AtomicU64::new(0),
@@ -99,7 +140,7 @@ impl Node {
             alarm: AtomicUsize::new(limit.hard.min(limit.soft)),
             cover: AtomicUsize::new(0),
             floor: AtomicUsize::new(0),
-            running_lease: AtomicUsize::new(0),
+            active_lease: AtomicUsize::new(0),
             parent: None,
             waiting: AtomicU32::new(0),
             has_cover: AtomicBool::new(false),
@@ -132,16 +173,16 @@ impl Node {
 
     /// Makes it an account below `parent`.
     pub(super) fn attach(self, parent: Option<&Account>) -> Account {
-        let create = |handle: &Weak<Handle>| {
-            Handle::new(self.join(parent.map(Account::node), handle.clone()), parent)
+        let create = |handle: &Weak<AccountHandle>| {
+            AccountHandle::new(self.join(parent.map(Account::node), handle.clone()), parent)
         };
         Account(meter::pause(|| Arc::new_cyclic(create)))
     }
 
     /// Puts it in the tree, where it stays until it is dropped.
-    pub(super) fn join(mut self, parent: Option<&Node>, handle: Weak<Handle>) -> Arc<Node> {
+    pub(super) fn join(mut self, parent: Option<&AccountNode>, handle: Weak<AccountHandle>) -> Arc<AccountNode> {
         self.has_host = self.host.is_some();
-        self.parent = parent.map(Node::shared);
+        self.parent = parent.map(AccountNode::shared);
         self.depth = parent.map_or(0, |parent| parent.depth + 1);
         self.handle = Mutex::new(handle);
         Arc::new_cyclic(|this| {
@@ -152,7 +193,7 @@ impl Node {
     }
 
     /// Takes it out of the tree, and returns the reference that kept the parent alive.
-    fn leave(&mut self) -> Option<Arc<Node>> {
+    fn leave(&mut self) -> Option<Arc<AccountNode>> {
         self.parent.take().inspect(|parent| _ = lock(&parent.children).remove(self.slot))
     }
 
@@ -169,7 +210,7 @@ impl Node {
     pub(super) fn reopen(&self, parent: &Account) -> Account {
         let mut known = lock(&self.handle);
         Account(known.upgrade().unwrap_or_else(|| {
-            let handle = meter::pause(|| Arc::new(Handle::new(self.shared(), Some(parent))));
+            let handle = meter::pause(|| Arc::new(AccountHandle::new(self.shared(), Some(parent))));
             *known = Arc::downgrade(&handle);
             handle
         }))
@@ -177,21 +218,21 @@ impl Node {
 
     /// This account and then each ancestor.
     #[inline]
-    pub(super) fn chain(&self) -> impl Iterator<Item = &Node> {
+    pub(super) fn chain(&self) -> impl Iterator<Item = &AccountNode> {
         iter::successors(Some(self), |node| node.above())
     }
 
     /// This account and then each ancestor, up to but not including `stop`.
-    pub(super) fn chain_below<'a>(&'a self, stop: &'a Node) -> impl Iterator<Item = &'a Node> {
+    pub(super) fn chain_below<'a>(&'a self, stop: &'a AccountNode) -> impl Iterator<Item = &'a AccountNode> {
         self.chain().take_while(move |&node| !ptr::eq(node, stop))
     }
 
     #[inline]
-    pub(super) fn above(&self) -> Option<&Node> {
+    pub(super) fn above(&self) -> Option<&AccountNode> {
         self.parent.as_deref()
     }
 
-    pub(super) fn top(&self) -> &Node {
+    pub(super) fn top(&self) -> &AccountNode {
         self.chain().last().unwrap_or(self)
     }
 
@@ -200,11 +241,11 @@ impl Node {
         ptr::from_ref(self).addr()
     }
 
-    pub(super) fn shared(&self) -> Arc<Node> {
+    pub(super) fn shared(&self) -> Arc<AccountNode> {
         self.this.upgrade().expect("a node that can be borrowed is alive")
     }
 
-    pub(super) fn children(&self) -> Vec<Arc<Node>> {
+    pub(super) fn children(&self) -> Vec<Arc<AccountNode>> {
         lock(&self.children).iter().filter_map(Weak::upgrade).collect()
     }
 
@@ -252,8 +293,8 @@ impl Node {
     }
 }
 
-impl Handle {
-    fn new(node: Arc<Node>, parent: Option<&Account>) -> Self {
+impl AccountHandle {
+    fn new(node: Arc<AccountNode>, parent: Option<&Account>) -> Self {
         Self { node, parent: parent.cloned(), meter: OnceLock::new() }
     }
 
@@ -270,7 +311,7 @@ impl Handle {
     }
 }
 
-impl Drop for Handle {
+impl Drop for AccountHandle {
     /// Ends a chain of otherwise unused ancestors in a loop, so that its length costs no stack.
     fn drop(&mut self) {
         let mut next = self.close();
@@ -280,7 +321,7 @@ impl Drop for Handle {
     }
 }
 
-impl Drop for Node {
+impl Drop for AccountNode {
     fn drop(&mut self) {
         if let Some(host) = self.host.take() {
             // The last reference may go with a `Shared`, whose drop must not unwind.

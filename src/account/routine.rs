@@ -3,13 +3,13 @@
 //!
 //! Each function returns `false`, with nothing left charged, if the charge is not routine after all.
 
-use super::{fault, node::Node, total::Total};
+use super::{fault, node::AccountNode, total::Total};
 use crate::sync::Ordering::{Relaxed, SeqCst};
 
 /// The most accounts that this path charges, which bounds its recursion. A longer chain is planned.
-const MOST_ACCOUNTS: usize = 8;
+const MAX_ROUTINE_CHAIN: usize = 8;
 
-impl Node {
+impl AccountNode {
     /// The two shortest chains are inlined: one that ends at this account, and one that ends at its
     /// parent.
     #[inline(always)]
@@ -32,10 +32,10 @@ impl Node {
                     && parent.raise_routinely::<false>(above, bytes, 0)
                     && self.raise_routinely::<false>(total, bytes, bytes);
             }
-            return parent.charge_chain_routinely(bytes, MOST_ACCOUNTS - 1)
+            return parent.charge_chain_routinely(bytes, MAX_ROUTINE_CHAIN - 1)
                 && self.raise_routinely::<false>(total, bytes, bytes);
         }
-        self.charge_chain_routinely(bytes, MOST_ACCOUNTS)
+        self.charge_chain_routinely(bytes, MAX_ROUTINE_CHAIN)
     }
 
     /// The same for a chain of any shape, of which `most` accounts may be charged.

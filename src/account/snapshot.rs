@@ -1,6 +1,6 @@
 //! Reports on the account tree.
 
-use super::{Account, node::Node};
+use super::{Account, node::AccountNode};
 use crate::{
     report::{Holder, Report, ReportEntry},
     sync::Ordering::Relaxed,
@@ -27,7 +27,7 @@ impl Account {
     }
 }
 
-impl Node {
+impl AccountNode {
     pub(super) fn report(&self) -> Report {
         let (mut entries, mut waiters) = (Vec::new(), self.waiters_by_account());
         let mut pending = vec![(self.shared(), 0)];

@@ -5,7 +5,7 @@
 //! goes to the parent or to the cover. An account with no cover may use that bit for its total, which
 //! is why `has_cover` must agree. Only totals of 8 EiB and more can tell the difference.
 
-use super::node::Node;
+use super::node::AccountNode;
 use crate::sync::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst, store_load_fence};
 
 const COVERED: u64 = 1 << 63;
@@ -26,7 +26,7 @@ impl Total {
     }
 }
 
-impl Node {
+impl AccountNode {
     #[inline(always)]
     fn decode(&self, word: u64) -> Total {
         if word & COVERED != 0 && self.has_cover.load(SeqCst) {

@@ -12,14 +12,14 @@ use super::{
     Denial, Mode,
     charge::{Plan, commit, conclude},
     fault,
-    node::Node,
+    node::AccountNode,
 };
 use crate::sync::Ordering::SeqCst;
 
 /// Moves a charge of `bytes` from `source` to `target`. On failure it stays with `source`.
 pub(super) fn transfer<'a>(
-    source: &'a Node,
-    target: &'a Node,
+    source: &'a AccountNode,
+    target: &'a AccountNode,
     bytes: usize,
 ) -> Result<(), Denial<'a>> {
     let Some(common) = common_ancestor(source, target) else {
@@ -46,10 +46,13 @@ pub(super) fn transfer<'a>(
     outcome
 }
 
-/// The accounts with a cover between the source and the common ancestor, and what each lent.
-type Loans<'a> = SmallVec<[(&'a Node, usize); 4]>;
+/// The most loans that a transfer records without allocating. A larger value costs stack space. The exact value is arbitrary.
+const INLINE_LOANS: usize = 4;
 
-fn common_ancestor<'a>(mut a: &'a Node, mut b: &'a Node) -> Option<&'a Node> {
+/// The accounts with a cover between the source and the common ancestor, and what each lent.
+type Loans<'a> = SmallVec<[(&'a AccountNode, usize); INLINE_LOANS]>;
+
+fn common_ancestor<'a>(mut a: &'a AccountNode, mut b: &'a AccountNode) -> Option<&'a AccountNode> {
     while !ptr::eq(a, b) {
         let deeper = if a.depth >= b.depth { &mut a } else { &mut b };
         *deeper = deeper.above()?;
@@ -58,7 +61,7 @@ fn common_ancestor<'a>(mut a: &'a Node, mut b: &'a Node) -> Option<&'a Node> {
 }
 
 /// Takes up to `most` bytes out of the cover of `node`, and leaves it its floor and its metered bytes.
-fn borrow(node: &Node, most: usize) -> usize {
+fn borrow(node: &AccountNode, most: usize) -> usize {
     loop {
         let (cover, least) = (node.cover.load(SeqCst), || node.least_cover());
         let wanted = cover.saturating_sub(least()).min(most);
@@ -72,8 +75,8 @@ fn borrow(node: &Node, most: usize) -> usize {
 /// Charges the accounts from `target` up to `common`, out of `funds`: bytes that `common` is charged
 /// and no account below it. If they are too few, `common` is charged the rest.
 fn charge_target<'a>(
-    target: &'a Node,
-    common: &'a Node,
+    target: &'a AccountNode,
+    common: &'a AccountNode,
     bytes: usize,
     funds: &mut usize,
 ) -> Result<(), Denial<'a>> {
@@ -81,7 +84,7 @@ fn charge_target<'a>(
         *funds = 0;
         return Ok(());
     }
-    fault::strike(target, bytes, Mode::Strict)?;
+    fault::count_request(target, bytes, Mode::Strict)?;
     let (mut plan, mut has_recalled) = (Plan::new(), false);
     loop {
         plan.clear();
@@ -106,14 +109,14 @@ fn charge_target<'a>(
 }
 
 /// Releases the accounts from `source` up to `common`. Returns what that frees beyond the loans.
-fn release_source(source: &Node, common: &Node, bytes: usize, loans: &Loans<'_>) -> usize {
+fn release_source(source: &AccountNode, common: &AccountNode, bytes: usize, loans: &Loans<'_>) -> usize {
     let mut loans = loans.iter().peekable();
     let (mut amount, mut spent) = (bytes, bytes);
     for node in source.chain_below(common) {
         if !node.lower(amount).is_covered {
             continue;
         }
-        amount = node.take_surplus();
+        amount = node.withdraw_surplus();
         if let Some(&(_, loan)) = loans.next_if(|(lender, _)| ptr::eq(*lender, node)) {
             (amount, spent) = (amount + loan, loan);
         } else if amount < spent && node.charge_above(spent - amount, Mode::Overdraft).is_ok() {

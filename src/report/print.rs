@@ -16,9 +16,9 @@ const MAX_FOLDED_DEPTH: usize = 128;
 const MAX_NUMBERED_SIBLINGS: usize = 8;
 
 /// A size in the largest binary unit that it reaches.
-pub(crate) struct Bytes(pub(crate) usize);
+pub(crate) struct ByteSize(pub(crate) usize);
 
-impl fmt::Display for Bytes {
+impl fmt::Display for ByteSize {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let power = self.0.max(1).ilog2() / 10;
         let unit = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"][power as usize];
@@ -82,7 +82,7 @@ pub(super) fn folded(entries: &[ReportEntry]) -> String {
 }
 
 /// Siblings that print as one line.
-struct Group {
+struct SiblingGroup {
     label: String,
     members: Vec<usize>,
 }
@@ -114,17 +114,17 @@ pub(super) fn tree(entries: &[ReportEntry], f: &mut fmt::Formatter<'_>) -> fmt::
 }
 
 /// Gathers like-named siblings, the group to print first coming last.
-fn group(entries: &[ReportEntry], siblings: Vec<usize>) -> Vec<Group> {
+fn group(entries: &[ReportEntry], siblings: Vec<usize>) -> Vec<SiblingGroup> {
     let by = |members: Vec<usize>, label: fn(&str) -> String| {
         let mut groups: HashMap<_, Vec<usize>> = HashMap::new();
         for i in members {
             groups.entry((label(&entries[i].name), entries[i].kind)).or_default().push(i);
         }
-        groups.into_iter().map(|((label, _), members)| Group { label, members })
+        groups.into_iter().map(|((label, _), members)| SiblingGroup { label, members })
     };
     let mut groups = Vec::new();
     for alike in by(siblings, mask_digits) {
-        let same: Vec<Group> = by(alike.members.clone(), str::to_owned).collect();
+        let same: Vec<SiblingGroup> = by(alike.members.clone(), str::to_owned).collect();
         if same.len() > MAX_NUMBERED_SIBLINGS {
             groups.push(alike);
         } else {
@@ -152,13 +152,13 @@ fn mask_digits(name: &str) -> String {
 
 fn sum(
     entries: &[ReportEntry],
-    group: &Group,
+    group: &SiblingGroup,
     field: fn(&ReportEntry) -> Option<usize>,
 ) -> Option<usize> {
     group.members.iter().filter_map(|&i| field(&entries[i])).reduce(usize::saturating_add)
 }
 
-fn line(entries: &[ReportEntry], group: &Group, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+fn line(entries: &[ReportEntry], group: &SiblingGroup, f: &mut fmt::Formatter<'_>) -> fmt::Result {
     let first = &entries[group.members[0]];
     let members = || group.members.iter().map(|&i| &entries[i]);
     let sum = |field| sum(entries, group, field);
@@ -175,7 +175,7 @@ fn line(entries: &[ReportEntry], group: &Group, f: &mut fmt::Formatter<'_>) -> f
         write!(f, " ({})", first.kind)?;
     }
     let total = sum(|entry| Some(entry.total));
-    write!(f, ": {}", Bytes(total.unwrap_or(0)))?;
+    write!(f, ": {}", ByteSize(total.unwrap_or(0)))?;
     let sizes = [
         ("own", sum(|entry| Some(entry.held)).filter(|&held| Some(held) != total)),
         ("free", sum(|entry| entry.free)),
@@ -189,7 +189,7 @@ fn line(entries: &[ReportEntry], group: &Group, f: &mut fmt::Formatter<'_>) -> f
     ];
     for (label, bytes) in sizes {
         if let Some(bytes) = bytes {
-            write!(f, ", {label} {}", Bytes(bytes))?;
+            write!(f, ", {label} {}", ByteSize(bytes))?;
         }
     }
     if let Some(blocks) = blocks {
@@ -202,19 +202,19 @@ fn line(entries: &[ReportEntry], group: &Group, f: &mut fmt::Formatter<'_>) -> f
 }
 
 /// A line for each of the requests that have waited longest, and one for the rest.
-fn waiters(entries: &[ReportEntry], group: &Group, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+fn waiters(entries: &[ReportEntry], group: &SiblingGroup, f: &mut fmt::Formatter<'_>) -> fmt::Result {
     let indent = 2 * entries[group.members[0]].depth + 2;
     let mut waiters: Vec<_> = group.members.iter().flat_map(|&i| &entries[i].waiters).collect();
     waiters.sort_by_key(|waiter| Reverse(waiter.waited));
     let (shown, rest) = waiters.split_at(waiters.len().min(MAX_PRINTED_WAITERS));
     for waiter in shown {
         let (name, at) = (Escaped::line(&waiter.name), Escaped::line(&waiter.waits_at));
-        let (bytes, waited) = (Bytes(waiter.bytes), waiter.waited);
+        let (bytes, waited) = (ByteSize(waiter.bytes), waiter.waited);
         let floor = if waiter.is_admission { "a floor of " } else { "" };
         writeln!(f, "{:indent$}({name} has waited {waited:.1?} at {at} for {floor}{bytes})", "")?;
     }
     if !rest.is_empty() {
-        let bytes = Bytes(rest.iter().map(|waiter| waiter.bytes).fold(0, usize::saturating_add));
+        let bytes = ByteSize(rest.iter().map(|waiter| waiter.bytes).fold(0, usize::saturating_add));
         writeln!(f, "{:indent$}({} more wait for {bytes})", "", rest.len())?;
     }
     Ok(())

@@ -4,14 +4,16 @@
 //! whom to ask.
 
 mod flag;
-mod heap;
+mod occasion;
+mod priority_queue;
 mod ranking;
 mod spiller;
 
 pub use flag::SpillFlag;
+pub(crate) use occasion::Occasion;
 pub(super) use ranking::Ranking;
 
-use super::{Account, node::Node};
+use super::{Account, node::AccountNode};
 use crate::{
     safe_point,
     sync::{Ordering::SeqCst, lock, store_load_fence},
@@ -19,38 +21,6 @@ use crate::{
 };
 use ranking::Demand;
 use spiller::Spiller;
-
-/// Why holders are asked, which decides whom to ask.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Occasion {
-    /// A request was refused, a charge passed a limit, or the host asks.
-    Refusal,
-    /// A limit was set. Every holder gets a new chance to answer.
-    NewLimit,
-    /// A request has started to wait.
-    NewWaiter,
-    /// A request still waits, and its owner or the passing of time says that it has waited long.
-    Reminder,
-    /// A request still waits after a total or a flag has changed.
-    Change,
-}
-
-impl Occasion {
-    /// Whether it shows that those who were asked before are slow to answer.
-    fn is_repeat(self) -> bool {
-        matches!(self, Self::Refusal | Self::NewWaiter | Self::Reminder)
-    }
-
-    fn is_for_waiter(self) -> bool {
-        matches!(self, Self::NewWaiter | Self::Reminder | Self::Change)
-    }
-
-    /// Whether holders that freed nothing last time are asked, when the others have too little. Only
-    /// a new request does that, or a waiter and such a holder would wake each other without end.
-    fn tries_the_unyielding(self) -> bool {
-        matches!(self, Self::Refusal | Self::NewWaiter)
-    }
-}
 
 impl Account {
     /// Asks the [spillable](Self::spill_flag) holders at or below this account to free `bytes`, as a
@@ -99,7 +69,7 @@ impl Account {
     }
 }
 
-impl Node {
+impl AccountNode {
     /// Asks the holders at or below this account for `bytes`, and returns how much those who have been
     /// asked could free.
     #[cold]
@@ -120,7 +90,7 @@ impl Node {
     /// Asks for the `excess` by which a charge of `bytes` to `origin` would pass this account's limit.
     pub(super) fn ask_on_behalf_of(
         &self,
-        origin: &Node,
+        origin: &AccountNode,
         bytes: usize,
         excess: usize,
         occasion: Occasion,

@@ -14,17 +14,20 @@ use std::{iter, sync::Arc};
 
 use smallvec::SmallVec;
 
-use super::{Occasion, heap::Heap, spiller::Spiller};
+use super::{Occasion, priority_queue::PriorityQueue, spiller::Spiller};
 use crate::{
-    account::{node::Node, slots::Slots},
+    account::{node::AccountNode, slot_map::SlotMap},
     wake::Wakers,
 };
+
+/// How many holders are prefetched in one batch. A larger batch overlaps more cache misses, but takes more stack and cache. The exact value is arbitrary.
+const READ_AHEAD: usize = 32;
 
 /// After this many requests that found nobody new to ask, those who were asked no longer count.
 const REPEATS_TO_MOVE_ON: u32 = 2;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Tier {
+enum HolderTier {
     /// It is new, or has changed since it was measured.
     Unmeasured,
     /// It looks at its flag from time to time.
@@ -36,22 +39,22 @@ enum Tier {
 }
 
 #[derive(Clone, Copy)]
-enum Place {
+enum RankingPlace {
     /// At this index in the heap of its tier.
-    Ranked(Tier, usize),
+    Ranked(HolderTier, usize),
     /// Its flag is raised. It counts for so much relief until `round` ends.
     Asked { relief: usize, listens: bool, round: u64 },
 }
 
-struct Entry {
+struct RankingEntry {
     holder: Arc<Spiller>,
-    place: Place,
+    place: RankingPlace,
 }
 
 #[derive(Default)]
 pub(in crate::account) struct Ranking {
-    entries: Slots<Entry>,
-    heaps: [Heap; 4],
+    entries: SlotMap<RankingEntry>,
+    queues: [PriorityQueue; 4],
     /// How many flags are declared on this account itself.
     pub(super) own_flags: usize,
     /// The sum of what those have declared unspillable.
@@ -66,7 +69,7 @@ pub(in crate::account) struct Ranking {
 
 /// One request for memory to an account's holders.
 pub(super) struct Demand<'a> {
-    pub(super) account: &'a Node,
+    pub(super) account: &'a AccountNode,
     pub(super) bytes: usize,
     /// Holders with no more relief than this are left alone.
     pub(super) spared_up_to: usize,
@@ -76,10 +79,10 @@ pub(super) struct Demand<'a> {
 
 impl Ranking {
     pub(super) fn insert(&mut self, holder: Arc<Spiller>) -> usize {
-        let slot = self.entries.insert(Entry { holder, place: Place::Ranked(Tier::Unmeasured, 0) });
+        let slot = self.entries.insert(RankingEntry { holder, place: RankingPlace::Ranked(HolderTier::Unmeasured, 0) });
         // Invariant 2.
-        self.heaps.iter_mut().for_each(|heap| heap.make_room_for(self.entries.len()));
-        self.rank(slot, Tier::Unmeasured, 0);
+        self.queues.iter_mut().for_each(|queue| queue.make_room_for(self.entries.len()));
+        self.rank(slot, HolderTier::Unmeasured, 0);
         slot
     }
 
@@ -101,11 +104,11 @@ impl Ranking {
     /// answering stays out of the ranking until it `has_answered`.
     pub(super) fn invalidate(&mut self, slot: usize, has_answered: bool) {
         match self.entries[slot].place {
-            Place::Ranked(Tier::Unmeasured, _) => {}
-            Place::Asked { round, .. } if round != self.round && !has_answered => {}
+            RankingPlace::Ranked(HolderTier::Unmeasured, _) => {}
+            RankingPlace::Asked { round, .. } if round != self.round && !has_answered => {}
             _ => {
                 self.unrank(slot);
-                self.rank(slot, Tier::Unmeasured, 0);
+                self.rank(slot, HolderTier::Unmeasured, 0);
             }
         }
     }
@@ -122,11 +125,11 @@ impl Ranking {
 
     /// Raises flags, largest relief first, until those raised could free the bytes of `demand`.
     pub(super) fn ask(&mut self, demand: &mut Demand<'_>) {
-        use Tier::{Listening, Polling, Unyielding};
+        use HolderTier::{Listening, Polling, Unyielding};
         self.rank_the_unmeasured(demand.account);
 
         let occasion = demand.occasion;
-        let first: &[Tier] = match occasion {
+        let first: &[HolderTier] = match occasion {
             Occasion::NewLimit => &[Polling, Listening, Unyielding],
             _ => &[Polling, Listening],
         };
@@ -146,18 +149,17 @@ impl Ranking {
                 |ranking: &Self| ranking.promised_by_listeners.try_into().unwrap_or(usize::MAX);
             self.ask_among(&[Listening], demand, promised);
         }
-        if occasion.tries_the_unyielding() {
+        if occasion.asks_unyielding_holders() {
             self.ask_among(&[Unyielding], demand, Self::promised);
         }
     }
 
     /// Measuring writes to atomics, and so waits for each cache miss in turn. Plain reads of several
     /// holders beforehand let those misses overlap.
-    fn rank_the_unmeasured(&mut self, account: &Node) {
-        const READ_AHEAD: usize = 32;
+    fn rank_the_unmeasured(&mut self, account: &AccountNode) {
         let mut slots = SmallVec::<[usize; READ_AHEAD]>::new();
-        while self.heaps[Tier::Unmeasured as usize].top().is_some() {
-            let unmeasured = iter::from_fn(|| self.heaps[Tier::Unmeasured as usize].pop_any());
+        while self.queues[HolderTier::Unmeasured as usize].top().is_some() {
+            let unmeasured = iter::from_fn(|| self.queues[HolderTier::Unmeasured as usize].pop_any());
             slots.extend(unmeasured.take(READ_AHEAD).map(|(_, slot)| slot));
             slots.iter().for_each(|&slot| self.entries[slot].holder.read_ahead());
             for slot in slots.drain(..) {
@@ -170,13 +172,13 @@ impl Ranking {
     /// Asks holders of these `tiers` until enough is `promised`. Returns whether it raised a flag.
     fn ask_among(
         &mut self,
-        tiers: &[Tier],
+        tiers: &[HolderTier],
         demand: &mut Demand<'_>,
         promised: impl Fn(&Self) -> usize,
     ) -> bool {
         let mut has_raised = false;
         while promised(self) < demand.bytes {
-            let tops = tiers.iter().filter_map(|&tier| self.heaps[tier as usize].top());
+            let tops = tiers.iter().filter_map(|&tier| self.queues[tier as usize].top());
             let Some((key, slot)) = tops.max().filter(|&(key, _)| key > demand.spared_up_to) else {
                 break;
             };
@@ -186,41 +188,41 @@ impl Ranking {
                 self.rank(slot, tier, relief);
                 continue;
             }
-            let Entry { holder, place } = &mut self.entries[slot];
+            let RankingEntry { holder, place } = &mut self.entries[slot];
             has_raised |= holder.raise(demand.wakers);
             // A holder that waits for memory itself may not look at its flag until it has got that.
             let relief = if holder.is_waiting() { 0 } else { relief };
-            let listens = tier == Tier::Listening;
-            *place = Place::Asked { relief, listens, round: self.round };
+            let listens = tier == HolderTier::Listening;
+            *place = RankingPlace::Asked { relief, listens, round: self.round };
             self.promised += relief as u128;
             self.promised_by_listeners += if listens { relief as u128 } else { 0 };
         }
         has_raised
     }
 
-    fn measure(&self, slot: usize, account: &Node) -> (Tier, usize) {
+    fn measure(&self, slot: usize, account: &AccountNode) -> (HolderTier, usize) {
         let holder = &self.entries[slot].holder;
         let relief = holder.watch_relief(account);
         match (holder.is_unyielding(), holder.listens()) {
-            (true, _) => (Tier::Unyielding, relief),
-            (false, true) => (Tier::Listening, relief),
-            (false, false) => (Tier::Polling, relief),
+            (true, _) => (HolderTier::Unyielding, relief),
+            (false, true) => (HolderTier::Listening, relief),
+            (false, false) => (HolderTier::Polling, relief),
         }
     }
 
-    fn rank(&mut self, slot: usize, tier: Tier, relief: usize) {
-        let placed = |slot, index| self.entries[slot].place = Place::Ranked(tier, index);
-        self.heaps[tier as usize].push((relief, slot), placed);
+    fn rank(&mut self, slot: usize, tier: HolderTier, relief: usize) {
+        let placed = |slot, index| self.entries[slot].place = RankingPlace::Ranked(tier, index);
+        self.queues[tier as usize].push((relief, slot), placed);
     }
 
     /// Takes a holder out of its place. The caller gives it another, or removes it.
     fn unrank(&mut self, slot: usize) {
         match self.entries[slot].place {
-            Place::Ranked(tier, index) => {
-                let placed = |slot, index| self.entries[slot].place = Place::Ranked(tier, index);
-                self.heaps[tier as usize].remove(index, placed);
+            RankingPlace::Ranked(tier, index) => {
+                let placed = |slot, index| self.entries[slot].place = RankingPlace::Ranked(tier, index);
+                self.queues[tier as usize].remove(index, placed);
             }
-            Place::Asked { relief, listens, round } => {
+            RankingPlace::Asked { relief, listens, round } => {
                 if round == self.round {
                     self.promised -= relief as u128;
                     self.promised_by_listeners -= if listens { relief as u128 } else { 0 };

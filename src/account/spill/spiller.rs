@@ -10,13 +10,13 @@ use std::{hint, iter, sync::Arc, task::Waker};
 
 use super::Ranking;
 use crate::{
-    account::{node::Node, slots::Slots},
+    account::{node::AccountNode, slot_map::SlotMap},
     sync::{AtomicBool, AtomicUsize, Mutex, Ordering::SeqCst, lock, store_load_fence},
     wake::Wakers,
 };
 
 pub(super) struct Spiller {
-    pub(super) account: Arc<Node>,
+    pub(super) account: Arc<AccountNode>,
     pub(super) requested: AtomicBool,
     /// Whether the flag has ever been awaited.
     pub(super) listens: AtomicBool,
@@ -27,13 +27,13 @@ pub(super) struct Spiller {
     /// The account's total when it last answered, if it had freed nothing, and otherwise 0.
     pub(super) refused_at: AtomicUsize,
     /// A place for each future that awaits the flag.
-    pub(super) wakers: Mutex<Slots<Option<Waker>>>,
+    pub(super) wakers: Mutex<SlotMap<Option<Waker>>>,
     /// Its slot in the ranking of each account on its chain, by the depth of that account.
     slots: Box<[AtomicUsize]>,
 }
 
 impl Spiller {
-    pub(super) fn join(account: &Node) -> Arc<Self> {
+    pub(super) fn join(account: &AccountNode) -> Arc<Self> {
         let holder = Arc::new(Self {
             account: account.shared(),
             requested: AtomicBool::new(false),
@@ -73,13 +73,13 @@ impl Spiller {
         old
     }
 
-    pub(super) fn slot_in(&self, account: &Node) -> usize {
+    pub(super) fn slot_in(&self, account: &AccountNode) -> usize {
         self.slots[account.depth].load(SeqCst)
     }
 
     /// Has every ranking from that of `lowest` up measure the holder again.
-    pub(super) fn invalidate_from(&self, lowest: Option<&Node>, has_answered: bool) {
-        for node in lowest.into_iter().flat_map(Node::chain) {
+    pub(super) fn invalidate_from(&self, lowest: Option<&AccountNode>, has_answered: bool) {
+        for node in lowest.into_iter().flat_map(AccountNode::chain) {
             let mut ranking = lock(&node.ranking);
             let ranking: &mut Ranking = ranking.as_mut().expect("invariant 1");
             ranking.invalidate(self.slot_in(node), has_answered);
@@ -116,7 +116,7 @@ impl Spiller {
 
     /// Returns what spilling would release from `ancestor`, and sets a watch that a charge must pass
     /// before that can be more.
-    pub(super) fn watch_relief(&self, ancestor: &Node) -> usize {
+    pub(super) fn watch_relief(&self, ancestor: &AccountNode) -> usize {
         let (mut relief, mut bound, mut level) = self.relief(ancestor);
         loop {
             bound.watch.fetch_min(level, SeqCst);
@@ -134,8 +134,8 @@ impl Spiller {
     /// The relief, the account that bounds it, and the total of that account up to which it does.
     ///
     /// Floors below the holder stay charged, and so does each floor on the way up to `ancestor`.
-    fn relief<'a>(&'a self, ancestor: &'a Node) -> (usize, &'a Node, usize) {
-        let beyond = |node: &'a Node, kept: usize| {
+    fn relief<'a>(&'a self, ancestor: &'a AccountNode) -> (usize, &'a AccountNode, usize) {
+        let beyond = |node: &'a AccountNode, kept: usize| {
             let used = node.used();
             (used.saturating_sub(kept), node, used.max(kept))
         };

@@ -19,13 +19,13 @@ use std::{
 pub(crate) use queue::PATIENCE;
 pub(super) use queue::Queue;
 
-use super::{Account, Limit, Mode, OutOfMemory, Reason, Reservation, node::Node, spill::Occasion};
+use super::{Account, Limit, Mode, OutOfMemory, Reason, Reservation, node::AccountNode, spill::Occasion};
 use crate::{
     clock::{self, Instant},
     meter,
     name::Name,
 };
-use queue::{Outcome, Ticket};
+use queue::{Outcome, Ticket, RequestSpec};
 
 impl Account {
     /// As [`reserve`](Self::reserve), but waits for room, and meanwhile asks holders to spill.
@@ -139,50 +139,41 @@ impl Account {
         self.wait_to_admit(Name::new(name), limit, floor).block(timeout)
     }
 
-    fn wait_to_reserve(&self, bytes: usize) -> Wait<Reservation> {
-        let wish = Wish { name: self.node().name.clone(), bytes, admission: None };
-        Wait::new(self, wish, |account, wish| account.paid_reservation(wish.bytes))
+    fn wait_to_reserve(&self, bytes: usize) -> WaitFuture<Reservation> {
+        let spec = RequestSpec { name: self.node().name.clone(), bytes, admission: None };
+        WaitFuture::new(self, spec, |account, spec| account.paid_reservation(spec.bytes))
     }
 
-    fn wait_to_admit(&self, name: Name, limit: Limit, floor: usize) -> Wait<Self> {
-        Wait::new(self, Wish { name, bytes: floor, admission: Some(limit) }, |account, wish| {
-            account.child_with_paid_floor(wish.name, wish.admission.unwrap_or_default(), wish.bytes)
+    fn wait_to_admit(&self, name: Name, limit: Limit, floor: usize) -> WaitFuture<Self> {
+        WaitFuture::new(self, RequestSpec { name, bytes: floor, admission: Some(limit) }, |account, spec| {
+            account.child_with_paid_floor(spec.name, spec.admission.unwrap_or_default(), spec.bytes)
         })
     }
 }
 
-/// What a request is for.
-#[derive(Clone)]
-struct Wish {
-    name: Name,
-    bytes: usize,
-    /// The limit of the account that is to be admitted, if the bytes are its floor.
-    admission: Option<Limit>,
-}
-
 /// The future of a request. It joins the queue when it is first polled.
-struct Wait<T> {
+struct WaitFuture<T> {
     /// `None` once it has given its result.
-    request: Option<(Account, Wish)>,
+    request: Option<(Account, RequestSpec)>,
     ticket: Option<Ticket>,
     /// Makes the result out of the bytes that the account has been charged.
-    claim: fn(&Account, Wish) -> T,
+    claim: fn(&Account, RequestSpec) -> T,
 }
 
-impl<T> Wait<T> {
-    fn new(account: &Account, wish: Wish, claim: fn(&Account, Wish) -> T) -> Self {
-        Self { request: Some((account.clone(), wish)), ticket: None, claim }
+impl<T> WaitFuture<T> {
+    fn new(account: &Account, spec: RequestSpec, claim: fn(&Account, RequestSpec) -> T) -> Self {
+        Self { request: Some((account.clone(), spec)), ticket: None, claim }
     }
 
     fn advance(&mut self, waker: &Waker) -> Poll<Result<T, OutOfMemory>> {
-        let (account, wish) = self.request.as_ref().expect("a future is not polled after its end");
+        let (account, spec) = self.request.as_ref().expect("a future is not polled after its end");
         let node = account.node();
         // Nobody else can release what this thread has freed and not yet reported.
         meter::settle_frees();
         let outcome = match self.ticket {
             Some(ticket) => node.poll_request(ticket, waker, Occasion::Reminder),
-            None => node.try_without_waiting(wish.bytes).or_else(|| {
-                let ticket = *self.ticket.insert(node.enqueue(wish.clone()));
+            None => node.try_without_waiting(spec.bytes).or_else(|| {
+                let ticket = *self.ticket.insert(node.enqueue(spec.clone()));
                 node.poll_request(ticket, waker, Occasion::NewWaiter)
             }),
         };
@@ -190,10 +181,10 @@ impl<T> Wait<T> {
     }
 
     fn conclude(&mut self, outcome: Outcome) -> Result<T, OutOfMemory> {
-        let (account, wish) = self.request.take().expect("it has not ended");
+        let (account, spec) = self.request.take().expect("it has not ended");
         match outcome {
-            Ok(()) => Ok((self.claim)(&account, wish)),
-            Err(refusal) => Err(OutOfMemory::new(wish.name, refusal)),
+            Ok(()) => Ok((self.claim)(&account, spec)),
+            Err(refusal) => Err(OutOfMemory::new(spec.name, refusal)),
         }
     }
 
@@ -218,7 +209,7 @@ impl<T> Wait<T> {
     }
 }
 
-impl<T> Future for Wait<T> {
+impl<T> Future for WaitFuture<T> {
     type Output = Result<T, OutOfMemory>;
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
@@ -226,17 +217,17 @@ impl<T> Future for Wait<T> {
     }
 }
 
-impl<T> Drop for Wait<T> {
+impl<T> Drop for WaitFuture<T> {
     fn drop(&mut self) {
-        if let (Some(ticket), Some((account, wish))) = (self.ticket, &self.request)
+        if let (Some(ticket), Some((account, spec))) = (self.ticket, &self.request)
             && let Some(Ok(())) = account.node().withdraw_request(ticket, None)
         {
-            account.release(wish.bytes);
+            account.release(spec.bytes);
         }
     }
 }
 
-impl Node {
+impl AccountNode {
     /// Makes the charge, if nobody waits for the same room and there is enough of it.
     fn try_without_waiting(&self, bytes: usize) -> Option<Outcome> {
         if bytes == 0 {

@@ -21,10 +21,10 @@ use std::{
     time::Duration,
 };
 
-use super::Wish;
 use crate::{
-    account::{Mode, Reason, Refusal, node::Node},
+    account::{Limit, Mode, Reason, Refusal, node::AccountNode},
     clock::Instant,
+    name::Name,
     report::Waiter,
     sync::{Ordering::SeqCst, store_load_fence},
     wake::Wakers,
@@ -40,18 +40,33 @@ pub(super) type Ticket = u64;
 /// `Ok` means that the request's account has been charged.
 pub(super) type Outcome = Result<(), Refusal>;
 
+/// What a request is for.
+#[derive(Clone)]
+pub(super) struct RequestSpec {
+    pub(super) name: Name,
+    pub(super) bytes: usize,
+    /// The limit of the account that is to be admitted, if the bytes are its floor.
+    pub(super) admission: Option<Limit>,
+}
+
+impl RequestSpec {
+    fn class(&self) -> RequestClass {
+        if self.admission.is_some() { RequestClass::Admission } else { RequestClass::Reservation }
+    }
+}
+
 /// What a request is to the account in whose line it stands.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Class {
+enum RequestClass {
     Admission,
     Reservation,
     /// Any request from under a floor. It does not wait behind admissions.
-    Running,
+    UnderFloor,
 }
 
-const CLASSES: [Class; 3] = [Class::Admission, Class::Reservation, Class::Running];
+const CLASSES: [RequestClass; 3] = [RequestClass::Admission, RequestClass::Reservation, RequestClass::UnderFloor];
 
-enum State {
+enum RequestState {
     Waiting,
     /// A thread is charging its account.
     Charging,
@@ -61,14 +76,14 @@ enum State {
     Done(Outcome),
 }
 
-struct Request {
-    account: Arc<Node>,
-    wish: Wish,
+struct QueuedRequest {
+    account: Arc<AccountNode>,
+    spec: RequestSpec,
     since: Instant,
     /// When holders were last reminded of it.
     reminded: Instant,
-    line: Option<(Arc<Node>, Class)>,
-    state: State,
+    line: Option<(Arc<AccountNode>, RequestClass)>,
+    state: RequestState,
     waker: Option<Waker>,
 }
 
@@ -77,25 +92,25 @@ enum Verdict<'a> {
     Fails(Refusal),
     /// It belongs in this account's line. The account lacks so many bytes for it, or else 0 means that
     /// an earlier request is in the way.
-    Waits(&'a Node, Class, usize),
+    Waits(&'a AccountNode, RequestClass, usize),
 }
 
 /// What the thread that serves a line is to do next.
-pub(super) enum Task {
+pub(super) enum ServeTask {
     /// Charge the account, and then call [`Queue::charged`].
-    Charge(Ticket, Arc<Node>, usize),
+    Charge(Ticket, Arc<AccountNode>, usize),
     /// A request of this account has left the line, so look at each line on its chain.
-    Revisit(Arc<Node>),
+    Revisit(Arc<AccountNode>),
     /// Nobody in the line can be served until `excess` bytes are freed for this request.
-    Ask { account: Arc<Node>, bytes: usize, excess: usize, is_overdue: bool },
+    Ask { account: Arc<AccountNode>, bytes: usize, excess: usize, is_overdue: bool },
 }
 
 #[derive(Default)]
 pub(in crate::account) struct Queue {
     next_ticket: Ticket,
-    requests: BTreeMap<Ticket, Request>,
+    requests: BTreeMap<Ticket, QueuedRequest>,
     /// Every line, by the address of its account.
-    lines: BTreeSet<(usize, Class, Ticket)>,
+    lines: BTreeSet<(usize, RequestClass, Ticket)>,
     /// For each account below a request's line, by its address, the request's size. Whoever fits within
     /// a floor does not need the account of the line at all, and is served out of turn.
     passing: BTreeSet<(usize, usize, Ticket)>,
@@ -105,13 +120,13 @@ pub(in crate::account) struct Queue {
 
 impl Queue {
     /// Adds a request, in the line of its own account until it has been judged.
-    pub(super) fn push(&mut self, account: &Node, wish: Wish) -> Ticket {
+    pub(super) fn push(&mut self, account: &AccountNode, spec: RequestSpec) -> Ticket {
         let (ticket, now) = (self.next_ticket, Instant::now());
         self.next_ticket += 1;
-        let (account, state) = (account.shared(), State::Waiting);
-        let line = Some((account.clone(), wish.class()));
+        let (account, state) = (account.shared(), RequestState::Waiting);
+        let line = Some((account.clone(), spec.class()));
         let request =
-            Request { account, wish, since: now, reminded: now, line: None, state, waker: None };
+            QueuedRequest { account, spec, since: now, reminded: now, line: None, state, waker: None };
         self.requests.insert(ticket, request);
         self.move_to(ticket, line);
         ticket
@@ -120,12 +135,12 @@ impl Queue {
     /// Takes the outcome of a request if it has one, and otherwise swaps its waker with `waker`.
     pub(super) fn poll(&mut self, ticket: Ticket, waker: &mut Option<Waker>) -> Option<Outcome> {
         let request = self.request(ticket);
-        if !matches!(request.state, State::Done(_)) {
+        if !matches!(request.state, RequestState::Done(_)) {
             std::mem::swap(&mut request.waker, waker);
             return None;
         }
         match self.requests.remove(&ticket)?.state {
-            State::Done(outcome) => Some(outcome),
+            RequestState::Done(outcome) => Some(outcome),
             _ => None,
         }
     }
@@ -142,17 +157,17 @@ impl Queue {
         }
         let request = self.request(ticket);
         let outcome = reason.zip(request.line.as_ref()).map(|(reason, (line, _))| {
-            Err(line.deny(reason, line.used(), request.wish.bytes).record(request.wish.bytes))
+            Err(line.deny(reason, line.used(), request.spec.bytes).record(request.spec.bytes))
         });
-        if let State::Charging = request.state {
-            request.state = State::Abandoned;
+        if let RequestState::Charging = request.state {
+            request.state = RequestState::Abandoned;
         } else {
             self.remove(ticket);
         }
         (outcome, waker)
     }
 
-    /// Records how a [`Task::Charge`] went. `None` means that a racer took the room. Returns false if
+    /// Records how a [`ServeTask::Charge`] went. `None` means that a racer took the room. Returns false if
     /// nobody wants the bytes any more.
     pub(super) fn charged(
         &mut self,
@@ -162,18 +177,18 @@ impl Queue {
     ) -> bool {
         let request = self.request(ticket);
         match (&request.state, outcome) {
-            (State::Abandoned, _) => {
+            (RequestState::Abandoned, _) => {
                 self.remove(ticket);
                 return false;
             }
             (_, Some(outcome)) => self.finish(ticket, outcome, wakers),
-            (_, None) => request.state = State::Waiting,
+            (_, None) => request.state = RequestState::Waiting,
         }
         true
     }
 
     /// The next thing to do for those who wait at `account`, or within its floor.
-    pub(super) fn next_task(&mut self, account: &Node, wakers: &mut Wakers) -> Option<Task> {
+    pub(super) fn next_task(&mut self, account: &AccountNode, wakers: &mut Wakers) -> Option<ServeTask> {
         let address = account.address();
         let unspent = account.cover.load(SeqCst).saturating_sub(account.used());
         // If the smallest is being charged, the others are left to that thread (invariant 2). A charge
@@ -200,21 +215,21 @@ impl Queue {
         if is_overdue {
             request.reminded = Instant::now();
         }
-        let (account, bytes) = (request.account.clone(), request.wish.bytes);
-        Some(Task::Ask { account, bytes, excess, is_overdue })
+        let (account, bytes) = (request.account.clone(), request.spec.bytes);
+        Some(ServeTask::Ask { account, bytes, excess, is_overdue })
     }
 
     /// Judges a request, and acts on the verdict. If it stays where it is, the error says how many
     /// bytes it lacks there.
-    pub(super) fn advance(&mut self, ticket: Ticket, wakers: &mut Wakers) -> Result<Task, usize> {
-        let waiting = |request: &&Request| matches!(request.state, State::Waiting);
+    pub(super) fn advance(&mut self, ticket: Ticket, wakers: &mut Wakers) -> Result<ServeTask, usize> {
+        let waiting = |request: &&QueuedRequest| matches!(request.state, RequestState::Waiting);
         let request = self.requests.get(&ticket).filter(waiting).ok_or(0usize)?;
-        let (account, bytes) = (request.account.clone(), request.wish.bytes);
+        let (account, bytes) = (request.account.clone(), request.spec.bytes);
         let place = request.line.as_ref().map(|(line, class)| (line.address(), *class));
         match self.judge(ticket, &account) {
             Verdict::Fits => {
-                self.request(ticket).state = State::Charging;
-                return Ok(Task::Charge(ticket, account, bytes));
+                self.request(ticket).state = RequestState::Charging;
+                return Ok(ServeTask::Charge(ticket, account, bytes));
             }
             Verdict::Fails(refusal) => self.finish(ticket, Err(refusal), wakers),
             Verdict::Waits(line, class, excess) if place == Some((line.address(), class)) => {
@@ -222,20 +237,20 @@ impl Queue {
             }
             Verdict::Waits(line, class, _) => self.move_to(ticket, Some((line.shared(), class))),
         }
-        Ok(Task::Revisit(account))
+        Ok(ServeTask::Revisit(account))
     }
 
     /// Plans the request's charge with loads alone.
-    fn judge<'a>(&self, ticket: Ticket, account: &'a Node) -> Verdict<'a> {
-        let wish = &self.requests[&ticket].wish;
-        let (mut amount, mut class) = (wish.bytes, wish.class());
+    fn judge<'a>(&self, ticket: Ticket, account: &'a AccountNode) -> Verdict<'a> {
+        let spec = &self.requests[&ticket].spec;
+        let (mut amount, mut class) = (spec.bytes, spec.class());
         for node in account.chain() {
             let (total, is_behind) = (node.total(), self.is_behind(ticket, class, node));
             if is_behind || node.admits(total, amount, Mode::Strict).is_none() {
                 let hard = node.hard.load(SeqCst);
                 let excess = total.used.saturating_add(amount).saturating_sub(hard);
-                return match account.could_ever_take(wish.bytes) {
-                    Err(denial) => Verdict::Fails(denial.record(wish.bytes)),
+                return match account.could_ever_fit(spec.bytes) {
+                    Err(denial) => Verdict::Fails(denial.record(spec.bytes)),
                     Ok(()) if is_behind => Verdict::Waits(node, class, 0),
                     Ok(()) if excess > 0 => Verdict::Waits(node, class, excess),
                     // The limit has just been raised, or the total would overflow. Charging tells.
@@ -247,25 +262,25 @@ impl Queue {
                 break;
             }
             if node.floor.load(SeqCst) > 0 {
-                class = Class::Running;
+                class = RequestClass::UnderFloor;
             }
         }
         Verdict::Fits
     }
 
     /// Whether an earlier request in the line of `account` must be served before this one.
-    fn is_behind(&self, ticket: Ticket, class: Class, account: &Node) -> bool {
-        let [admission, reservation, running] =
+    fn is_behind(&self, ticket: Ticket, class: RequestClass, account: &AccountNode) -> bool {
+        let [admission, reservation, under_floor] =
             CLASSES.map(|class| self.first(account, class).unwrap_or(Ticket::MAX));
         match class {
             // To wait for a reservation that stands behind an admission is to wait for the admission.
-            Class::Running => running < ticket || reservation < ticket.min(admission),
-            _ => admission.min(reservation).min(running) < ticket,
+            RequestClass::UnderFloor => under_floor < ticket || reservation < ticket.min(admission),
+            _ => admission.min(reservation).min(under_floor) < ticket,
         }
     }
 
     /// The requests for more than `bytes` at or below `account`, oldest first.
-    pub(super) fn tickets_under(&self, account: &Node, bytes: usize) -> Vec<Ticket> {
+    pub(super) fn tickets_under(&self, account: &AccountNode, bytes: usize) -> Vec<Ticket> {
         let address = account.address();
         let larger = (address, bytes, Ticket::MAX)..=(address, usize::MAX, Ticket::MAX);
         let mut tickets: Vec<_> = self.under.range(larger).map(|&(.., ticket)| ticket).collect();
@@ -278,9 +293,9 @@ impl Queue {
         let now = Instant::now();
         self.requests.values().filter_map(move |request| {
             let waiter = Waiter {
-                name: str::to_owned(&request.wish.name),
-                bytes: request.wish.bytes,
-                is_admission: request.wish.admission.is_some(),
+                name: str::to_owned(&request.spec.name),
+                bytes: request.spec.bytes,
+                is_admission: request.spec.admission.is_some(),
                 waits_at: str::to_owned(&request.line.as_ref()?.0.name),
                 waited: now.saturating_duration_since(request.since),
             };
@@ -288,11 +303,11 @@ impl Queue {
         })
     }
 
-    fn request(&mut self, ticket: Ticket) -> &mut Request {
+    fn request(&mut self, ticket: Ticket) -> &mut QueuedRequest {
         self.requests.get_mut(&ticket).expect("a ticket is used until its request ends")
     }
 
-    fn first(&self, account: &Node, class: Class) -> Option<Ticket> {
+    fn first(&self, account: &AccountNode, class: RequestClass) -> Option<Ticket> {
         let address = account.address();
         let mut line = self.lines.range((address, class, 0)..=(address, class, Ticket::MAX));
         line.next().map(|&(.., ticket)| ticket)
@@ -301,7 +316,7 @@ impl Queue {
     fn finish(&mut self, ticket: Ticket, outcome: Outcome, wakers: &mut Wakers) {
         self.move_to(ticket, None);
         let request = self.request(ticket);
-        request.state = State::Done(outcome);
+        request.state = RequestState::Done(outcome);
         wakers.extend(request.waker.take());
     }
 
@@ -311,11 +326,11 @@ impl Queue {
     }
 
     /// Takes a request out of its line, and puts it in `line` if there is one (invariant 1).
-    fn move_to(&mut self, ticket: Ticket, line: Option<(Arc<Node>, Class)>) {
+    fn move_to(&mut self, ticket: Ticket, line: Option<(Arc<AccountNode>, RequestClass)>) {
         let request = self.requests.get_mut(&ticket).expect("it is in the queue");
         let old = std::mem::replace(&mut request.line, line);
-        let bytes = request.wish.bytes;
-        let path = |line: &Node| request.account.chain().take(request.account.depth - line.depth);
+        let bytes = request.spec.bytes;
+        let path = |line: &AccountNode| request.account.chain().take(request.account.depth - line.depth);
         // The new counts come first, so that no account that is on both paths looks idle in between.
         if let Some((line, _)) = &request.line {
             for node in path(line).chain([&**line]) {
@@ -344,8 +359,3 @@ impl Queue {
     }
 }
 
-impl Wish {
-    fn class(&self) -> Class {
-        if self.admission.is_some() { Class::Admission } else { Class::Reservation }
-    }
-}

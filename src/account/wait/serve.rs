@@ -4,12 +4,9 @@ use std::{collections::HashMap, sync::Arc, task::Waker};
 
 use smallvec::SmallVec;
 
-use super::{
-    Wish,
-    queue::{Outcome, Queue, Task, Ticket},
-};
+use super::queue::{Outcome, Queue, ServeTask, Ticket, RequestSpec};
 use crate::{
-    account::{Mode, Reason, node::Node, spill::Occasion},
+    account::{Mode, Reason, node::AccountNode, spill::Occasion},
     meter,
     report::Waiter,
     safe_point,
@@ -17,7 +14,10 @@ use crate::{
     wake::{Wakers, wake},
 };
 
-impl Node {
+/// The most chains that `serve` can have left to visit without allocating. A larger value costs stack space. The exact value is arbitrary.
+const INLINE_CHAINS: usize = 4;
+
+impl AccountNode {
     /// Whether a release here could help a request that waits.
     #[inline(always)]
     pub(in crate::account) fn is_waited_on(&self) -> bool {
@@ -51,8 +51,8 @@ impl Node {
         by_account
     }
 
-    pub(super) fn enqueue(&self, wish: Wish) -> Ticket {
-        self.with_queue(|queue, _| queue.push(self, wish))
+    pub(super) fn enqueue(&self, spec: RequestSpec) -> Ticket {
+        self.with_queue(|queue, _| queue.push(self, spec))
     }
 
     /// Takes the outcome of a request of this account, or else has `waker` woken when there is one.
@@ -64,7 +64,7 @@ impl Node {
     ) -> Option<Outcome> {
         // The task is running, so it need not be woken for what this call itself brings about.
         let mut waker_in_hand = None;
-        if let Some(outcome) = self.take_outcome(ticket, &mut waker_in_hand) {
+        if let Some(outcome) = self.poll_outcome(ticket, &mut waker_in_hand) {
             return Some(outcome);
         }
         if occasion == Occasion::NewWaiter {
@@ -72,11 +72,11 @@ impl Node {
         }
         self.serve(Some(ticket), occasion);
         waker_in_hand = Some(waker.clone());
-        self.take_outcome(ticket, &mut waker_in_hand)
+        self.poll_outcome(ticket, &mut waker_in_hand)
     }
 
     /// Takes the outcome of a request if it has one, and otherwise swaps its waker with `waker`.
-    fn take_outcome(&self, ticket: Ticket, waker: &mut Option<Waker>) -> Option<Outcome> {
+    fn poll_outcome(&self, ticket: Ticket, waker: &mut Option<Waker>) -> Option<Outcome> {
         let outcome = self.with_queue(|queue, _| queue.poll(ticket, waker))?;
         if outcome.is_ok() && self.rank_as_served() {
             self.serve_waiters();
@@ -108,7 +108,7 @@ impl Node {
     /// and on the chain of every request that leaves one of them.
     #[cold]
     fn serve(&self, first: Option<Ticket>, occasion: Occasion) {
-        let mut chains = SmallVec::<[Arc<Node>; 4]>::new();
+        let mut chains = SmallVec::<[Arc<AccountNode>; INLINE_CHAINS]>::new();
         while let Some(ticket) = first
             && let Ok(task) = self.with_queue(|queue, wakers| queue.advance(ticket, wakers))
         {
@@ -137,14 +137,14 @@ impl Node {
 
     /// Does a task of this account's line. Returns the account whose chain must be looked at again,
     /// or `None` if the line can only wait.
-    fn perform(&self, task: Task, occasion: Occasion) -> Option<Arc<Node>> {
+    fn perform(&self, task: ServeTask, occasion: Occasion) -> Option<Arc<AccountNode>> {
         match task {
-            Task::Revisit(account) => Some(account),
-            Task::Charge(ticket, account, bytes) => {
+            ServeTask::Revisit(account) => Some(account),
+            ServeTask::Charge(ticket, account, bytes) => {
                 let outcome = match account.charge(bytes, Mode::Strict, || Ok(())) {
                     Err(denial)
                         if denial.reason == Reason::Limit
-                            && account.could_ever_take(bytes).is_ok() =>
+                            && account.could_ever_fit(bytes).is_ok() =>
                     {
                         None
                     }
@@ -158,8 +158,8 @@ impl Node {
                 }
                 Some(account)
             }
-            Task::Ask { account, .. } if self.recall_leases() => Some(account),
-            Task::Ask { account, bytes, excess, is_overdue } => {
+            ServeTask::Ask { account, .. } if self.recall_leases() => Some(account),
+            ServeTask::Ask { account, bytes, excess, is_overdue } => {
                 let is_reminder = is_overdue && occasion == Occasion::Change;
                 let occasion = if is_reminder { Occasion::Reminder } else { occasion };
                 self.ask_on_behalf_of(&account, bytes, excess, occasion);

@@ -4,18 +4,18 @@ use std::ops::{Index, IndexMut};
 
 use crate::meter;
 
-pub(super) struct Slots<T> {
+pub(super) struct SlotMap<T> {
     slots: Vec<Option<T>>,
     vacant: Vec<usize>,
 }
 
-impl<T> Default for Slots<T> {
+impl<T> Default for SlotMap<T> {
     fn default() -> Self {
         Self { slots: Vec::new(), vacant: Vec::new() }
     }
 }
 
-impl<T> Slots<T> {
+impl<T> SlotMap<T> {
     pub(super) fn len(&self) -> usize {
         self.slots.len() - self.vacant.len()
     }
@@ -52,7 +52,7 @@ impl<T> Slots<T> {
     }
 }
 
-impl<T> Index<usize> for Slots<T> {
+impl<T> Index<usize> for SlotMap<T> {
     type Output = T;
 
     fn index(&self, index: usize) -> &T {
@@ -60,7 +60,7 @@ impl<T> Index<usize> for Slots<T> {
     }
 }
 
-impl<T> IndexMut<usize> for Slots<T> {
+impl<T> IndexMut<usize> for SlotMap<T> {
     fn index_mut(&mut self, index: usize) -> &mut T {
         self.slots[index].as_mut().expect("the slot is in use")
     }

@@ -5,9 +5,9 @@ pub(super) type Item = (usize, usize);
 
 /// Each method that moves items reports every new place to `placed`, as the item's number and index.
 #[derive(Default)]
-pub(super) struct Heap(Vec<Item>);
+pub(super) struct PriorityQueue(Vec<Item>);
 
-impl Heap {
+impl PriorityQueue {
     /// Makes sure that the heap can hold `len` items without allocating.
     pub(super) fn make_room_for(&mut self, len: usize) {
         self.0.reserve(len.saturating_sub(self.0.len()));
@@ -21,13 +21,13 @@ impl Heap {
     pub(super) fn push(&mut self, item: Item, placed: impl FnMut(usize, usize)) {
         debug_assert!(self.0.len() < self.0.capacity());
         self.0.push(item);
-        self.settle(self.0.len() - 1, placed);
+        self.sift(self.0.len() - 1, placed);
     }
 
     pub(super) fn remove(&mut self, index: usize, placed: impl FnMut(usize, usize)) {
         self.0.swap_remove(index);
         if index < self.0.len() {
-            self.settle(index, placed);
+            self.sift(index, placed);
         }
     }
 
@@ -37,7 +37,7 @@ impl Heap {
     }
 
     /// Moves the item at `index` up or down to where it belongs.
-    fn settle(&mut self, mut index: usize, mut placed: impl FnMut(usize, usize)) {
+    fn sift(&mut self, mut index: usize, mut placed: impl FnMut(usize, usize)) {
         let items = &mut self.0;
         let item = items[index];
         loop {
@@ -60,24 +60,24 @@ impl Heap {
 
 #[cfg(test)]
 mod tests {
-    use super::Heap;
+    use super::PriorityQueue;
 
     #[test]
     fn items_come_out_largest_first_after_removals_from_anywhere() {
         let key = |number: usize| number * 7919 % 101;
-        let (mut heap, mut places) = (Heap::default(), [0; 300]);
-        heap.make_room_for(300);
+        let (mut queue, mut places) = (PriorityQueue::default(), [0; 300]);
+        queue.make_room_for(300);
         for number in 0..300 {
-            heap.push((key(number), number), |number, index| places[number] = index);
+            queue.push((key(number), number), |number, index| places[number] = index);
         }
         for number in (0..300).step_by(3) {
-            heap.remove(places[number], |number, index| places[number] = index);
+            queue.remove(places[number], |number, index| places[number] = index);
         }
         let mut expected: Vec<_> = (0..300).filter(|number| number % 3 != 0).map(key).collect();
         expected.sort_unstable();
-        while let Some((top, number)) = heap.top() {
+        while let Some((top, number)) = queue.top() {
             assert_eq!((Some(top), top), (expected.pop(), key(number)));
-            heap.remove(0, |_, _| {});
+            queue.remove(0, |_, _| {});
         }
         assert!(expected.is_empty());
     }
