@@ -8,7 +8,7 @@ use crate::meter;
 #[derive(Clone)]
 pub(crate) enum Name {
     Static(&'static str),
-    // A thin pointer keeps the whole enum to two words.
+    // `Arc<String>` is a thin pointer, unlike `Arc<str>`, which keeps the enum to two words.
     Owned(Arc<String>),
 }
 

@@ -1,6 +1,8 @@
 //! Waking tasks from inside a charge or a release.
 //!
-//! A waker is user code. It is called with none of our locks held, and its panic goes no further.
+//! A waker is user code. It is called with none of this crate's locks held, and a panic in it is
+//! caught. Code that charges or releases under a lock runs inside [`after`], which postpones the
+//! wake-ups until the lock is released.
 #![forbid(unsafe_code)]
 
 use std::{
@@ -13,22 +15,25 @@ use smallvec::SmallVec;
 
 use crate::{meter, sync::contain};
 
-/// The most wakers that can be collected without allocating. A larger value costs stack space. The exact value is arbitrary.
+/// The most wakers that can be collected without allocating. A larger value costs stack space. The
+/// exact value is arbitrary.
 const INLINE_WAKERS: usize = 8;
 
-/// Wakers that were collected under a lock. A few need no allocation.
+/// Wakers that were collected under a lock, to be woken once it is released.
 pub(crate) type Wakers = SmallVec<[Waker; INLINE_WAKERS]>;
 
+/// When this thread calls the wakers that are passed to [`wake`].
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Timing {
     Immediate,
     /// The thread is inside [`after`].
     Postponed,
-    /// The same, and `POSTPONED` has wakers.
+    /// The thread is inside [`after`], and `POSTPONED` has wakers.
     Pending,
 }
 
-// Neither has a destructor, so both work while a thread ends. The list is empty outside `after`.
+// Neither variable has a destructor, so both still work while the thread exits. Nothing leaks,
+// because `POSTPONED` is empty outside `after`.
 thread_local! {
     static TIMING: Cell<Timing> = const { Cell::new(Timing::Immediate) };
     static POSTPONED: RefCell<ManuallyDrop<Option<Wakers>>> =
@@ -37,8 +42,9 @@ thread_local! {
 
 /// Wakes each of `wakers`, now or at the end of the enclosing [`after`].
 ///
-/// A waker may release memory, as when it drops its task, and so cause another to be woken. That one
-/// is called after the first has returned, so a long line of them needs no deep stack.
+/// A waker may release memory, as when it drops its task, and so cause another task to be woken.
+/// The second waker is called after the first has returned, so a long cascade cannot overflow the
+/// stack.
 pub(crate) fn wake(wakers: &mut Wakers) {
     for waker in wakers.drain(..) {
         if TIMING.get() == Timing::Immediate {
@@ -50,13 +56,14 @@ pub(crate) fn wake(wakers: &mut Wakers) {
     }
 }
 
-/// What a waker allocates is its runtime's, and so is not charged to the scope that happens to call it.
+/// Calls a waker. Metering is paused, because what a waker allocates belongs to its runtime and not
+/// to the scope that happens to call it.
 fn call(waker: Waker) {
     meter::pause(|| contain(|| waker.wake()));
 }
 
-/// Runs `work`, which may charge or release under a lock, and ends by unlocking it.
-/// Tasks are woken afterwards.
+/// Runs `work`, and postpones every wake-up that it causes until the outermost `after` returns.
+/// `work` may therefore charge or release under a lock, provided that it unlocks before it returns.
 #[inline(always)]
 pub(crate) fn after<R>(work: impl FnOnce() -> R) -> R {
     struct Outermost;

@@ -1,5 +1,10 @@
 //! Charging and releasing a chain of accounts. While no limit is near, neither takes a lock.
 //!
+//! A charge has three phases. `plan` works out how much reaches each account, `commit` raises the
+//! totals from the top down, and `conclude` updates the peaks and sounds alarms. While a charge is
+//! committed, its *funds* are the bytes that the level above has already been charged for it. Funds
+//! that turn out not to be needed are *refunded*.
+//!
 //! # Invariants
 //!
 //! 1. A strict charge raises a total only by a compare-and-swap that keeps it within its hard
@@ -7,9 +12,10 @@
 //! 2. A parent is charged before its child, and released after it, so no total wraps.
 //! 3. A charge is planned with loads alone, so a request that cannot fit writes nothing. Peaks are
 //!    raised last, once nothing can fail.
-//! 4. A charge reads `alarm` after it has raised a total, and a release reads `waiting` after it has
-//!    lowered one. Whoever changes those reads the total afterwards. All of these are `SeqCst`, so at
-//!    least one of two racers sees the other, and no request to spill or wake-up is lost.
+//! 4. A charge reads `alarm` after it has raised a total, and a release reads `waiting` after it
+//!    has lowered one. A thread that changes `alarm` or `waiting` reads the total afterwards. All
+//!    of these accesses are `SeqCst`, so of two racing threads at least one sees the other, and no
+//!    request to spill or wake-up is lost.
 
 use std::ptr;
 
@@ -26,21 +32,23 @@ use crate::{
 pub(super) struct Step<'a> {
     account: &'a AccountNode,
     amount: usize,
-    /// Its total once charged.
+    /// The account's total after the charge. `commit` fills this in.
     after: usize,
-    /// Whether some of the charge goes past this account.
+    /// Whether some of the charge reaches the level above this account.
     goes_on: bool,
 }
 
-/// The longest chain whose plan needs no allocation. A larger value costs stack space. The exact value is arbitrary.
+/// The longest chain whose plan needs no allocation. A larger value costs stack space. The exact
+/// value is arbitrary.
 const INLINE_PLAN_STEPS: usize = 16;
 
-/// From the charged account upwards. Only a chain longer than this allocates.
+/// The steps of a charge, from the charged account upwards.
 pub(super) type Plan<'a> = SmallVec<[Step<'a>; INLINE_PLAN_STEPS]>;
 
-/// The planned path, which serves any charge. `routine` has the fast one.
+/// The general path, which handles any charge. The fast path is in `routine`.
 impl AccountNode {
-    /// The total with `amount` more, if that may be stored.
+    /// The total with `amount` more, or `None` if that overflows or passes a hard limit that
+    /// applies in this `mode`.
     #[inline]
     pub(super) fn admits(&self, total: Total, amount: usize, mode: Mode) -> Option<usize> {
         total
@@ -57,8 +65,8 @@ impl AccountNode {
         total.used.saturating_add(amount).saturating_sub(self.cover.load(SeqCst))
     }
 
-    /// Charges this account and its ancestors, and then calls `obtain` for the memory. If that fails,
-    /// the charge is undone.
+    /// Charges this account and its ancestors, and then calls `obtain` for the memory. If that
+    /// fails, the charge is undone.
     #[inline(never)]
     pub(super) fn charge<'a, T>(
         &'a self,
@@ -87,13 +95,17 @@ impl AccountNode {
         }
     }
 
+    /// Plans and commits a charge. It retries if a racing thread invalidates the plan, and after
+    /// each way of making room for a strict charge: reporting this thread's metered frees, and
+    /// recalling leases.
     fn plan_and_commit<'a>(
         &'a self,
         bytes: usize,
         mode: Mode,
         plan: &mut Plan<'a>,
     ) -> Result<(), Denial<'a>> {
-        // The depth of the highest account whose leases were recalled. Each gets one turn.
+        // The depth of the highest account whose leases were recalled. Only a higher account may
+        // cause another recall, which bounds those retries.
         let mut recalled = usize::MAX;
         loop {
             plan.clear();
@@ -104,7 +116,7 @@ impl AccountNode {
             match funds {
                 Ok(funds) if commit(plan, funds, mode, None).0 => break,
                 Ok(_) => {}
-                // The room that is missing may be metered memory that this very thread has freed.
+                // This thread may have freed metered memory that it has not reported yet.
                 Err(_) if mode == Mode::Strict && meter::settle_frees() => {}
                 Err(denial) => match denial.account {
                     Some(short)
@@ -124,8 +136,8 @@ impl AccountNode {
         Ok(())
     }
 
-    /// Adds a step for each account below `stop` that a charge reaches. Returns how much goes past
-    /// the last of them.
+    /// Adds a step to `plan` for each account below `stop` that a charge of `bytes` reaches.
+    /// Returns how much must be charged above the last of those accounts.
     pub(super) fn plan<'a>(
         &'a self,
         bytes: usize,
@@ -137,7 +149,8 @@ impl AccountNode {
         for account in self.chain().take_while(|&account| !is_stop(account, stop)) {
             let total = account.total();
             if account.admits(total, amount, mode).is_none() {
-                // An account with a cover can overflow below its limit, and waiting cannot cure that.
+                // The total of an account with a cover has one bit less, so it can overflow below
+                // the limit. That is reported as an overflow, since waiting cannot help.
                 let hard = account.hard.load(SeqCst);
                 let limited = mode != Mode::Overdraft
                     && (total.plus(amount).is_some() || total.used.saturating_add(amount) > hard);
@@ -154,8 +167,9 @@ impl AccountNode {
         Ok(amount)
     }
 
-    /// Adds `amount` to the total, given the `funds` that the level above was charged for it. Returns
-    /// the new total if that worked, and what is left over for the level above.
+    /// Adds `amount` to the total, given the `funds` that the level above was charged for it.
+    /// Returns the new total, or `None` if the plan no longer holds, and the bytes that the caller
+    /// must refund to the level above.
     fn raise(&self, amount: usize, mut funds: usize, mode: Mode) -> (Option<usize>, usize) {
         loop {
             let total = self.total();
@@ -171,7 +185,7 @@ impl AccountNode {
             if !total.is_covered {
                 return (after, if after.is_some() { 0 } else { funds });
             }
-            // Invariant 2 of `floor`.
+            // Another thread may have lowered the cover meanwhile (invariant 2 of `floor`).
             if after.take_if(|&mut after| !is_paid(after)).is_some() {
                 self.lower(amount);
             }
@@ -187,8 +201,8 @@ fn is_stop(account: &AccountNode, stop: Option<&AccountNode>) -> bool {
 
 /// Carries out a plan from the top down, given the `funds` that the level above it was charged.
 ///
-/// Returns whether that worked, and how much of the funds came back to `stop`. If a racer spoiled the
-/// plan, nothing stays charged.
+/// Returns whether the charge succeeded, and how much of the funds came back to `stop`. If a racing
+/// thread invalidated the plan, nothing stays charged.
 pub(super) fn commit(
     plan: &mut Plan<'_>,
     mut funds: usize,
@@ -207,7 +221,7 @@ pub(super) fn commit(
     (true, returned)
 }
 
-/// Raises the peaks after a charge, and tells whoever must know of it (invariant 4).
+/// Raises the peaks after a charge, and sounds each alarm that the charge passed (invariant 4).
 #[inline]
 pub(super) fn conclude(plan: &Plan<'_>) {
     for &Step { account, after, .. } in plan {
@@ -224,6 +238,8 @@ pub(super) fn conclude(plan: &Plan<'_>) {
 
 /// Releasing.
 impl AccountNode {
+    /// Releases `bytes` from this account and its ancestors. The loop handles the common case, and
+    /// leaves waiters and surplus cover to `pass_on`.
     #[inline]
     pub(super) fn release(&self, bytes: usize) {
         if bytes == 0 {
@@ -245,11 +261,14 @@ impl AccountNode {
         }
     }
 
+    /// Releases a charge that could not be completed. It is cold, to keep `release` from being
+    /// inlined into failure paths.
     #[cold]
     pub(super) fn undo(&self, bytes: usize) {
         self.release(bytes);
     }
 
+    /// Returns `bytes` to the host's budget, if this account draws on one.
     #[inline(never)]
     pub(super) fn repay_host(&self, bytes: usize) {
         if let Some(host) = self.host.as_ref().filter(|_| bytes > 0) {
@@ -257,14 +276,21 @@ impl AccountNode {
         }
     }
 
-    /// Goes on with a release of `bytes` by which this account's total has been lowered.
+    /// Continues a release above this account, whose own total has already been lowered by `bytes`.
+    /// An account with a cover passes on its surplus instead of `bytes`. Returns how much reached
+    /// `stop`.
     #[inline(never)]
-    pub(super) fn pass_on(&self, bytes: usize, is_covered: bool, stop: Option<&AccountNode>) -> usize {
+    pub(super) fn pass_on(
+        &self,
+        bytes: usize,
+        is_covered: bool,
+        stop: Option<&AccountNode>,
+    ) -> usize {
         self.refund(if is_covered { self.withdraw_surplus() } else { bytes }, stop)
     }
 
-    /// Releases `bytes` above this account and below `stop`, and then serves those who wait. Returns
-    /// how much reached `stop`.
+    /// Releases `bytes` from the ancestors below `stop`, and then serves waiters. Returns how much
+    /// reached `stop`.
     #[inline(never)]
     pub(super) fn refund(&self, bytes: usize, stop: Option<&AccountNode>) -> usize {
         let (last, mut bytes, is_waited_on) = self.lower_ancestors(bytes, stop);
@@ -277,8 +303,9 @@ impl AccountNode {
         bytes
     }
 
-    /// The part of a refund that runs no user code. Returns the last account that it reached, how much
-    /// goes past that account, and whether a request waits at any on the way.
+    /// The part of a refund that runs no user code. Returns the last account that the refund
+    /// reached, how much remains to be released above that account, and whether any account on the
+    /// way has a waiter.
     #[inline(always)]
     pub(super) fn lower_ancestors(
         &self,
@@ -292,7 +319,7 @@ impl AccountNode {
             if parent.lower(bytes).is_covered {
                 bytes = parent.withdraw_surplus();
             }
-            // Invariant 4.
+            // `waiting` is read after the total is lowered (invariant 4).
             is_waited_on |= parent.is_waited_on();
             account = parent;
         }
@@ -301,8 +328,8 @@ impl AccountNode {
 }
 
 impl Account {
-    /// Charges `bytes` for the memory that `obtain` gets. A [`Budget`](super::Budget) or a waker may
-    /// run, both before and after `obtain`.
+    /// Charges `bytes` for the memory that `obtain` gets. A [`Budget`](super::Budget) or a waker
+    /// may run, both before and after `obtain`.
     #[inline(always)]
     pub(crate) fn charge<'a, T>(
         &'a self,
@@ -317,14 +344,14 @@ impl Account {
         }
     }
 
-    /// Charges `bytes` if that is a matter of routine. It refuses nothing, and runs user code only
-    /// if it returns `false`.
+    /// Charges `bytes` if the fast path can, and returns whether it did. `false` is not a refusal:
+    /// the general path may still succeed. User code can run only if this returns `false`.
     #[inline(always)]
     pub(crate) fn charge_routinely(&self, bytes: usize) -> bool {
         self.node().charge_routinely(bytes)
     }
 
-    /// Charges `bytes` of outside memory on behalf of `requester`.
+    /// Charges `bytes` for memory that was allocated elsewhere. An error names `requester`.
     #[inline]
     pub(super) fn charge_as(
         &self,

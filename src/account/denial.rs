@@ -1,15 +1,18 @@
-//! A charge that failed, before it is known to be the caller's last try.
+//! A failed charge that the caller may still retry.
 
 use super::{Reason, Refusal, node::AccountNode, spill::Occasion};
 use crate::sync::Ordering::{Relaxed, SeqCst};
 
-/// A failed attempt that nobody has been told of, as the caller may yet try something smaller.
+/// A failed attempt to charge. It has not been counted and no holder has been asked to spill,
+/// because the caller may retry with less. [`announce`](Self::announce) does both once the caller
+/// gives up.
 #[derive(Clone, Copy)]
 #[allow(missing_debug_implementations)]
 pub struct Denial<'a> {
     pub(super) reason: Reason,
-    /// The account that denied it.
+    /// The account that denied the charge, if an account did.
     pub(super) account: Option<&'a AccountNode>,
+    /// That account's total at the time.
     used: usize,
     /// How much of the charge reached that account.
     amount: usize,
@@ -18,11 +21,12 @@ pub struct Denial<'a> {
 }
 
 impl<'a> Denial<'a> {
-    /// A denial that no account made.
+    /// A denial that does not come from an account, such as one from the pool or the system.
     pub(crate) fn new(reason: Reason) -> Self {
         Self { reason, account: None, used: 0, amount: 0, origin: None }
     }
 
+    /// Records which account was to be charged, and by how many `bytes`.
     pub(super) fn of_charge(self, account: &'a AccountNode, bytes: usize) -> Self {
         Self { origin: Some((account, bytes)), ..self }
     }
@@ -32,12 +36,14 @@ impl<'a> Denial<'a> {
         matches!(self.reason, Reason::Injected | Reason::Overflow)
     }
 
-    /// Whether the total that was in the way has fallen since, as when another thread recalls leases.
+    /// Whether the denying account's total has fallen since the denial, as when another thread
+    /// recalls leases.
     pub(super) fn is_out_of_date(&self) -> bool {
         self.account.is_some_and(|account| account.used() < self.used)
     }
 
-    /// Makes it the answer to a request for `requested` bytes: counts it and asks holders to spill.
+    /// Turns the denial into the refusal of a request for `requested` bytes. This counts the
+    /// refusal, and asks holders to spill if that could help.
     #[cold]
     pub(crate) fn announce(self, requested: usize) -> Refusal {
         if let (Some(account), Some((origin, bytes))) = (self.account, self.origin)

@@ -1,11 +1,6 @@
 //! What a caller learns when a request fails.
 
-use std::{
-    cell::Cell,
-    error::Error,
-    fmt, io,
-    sync::Arc,
-};
+use std::{cell::Cell, error::Error, fmt, io, sync::Arc};
 
 use allocator_api2::collections::{TryReserveError, TryReserveErrorKind};
 
@@ -17,8 +12,8 @@ use crate::{
 
 /// A request for memory failed. Nothing was charged, and what was allocated before is intact.
 ///
-/// Making one allocates nothing. `?` converts a collection's `TryReserveError` to it, recovering
-/// the details from this thread's last refusal, so convert before the next `.await`.
+/// Creating this error allocates nothing. `?` converts a collection's `TryReserveError` to it,
+/// recovering the details from this thread's last refusal, so convert before the next `.await`.
 ///
 /// ```
 /// use memctx::{Account, AllocSet, Limit, OutOfMemory, Reason, Root, allocator_api2::vec::Vec};
@@ -40,7 +35,8 @@ pub struct OutOfMemory {
 }
 
 thread_local! {
-    /// What the `Allocator` trait's empty error could not carry.
+    /// This thread's last refusal. The `Allocator` trait's error carries no details, so they are
+    /// kept here until the collection's error is converted.
     static LAST_REFUSAL: Cell<Option<OutOfMemory>> = const { Cell::new(None) };
 }
 
@@ -79,12 +75,12 @@ impl OutOfMemory {
         self.refusal.account.as_ref()?.0.upgrade()
     }
 
-    /// That account's total when it refused.
+    /// The refusing account's total at the time of the refusal.
     pub fn used(&self) -> Option<usize> {
         self.refusal.account.as_ref().map(|_| self.refusal.used)
     }
 
-    /// That account's hard limit when it refused, if it had one.
+    /// The refusing account's hard limit at the time of the refusal, if it had one.
     pub fn limit(&self) -> Option<usize> {
         Some(self.refusal.limit).filter(|&limit| limit < usize::MAX)
     }
@@ -96,13 +92,14 @@ impl OutOfMemory {
         self.refuser().map_or_else(Vec::new, |node| node.report().largest_holders(count))
     }
 
-    /// Keeps it for a conversion from the collection's own error.
+    /// Stores this error as the thread's last refusal, for [`recall`](Self::recall) to find.
     pub(crate) fn remember(self) {
-        // A thread that is ending has nowhere to keep it.
+        // This fails only while the thread's locals are being destroyed. The details are then lost.
         let _ = LAST_REFUSAL.try_with(|last| last.set(Some(self)));
     }
 
-    /// This thread's last refusal, if it was of `size` bytes or the size is unknown.
+    /// Removes and returns this thread's last refusal, if it was for `size` bytes or `size` is
+    /// unknown. Otherwise returns an error with [`Reason::Unknown`].
     #[cold]
     pub(crate) fn recall(size: Option<usize>) -> Self {
         let last = LAST_REFUSAL.try_with(Cell::take).ok().flatten();
@@ -135,7 +132,7 @@ pub(crate) fn or_panic<T>(result: Result<T, OutOfMemory>) -> T {
     }
 }
 
-/// A size to the byte, and in a readable unit.
+/// Displays a size as an exact number of bytes and, from 1 KiB, also in a readable unit.
 struct ExactSize(usize);
 
 impl fmt::Display for ExactSize {
@@ -169,7 +166,11 @@ impl fmt::Display for OutOfMemory {
         }
         match reason {
             Reason::Limit => {
-                write!(f, "account {account:?} uses {used} of its hard limit of {}", ExactSize(limit))
+                write!(
+                    f,
+                    "account {account:?} uses {used} of its hard limit of {}",
+                    ExactSize(limit)
+                )
             }
             Reason::Timeout => write!(
                 f,
@@ -186,7 +187,7 @@ impl fmt::Display for OutOfMemory {
 }
 
 impl fmt::Debug for OutOfMemory {
-    /// The message, since `unwrap` and `main` print this form.
+    /// Includes the whole message, since `unwrap` and `main` print this form.
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "OutOfMemory({:?}, {self})", self.reason())
     }
@@ -237,7 +238,8 @@ impl From<hashbrown::TryReserveError> for OutOfMemory {
 impl From<std::collections::TryReserveError> for OutOfMemory {
     #[cold]
     fn from(error: std::collections::TryReserveError) -> Self {
-        // Std does not tell the kind of its error, but does compare two.
+        // The standard library does not expose the kind of its error, so compare the error with one
+        // that is known to be a capacity overflow.
         if Vec::<u8>::new().try_reserve(usize::MAX) == Err(error) {
             Self::overflow()
         } else {

@@ -5,13 +5,17 @@ use std::sync::{
     atomic::{AtomicUsize, Ordering::Relaxed},
 };
 
-use super::{Account, Denial, Mode, Reason, node::{FaultCountdown, AccountNode}};
+use super::{
+    Account, Denial, Mode, Reason,
+    node::{AccountNode, FaultCountdown},
+};
 use crate::{meter, sync::lock};
 
-/// Faults alive in the process. While it is 0, a charge pays one load of a line that nobody writes.
+/// How many [`Fault`]s exist in the process. While there are none, fault injection costs a charge
+/// only one load, from a cache line that no thread writes.
 static ARMED: AtomicUsize = AtomicUsize::new(0);
 
-/// A failure waiting to happen, from [`Account::fail_nth_request`]. Dropping it calls it off.
+/// A pending injected failure, from [`Account::fail_nth_request`]. Dropping it cancels the failure.
 #[derive(Debug)]
 #[must_use = "dropping a `Fault` calls it off"]
 pub struct Fault {
@@ -60,7 +64,7 @@ impl Account {
 }
 
 impl Fault {
-    /// Whether the request has come and been failed.
+    /// Whether the chosen request has been made, and so has failed.
     pub fn has_fired(&self) -> bool {
         self.countdown.load(Relaxed) == 0
     }
@@ -78,9 +82,13 @@ pub(super) fn any_armed() -> bool {
     ARMED.load(Relaxed) > 0
 }
 
-/// Counts a request to `account` against every fault at or above it.
+/// Counts a request against every fault at or above `account`, and denies it if one fires.
 #[inline]
-pub(super) fn count_request(account: &AccountNode, bytes: usize, mode: Mode) -> Result<(), Denial<'_>> {
+pub(super) fn count_request(
+    account: &AccountNode,
+    bytes: usize,
+    mode: Mode,
+) -> Result<(), Denial<'_>> {
     if !any_armed() || mode != Mode::Strict {
         return Ok(());
     }

@@ -1,17 +1,19 @@
-//! Floors, and the *cover* that floors and leases rest on.
+//! Floors, and the *cover* with which both floors and leases are implemented.
 //!
-//! An account with neither passes each charge and release on to its parent. One that has had either
-//! keeps a cover instead: the bytes that its parent is charged for it. A charge within the cover goes
-//! no further. At rest the cover is `max(used, floor)`, and with a lease somewhat more. Metered
-//! bytes can raise it too (see `metering`).
+//! An account that has never had a floor or a lease passes each charge and release on to its
+//! parent. Any other account keeps a cover: the bytes that its parent is charged for it. A charge
+//! that fits in the cover goes no higher. When no operation is in flight, the cover is
+//! `max(used, floor)`, or somewhat more with a lease. Metered bytes can raise the cover too (see
+//! `metering`).
 //!
 //! # Invariants
 //!
-//! 1. Bytes are charged to the parent before they are added to the cover, and are released there
-//!    after they have left it. So no total wraps.
-//! 2. Whoever raises the total or the floor then reads the cover, and backs out if it is too small.
-//!    Whoever lowers the cover then reads the total and the floor, and puts back what they need. All
-//!    of these are `SeqCst`, so at least one of two racers sees the other.
+//! 1. Bytes are charged to the parent before they are added to the cover, and are released from the
+//!    parent after they have left the cover. So no total wraps.
+//! 2. A thread that raises the total or the floor then reads the cover, and backs out if the cover
+//!    is too small. A thread that lowers the cover then reads the total and the floor, and puts
+//!    back what they need. All of these accesses are `SeqCst`, so of two racing threads at least
+//!    one sees the other.
 
 use std::borrow::Cow;
 
@@ -21,18 +23,20 @@ use crate::{
     sync::{Ordering::SeqCst, lock, store_load_fence},
 };
 
-/// How many unused steps a lease may have before it is trimmed. More would make releases reach the parent less often, but overstate the parent's total by more. `set_lease` documents this value.
+/// How many unused steps a lease may have before it is trimmed. More would make releases reach the
+/// parent less often, but overstate the parent's total by more. `set_lease` documents this value.
 pub(super) const MAX_SPARE_STEPS: usize = 2;
 
-/// How many unused steps a trimmed lease keeps. The gap to [`MAX_SPARE_STEPS`] is hysteresis: a total that hovers around one value does not reach the parent on every change.
+/// How many unused steps a trimmed lease keeps. The gap to [`MAX_SPARE_STEPS`] is hysteresis: a
+/// total that hovers around one value does not reach the parent on every change.
 const SPARE_STEPS_AFTER_TRIM: usize = 1;
 
 impl Account {
     /// Creates an account below this one that can always have `floor` bytes.
     ///
-    /// Its ancestors are charged `max(used, floor)` until its last clone is dropped. Requests
-    /// within the floor never consult them, so no sibling can take that room and no cache line is
-    /// shared with one. The account's own limit still applies.
+    /// The child's ancestors are charged `max(used, floor)` until its last clone is dropped.
+    /// Requests within the floor never consult the ancestors, so no sibling can take that room or
+    /// contend for a cache line. The child's own limit still applies.
     ///
     /// # Errors
     ///
@@ -59,16 +63,16 @@ impl Account {
         child
     }
 
-    /// Bytes [guaranteed](Self::guaranteed_child) to it.
+    /// Bytes [guaranteed](Self::guaranteed_child) to this account.
     pub fn floor(&self) -> usize {
         self.node().floor.load(SeqCst)
     }
 
-    /// Changes the bytes that are guaranteed to it. Any account can be given a floor.
+    /// Changes the bytes that are guaranteed to this account. Any account can be given a floor.
     ///
-    /// Bytes that it uses already count towards the floor, so raising the floor to
-    /// [`used`](Self::used) charges its ancestors nothing more. Lowering it never fails, and what that
-    /// releases goes to those who wait.
+    /// Bytes that the account already uses count towards the floor, so raising the floor to
+    /// [`used`](Self::used) charges its ancestors nothing more. Lowering the floor never fails, and
+    /// the bytes that this releases go to waiting requests.
     ///
     /// ```
     /// use memctx::{Account, Limit};
@@ -104,7 +108,7 @@ impl Account {
 }
 
 impl AccountNode {
-    /// Stores the floor, and pays for as much of it as the cover lacks.
+    /// Stores the floor, and charges the parent for the part of it that the cover lacks.
     fn change_floor(&self, floor: usize) -> Result<(), Denial<'_>> {
         if !self.start_cover() {
             return Err(Denial::new(Reason::Overflow));
@@ -113,7 +117,8 @@ impl AccountNode {
         loop {
             let missing = floor.saturating_sub(self.cover.load(SeqCst));
             if let Err(denial) = self.charge_above(missing, Mode::Strict) {
-                // An earlier turn of the loop may have stored the floor.
+                // An earlier iteration may have stored the new floor. If so, go back to as much of
+                // the old floor as the cover still pays for.
                 let paid_for = old.min(self.cover.load(SeqCst));
                 let _ = self.floor.compare_exchange(floor, paid_for, SeqCst, SeqCst);
                 return Err(denial);
@@ -134,28 +139,29 @@ impl AccountNode {
         store_load_fence();
     }
 
-    /// The cover for a total of `used`, with so many `steps` of the lease to spare.
+    /// The cover needed for a total of `used`, with `steps` unused steps of the lease.
     #[inline(always)]
     pub(super) fn cover_for(&self, used: usize, steps: usize) -> usize {
         let spare = self.active_lease.load(SeqCst).saturating_mul(steps);
         used.saturating_add(spare).max(self.least_cover())
     }
 
-    /// What the cover keeps however little is used.
+    /// The least that the cover may be, whatever the total: the floor or the metered bytes.
     #[inline(always)]
     pub(super) fn least_cover(&self) -> usize {
         self.floor.load(SeqCst).max(self.allocated())
     }
 
-    /// Whether some of the cover should go back. A lease may have two steps to spare before it is cut
-    /// to one, so that a total which hovers does not reach the parent.
+    /// Whether the cover is larger than a total of `used` justifies, so that some of it should go
+    /// back to the parent.
     #[inline(always)]
     pub(super) fn has_surplus(&self, used: usize) -> bool {
         let cover = self.cover.load(SeqCst);
         cover > self.floor.load(SeqCst) && cover > self.cover_for(used, MAX_SPARE_STEPS)
     }
 
-    /// Takes the surplus out of the cover, and returns it for the caller to release above.
+    /// Removes the surplus from the cover, and returns its size. The caller must release that much
+    /// from the parent (invariant 1).
     #[inline(always)]
     pub(super) fn withdraw_surplus(&self) -> usize {
         let mut surplus = 0;
@@ -169,8 +175,8 @@ impl AccountNode {
         }
     }
 
-    /// Lowers the cover from `seen` to `target`, unless it has changed, and then puts back what is
-    /// `needed` (invariant 2). Returns how much was taken out.
+    /// Lowers the cover from `seen` to `target`, unless another thread has changed it. Then raises
+    /// it again if more is `needed` by now (invariant 2). Returns the net amount removed.
     #[inline(always)]
     pub(super) fn withdraw(&self, seen: usize, target: usize, needed: impl Fn() -> usize) -> usize {
         if self.cover.compare_exchange(seen, target, SeqCst, SeqCst).is_err() {
@@ -184,7 +190,8 @@ impl AccountNode {
         seen - kept
     }
 
-    /// Releases above what the cover no longer needs, after a change of the floor or the lease.
+    /// Releases the cover's surplus from the ancestors, as after a change of the floor or the
+    /// lease.
     pub(super) fn pass_on_surplus(&self) {
         self.pass_on(0, true, None);
     }
@@ -199,11 +206,11 @@ impl AccountNode {
         }
     }
 
-    /// Tells the ancestors how much of their totals this account's floor keeps charged.
+    /// Updates `pinned` in each ancestor after this account's floor has changed.
     fn update_pinned(&self) {
         store_load_fence();
         for node in self.chain() {
-            // The flags of a holder that a floor was in the way of may be worth more now.
+            // With a lower floor, a holder's spill may free more than was measured.
             node.rank_again_if_watched();
             let mut told = lock(&node.pinned_in_parent);
             let pinned = node.floor.load(SeqCst).max(node.pinned.load(SeqCst));

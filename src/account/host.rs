@@ -16,13 +16,13 @@ use crate::{
 /// Its methods are called inside allocations, once a block or reservation, from any thread that
 /// uses the account. They must not spill, wait for other holders, or use a
 /// [`Shared`](crate::Shared) that is charged to the account, which would deadlock. A panic goes no
-/// further than the call, and in `try_grow` counts as a refusal. A budget does not say when it has room
-/// again, so its refusal also ends a request that would [wait](crate::Account::reserve_async).
+/// further than the call, and in `try_grow` counts as a refusal. A budget does not say when it has
+/// room again, so its refusal also ends a request that would [wait](crate::Account::reserve_async).
 ///
-/// They are never called inside the global allocator. A budget hears of
-/// [metered](crate::Account::metering) memory a little later, and perhaps on another thread. If it
-/// owns memory that was metered to its own accounts, each keeps the other alive; allocate that
-/// [`unmetered`](crate::unmetered).
+/// The methods are never called inside the global allocator. A budget therefore learns of
+/// [metered](crate::Account::metering) memory a little later, and perhaps on another thread. If a
+/// budget owns memory that was metered to its own accounts, the budget and the accounts keep each
+/// other alive. Allocate such memory [`unmetered`](crate::unmetered).
 ///
 /// ```
 /// use std::sync::atomic::{AtomicIsize, Ordering::Relaxed};
@@ -79,24 +79,27 @@ macro_rules! forward {
 
 forward!(Box, Arc);
 
-/// A budget that cannot unwind into an allocation, and is never called inside the global allocator.
+/// Wraps a [`Budget`] so that it cannot unwind into an allocation, and is never called inside the
+/// global allocator. Charges and releases made there go into a *backlog*, `owed` and `freed`, which
+/// is reported to the budget at a safe point.
 ///
 /// # Invariants
 ///
 /// 1. The bytes drawn from the budget are the top account's total, less `owed` and plus `freed`.
-/// 2. Both fall only after the budget has been told. While anything is owed, each release goes to
-///    `freed`, so the budget never gets back more than it has given.
+/// 2. `owed` and `freed` fall only after the budget has been told. While anything is owed, each
+///    release goes to `freed`, so the budget never gets back more than it has given.
 pub(super) struct HostBudget {
     budget: AssertUnwindSafe<Box<dyn Budget>>,
     /// The charges that the budget has not been told of yet.
     owed: AtomicU64,
-    /// The releases that it has not been told of yet.
+    /// The releases that the budget has not been told of yet.
     freed: AtomicU64,
-    /// Held while the budget is told of those two.
+    /// Held while the backlog is reported, so that threads take turns.
     turn: Mutex<()>,
-    /// The number of the thread that has the turn, or 0.
+    /// The number of the thread that holds `turn`, or 0.
     reporting_thread: AtomicUsize,
-    /// Whether the budget has used the account again during this turn, so that there is more to tell.
+    /// Whether the budget itself used the account during this turn, which may have added to the
+    /// backlog.
     is_reentered: AtomicBool,
 }
 
@@ -112,16 +115,18 @@ impl HostBudget {
         }
     }
 
-    /// What a budget allocates is the host's, and so is not charged to the scope that happens to call it.
+    /// Calls the budget, and returns `None` if it panics. Metering is paused, because what a budget
+    /// allocates belongs to the host and not to the scope that happens to call it.
     #[inline]
     fn call<R>(&self, method: impl FnOnce(&dyn Budget) -> R) -> Option<R> {
         meter::pause(|| contain(|| method(&**self.budget)))
     }
 
+    /// Draws `bytes` from the budget, and returns whether the budget allowed that.
     #[inline(never)]
     pub(super) fn draw(&self, bytes: usize, mode: Mode) -> bool {
         match mode {
-            // No such memory can exist, and a host's own sums might wrap.
+            // No allocation can be this large, and the host's own arithmetic might wrap.
             Mode::Strict | Mode::Optional if bytes > isize::MAX as usize => false,
             Mode::Strict | Mode::Optional => {
                 self.catch_up();
@@ -143,7 +148,7 @@ impl HostBudget {
         if safe_point::put_off_if_in_allocator() {
             self.freed.fetch_add(bytes as u64, SeqCst);
         } else if self.owed.load(SeqCst) > 0 {
-            // Invariant 2.
+            // The budget may not have been told of the matching charge yet (invariant 2).
             self.freed.fetch_add(bytes as u64, SeqCst);
             self.catch_up();
         } else {
@@ -151,8 +156,8 @@ impl HostBudget {
         }
     }
 
-    /// Tells the budget what was put off. It has been told when this returns, unless this is called
-    /// from inside the budget.
+    /// Reports the backlog to the budget. The report is complete when this returns, unless the call
+    /// comes from inside the budget.
     #[inline]
     pub(super) fn catch_up(&self) {
         if self.owed.load(SeqCst) > 0 || self.freed.load(SeqCst) > 0 {
@@ -160,8 +165,9 @@ impl HostBudget {
         }
     }
 
-    /// Threads wait for their turn, or a request could be refused for bytes that another thread is in
-    /// the middle of giving back.
+    /// Reports the backlog under the lock. A thread waits for the lock instead of skipping the
+    /// report. Otherwise its request could be refused for bytes that another thread is still giving
+    /// back.
     #[cold]
     fn report_backlog_in_turn(&self) {
         if self.reporting_thread.load(SeqCst) == thread_number() {
@@ -180,7 +186,8 @@ impl HostBudget {
     }
 
     fn report_backlog(&self) {
-        // Bytes are owed before they can be freed, so they are read in the opposite order.
+        // Bytes are owed before they can be freed. Reading `freed` first ensures that the charge of
+        // every release seen here is seen too.
         let freed = self.freed.load(SeqCst);
         let owed = self.owed.load(SeqCst);
         if owed > freed {

@@ -1,15 +1,17 @@
 //! Leases: a cover (see `floor`) that grows and shrinks in steps, ahead of the account's total.
 //!
-//! A lease *runs* from the first charge that takes a step ahead until it is *recalled*. An account
-//! that is short recalls every lease below it before it refuses, or asks anyone to spill.
+//! A lease is *active* from the first charge that takes a step ahead until the lease is *recalled*,
+//! which gives its unused part back. An account that lacks room recalls every lease below it before
+//! it refuses a request or asks a holder to spill.
 //!
 //! # Invariants
 //!
-//! 1. A lease is listed in the account and in each ancestor before it takes a step, and afterwards
-//!    looks at the limits and the waiters again. Whoever lowers a limit or starts to wait does that
-//!    before reading the list. So at least one of the two ends the lease.
-//! 2. A recall lowers the totals for every lease before it unlocks the list, and serves waiters only
-//!    afterwards. So whoever finds the list empty does not take half-recalled leases for a shortage.
+//! 1. A lease is listed in the account and in each ancestor before it takes a step, and checks the
+//!    limits and the waiters again afterwards. A thread that lowers a limit or starts to wait does
+//!    so before it reads the list. So at least one of the two threads ends the lease.
+//! 2. A recall lowers the totals for every lease before it unlocks the list, and serves waiters
+//!    only afterwards. So a thread that finds the list empty never mistakes a half-finished recall
+//!    for a real shortage.
 
 use std::{mem, sync::Weak};
 
@@ -19,19 +21,21 @@ use crate::{
     sync::{Ordering::SeqCst, lock, store_load_fence},
 };
 
-/// A step is taken only while the ancestors have room for this many. Nearer to a limit, leases would
-/// be recalled as fast as they were taken.
+/// A step is taken only while the ancestors have room for this many steps. With a smaller value,
+/// leases near a limit would be recalled as fast as they were taken. With a larger one, leasing
+/// would stop further from the limit. The exact value is arbitrary.
 const STEPS_OF_ROOM: usize = 4;
 
 impl Account {
-    /// Lets it charge its ancestors in steps of `step` bytes, so that most charges stop here. A step
-    /// of 0, the default, ends that.
+    /// Lets this account charge its ancestors in steps of `step` bytes, so that most charges stop
+    /// here. A step of 0, the default, turns leasing off.
     ///
-    /// With a lease for each query, threads seldom meet at the server's account. Its own total stays
-    /// exact, but those of its ancestors count up to two steps that it does not use. That never causes
-    /// a refusal: the unused part is taken back before any ancestor refuses a request, lets one wait,
-    /// or asks a holder to spill. Near a limit, charges are exact. Only a step that another thread is
-    /// taking or giving back at that very moment can be in the way, as any charge in flight can.
+    /// With a lease for each query, threads seldom contend for the server's account. The query's
+    /// own total stays exact, but its ancestors' totals count up to two steps that it does not use.
+    /// That never causes a refusal: the unused part is taken back before any ancestor refuses a
+    /// request, lets one wait, or asks a holder to spill. Near a limit, charges are exact. Only a
+    /// step that another thread is taking or giving back at that very moment can be in the way, as
+    /// any charge in flight can.
     ///
     /// ```
     /// use memctx::{Account, Limit};
@@ -55,8 +59,9 @@ impl Account {
 }
 
 impl AccountNode {
-    /// Takes a step ahead, if the account has a lease and a charge has just outgrown its cover. A charge
-    /// inside the allocator does without, since starting a lease takes locks.
+    /// Leases one step ahead, if the account has a lease. It is called when a charge has just
+    /// outgrown the cover. A charge inside the global allocator skips this, since starting a lease
+    /// takes locks.
     #[inline]
     pub(super) fn extend_lease(&self) {
         let step = self.lease_step.load(SeqCst);
@@ -80,7 +85,7 @@ impl AccountNode {
         if self.charge_above(step, Mode::Optional).is_ok() {
             self.deposit(step);
         }
-        // Invariant 1.
+        // A limit, a waiter or the step may have changed meanwhile (invariant 1).
         if !self.is_in_the_way() && self.lease_step.load(SeqCst) == step {
             self.pass_on_surplus();
         } else {
@@ -88,13 +93,14 @@ impl AccountNode {
         }
     }
 
-    /// Whether the ancestors have `room`, and nobody waits for theirs.
+    /// Whether the ancestors have `room` to spare, and no request waits for it.
     fn may_lease(&self, room: usize) -> bool {
         self.above().is_none_or(|parent| parent.has_room_for(room))
     }
 
-    /// Whether an ancestor that is charged for the lease is past a limit, or has a waiter. Only a floor
-    /// keeps the lease from the accounts above it.
+    /// Whether an ancestor that is charged for the lease is past a limit or has a waiter. The
+    /// search stops at an ancestor that is within its floor, since the lease costs the accounts
+    /// above that one nothing.
     fn is_in_the_way(&self) -> bool {
         for node in self.chain().skip(1) {
             let total = node.total();
@@ -108,7 +114,8 @@ impl AccountNode {
         false
     }
 
-    /// Stops the lease from running, and takes what it had to spare out of the cover.
+    /// Deactivates the lease and removes its unused part from the cover. Returns the bytes that the
+    /// caller must release from the parent.
     fn stop_lease(&self) -> usize {
         self.active_lease.swap(0, SeqCst);
         store_load_fence();
@@ -119,7 +126,7 @@ impl AccountNode {
         self.refund(self.stop_lease(), None);
     }
 
-    /// Ends the leases at and below this account, and tells whether there were any.
+    /// Ends the leases at and below this account, and returns whether there were any.
     pub(super) fn recall_leases(&self) -> bool {
         if !self.has_leased.load(SeqCst) {
             return false;
@@ -129,7 +136,7 @@ impl AccountNode {
         if leases.is_empty() {
             return false;
         }
-        // Invariant 2.
+        // The totals are lowered while the list is still locked (invariant 2).
         let accounts = || leases.values().filter_map(Weak::upgrade);
         let for_host = accounts().map(|node| node.lower_ancestors(node.stop_lease(), None).1).sum();
         drop(listed);
@@ -138,7 +145,7 @@ impl AccountNode {
         true
     }
 
-    /// Takes an account that is ending off the lists.
+    /// Removes an account that is ending from the lease lists on its chain.
     pub(super) fn forget_lease(&self) {
         if self.lease_step.load(SeqCst) == 0 && !self.has_leased.load(SeqCst) {
             return;

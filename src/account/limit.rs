@@ -17,7 +17,7 @@ use std::fmt;
 /// ```
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Limit {
-    // `usize::MAX` stands for none, since no total can pass it.
+    // `usize::MAX` means no limit, since no total can pass it.
     pub(super) hard: usize,
     pub(super) soft: usize,
 }

@@ -1,47 +1,55 @@
 //! Charging accounts for what the global allocator gives out.
 //!
-//! An account that meters has a *declarations* child, which is the ledger of its meter. The bytes
-//! that are `allocated` act on that child's cover (see `floor`) as a floor does, except that they
-//! cannot be refused. So the account is charged the greater of what it has allocated and what has been
-//! declared to the child, and only the first if the child is never used.
+//! An account that meters has a *declarations* child. That child is the *ledger* of the account's
+//! meter: the meter reports allocations and frees to it, and it keeps their sum in `allocated`. The
+//! sum raises the child's cover (see `floor`) as a floor does, except that it cannot be refused. So
+//! the account is charged the greater of what it has allocated and what has been declared to the
+//! child. If nothing is declared, it is charged just what it has allocated.
 //!
 //! # Invariants
 //!
 //! 1. After `allocated` rises, the parent is charged for the part that the cover lacks. After it
-//!    falls, and after such a charge, any surplus is released. Whoever lowers the cover then reads
-//!    `allocated`, as in invariant 2 of `floor`. So the cover is exact at rest.
-//! 2. A report moves at most its own bytes, so a thread that stalls over a small allocation cannot
-//!    make another thread's large one count twice.
-//! 3. Inside the allocator, a charge or a release puts off whatever needs a lock or user code: the
-//!    alarm, serving waiters, and calling the host. `catch_up` does all three.
+//!    falls, and after such a charge, any surplus is released. A thread that lowers the cover then
+//!    reads `allocated`, as in invariant 2 of `floor`. So the cover is exact when no operation is
+//!    in flight.
+//! 2. A report from the meter changes the cover by at most the bytes reported. So a thread that
+//!    stalls while it reports a small allocation cannot make another thread's large one count
+//!    twice.
+//! 3. Inside the global allocator, a charge or a release defers whatever needs a lock or user code:
+//!    sounding the alarm, serving waiters, and calling the host. `catch_up` does all three later.
 
 use std::sync::Weak;
 
-use super::{Account, Limit, Mode, floor::MAX_SPARE_STEPS, node::{AccountNode, declarations_of}};
+use super::{
+    Account, Limit, Mode,
+    floor::MAX_SPARE_STEPS,
+    node::{AccountNode, declarations_of},
+};
 use crate::{
     meter::{self, Ledger, Meter},
     name::Name,
     sync::{Ordering::SeqCst, store_load_fence},
 };
 
-/// The count of a meter that has been stopped. It is so far below zero that the memory which can exist
-/// at one time neither brings it back nor wraps it, so the allocator needs no flag to test.
+/// The value of `allocated` once metering has been stopped. It is so far below zero that all the
+/// memory which can exist at one time can neither make it positive nor wrap it. The allocator
+/// therefore needs no separate flag to test.
 const STOPPED: i64 = i64::MIN / 2;
 
 impl Account {
-    /// Charges this account for what `work` allocates on this thread, if [`Metered`](crate::Metered)
-    /// is the global allocator.
+    /// Charges this account for what `work` allocates on this thread, if
+    /// [`Metered`](crate::Metered) is the global allocator.
     ///
     /// Each allocation stays charged here until it is freed, wherever it is resized or freed, and
-    /// even after the last clone of the account is dropped. One that has no account gets this one if
-    /// `work` grows it. Scopes nest, and the innermost is charged.
+    /// even after the last clone of the account is dropped. One that has no account gets this one
+    /// if `work` grows it. Scopes nest, and the innermost is charged.
     ///
-    /// Nothing is refused. Past a limit, holders are asked to spill and [`check`](Self::check) fails,
-    /// so call that where the work can stop, or read through a
+    /// Nothing is refused. Past a limit, holders are asked to spill and [`check`](Self::check)
+    /// fails, so call that where the work can stop, or read through a
     /// [`checked_reader`](Self::checked_reader).
     ///
-    /// Totals lag by at most 32 KiB for each thread that is in a scope. They are exact once the scopes
-    /// have ended, also by a panic.
+    /// Totals lag by at most 32 KiB for each thread that is in a scope. They are exact once the
+    /// scopes have ended, also by a panic.
     ///
     /// ```
     /// use std::alloc::System;
@@ -67,8 +75,8 @@ impl Account {
         self.meter().scope(work)
     }
 
-    /// Makes each poll of `future`, and its drop, a [`metering`](Self::metering) scope, on whichever
-    /// thread it runs.
+    /// Makes each poll of `future`, and its drop, a [`metering`](Self::metering) scope, on
+    /// whichever thread it runs.
     ///
     /// The result needs no particular runtime, and is `Send` or `Unpin` if `future` is. A task that
     /// `future` spawns is not charged unless it is wrapped too; see [`current`](Self::current).
@@ -91,8 +99,9 @@ impl Account {
         meter::meter_each_poll(future.into_future(), self.clone(), Self::meter)
     }
 
-    /// The account of this thread's innermost [`metering`](Self::metering) scope, to hand on to a task
-    /// or a thread. There is none outside any scope, and inside [`unmetered`](crate::unmetered).
+    /// The account of this thread's innermost [`metering`](Self::metering) scope, to hand on to a
+    /// task or a thread. There is none outside any scope, and inside
+    /// [`unmetered`](crate::unmetered).
     ///
     /// ```
     /// use memctx::{Account, Limit};
@@ -109,11 +118,11 @@ impl Account {
     ///
     /// This account is charged the greater of the child's total and the bytes that its own
     /// [`metering`](Self::metering) scopes have allocated. All its other charges, such as contexts,
-    /// add to that, and so does what a descendant meters. Each operator can have its own account below
-    /// the child.
+    /// add to that, and so does what a descendant meters. Each operator can have its own account
+    /// below the child.
     ///
-    /// Keep contexts out from under the child. Their blocks are not metered, so there they would hide
-    /// as many metered bytes. A limit on the child bounds only what is declared.
+    /// Keep contexts out from under the child. Their blocks are not metered, so there they would
+    /// hide as many metered bytes. A limit on the child bounds only what is declared.
     ///
     /// A declaration that fits within what is allocated adds nothing, and so this account does not
     /// refuse it even when overdrawn. [`check`](Self::check) still fails.
@@ -140,12 +149,13 @@ impl Account {
         declarations_of(self.meter().ledger()).reopen(self)
     }
 
-    /// Stops charging this account for metered memory, for good, and releases what it is charged for
-    /// that now. The memory itself is untouched, as are the account's other charges and its descendants.
+    /// Stops charging this account for metered memory, for good, and releases what it is charged
+    /// for that now. The memory itself is untouched, as are the account's other charges and its
+    /// descendants.
     ///
-    /// Work that has ended can leave memory behind for others, such as an entry in a library's cache or
-    /// a thread's scratch buffer. Call this when the work has dropped all that was its own, so that
-    /// such memory does not keep the account in its server's reports and totals.
+    /// Work that has ended can leave memory behind for others, such as an entry in a library's
+    /// cache or a thread's scratch buffer. Call this when the work has dropped all that was its
+    /// own, so that such memory does not keep the account in its server's reports and totals.
     ///
     /// ```
     /// use std::{alloc::System, sync::OnceLock};
@@ -175,14 +185,16 @@ impl Account {
     #[inline]
     fn meter(&self) -> &Meter {
         self.0.meter.get_or_init(|| {
-            let mut child = AccountNode::new(Name::Static("declarations"), Limit::NONE).with_floor(0);
+            let mut child =
+                AccountNode::new(Name::Static("declarations"), Limit::NONE).with_floor(0);
             child.is_declarations = true;
             meter::pause(|| Meter::new(child.join(Some(self.node()), Weak::new())))
         })
     }
 
-    /// Brings the totals up to date with what this thread has allocated, and does what the allocator
-    /// put off for them and for this account. The caller is a safe point.
+    /// Brings the totals up to date with what this thread has allocated, and does the work that was
+    /// deferred inside the allocator for those totals and for this account. The caller must be at a
+    /// safe point.
     #[inline]
     pub(super) fn settle_metering(&self) {
         meter::settle();
@@ -204,10 +216,11 @@ impl AccountNode {
         self.allocated.load(SeqCst).cast_signed().max(0) as usize
     }
 
-    /// Pays for up to `most` bytes that the cover lacks, and returns how many it paid for.
+    /// Charges the parent for up to `most` allocated bytes that the cover lacks, and adds them to
+    /// the cover. Returns how many bytes that was.
     fn pay_for_allocated(&self, most: usize) -> usize {
-        // The cover is read first. In the other order another thread could allocate and pay in
-        // between, and its payment would be taken for this one.
+        // The cover is read before `allocated`. In the other order another thread could allocate
+        // and pay in between, and its payment would be mistaken for this one.
         let cover = self.cover.load(SeqCst);
         let due = self.allocated().saturating_sub(cover).min(most);
         // An overdraft fails only if a total would overflow, and the bytes then go uncharged.
@@ -218,12 +231,14 @@ impl AccountNode {
         due
     }
 
-    /// Takes up to `most` bytes of surplus out of the cover, and releases them above.
+    /// Removes up to `most` bytes of surplus from the cover, and releases them from the ancestors.
     fn release_surplus(&self, most: usize) {
         let mut taken = 0;
         loop {
             let cover = self.cover.load(SeqCst);
-            let target = self.cover_for(self.used(), MAX_SPARE_STEPS).max(cover.saturating_sub(most - taken));
+            let target = self
+                .cover_for(self.used(), MAX_SPARE_STEPS)
+                .max(cover.saturating_sub(most - taken));
             if target >= cover {
                 break;
             }
@@ -234,7 +249,8 @@ impl AccountNode {
 }
 
 impl Ledger for AccountNode {
-    /// Invariants 1 and 2.
+    /// Records that `bytes` were allocated, or freed if negative, and adjusts the cover by at most
+    /// that much (invariants 1 and 2).
     fn add(&self, bytes: i64) {
         self.allocated.fetch_add(bytes.cast_unsigned(), SeqCst);
         store_load_fence();
@@ -243,7 +259,7 @@ impl Ledger for AccountNode {
         self.release_surplus(if bytes > 0 { self.pay_for_allocated(size) } else { size });
     }
 
-    /// Invariant 3.
+    /// Does the work that was deferred inside the global allocator (invariant 3).
     fn catch_up(&self) {
         for node in self.chain() {
             node.late_alarm.run(|| node.sound_alarm(node.used()));

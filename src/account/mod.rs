@@ -1,4 +1,53 @@
 //! The account tree: totals, limits and cooperation between holders.
+//!
+//! An [`Account`] counts bytes and owns no memory. A context *charges* an account before it takes a
+//! block, and *releases* the bytes when it gives the block back. The charge also counts in each
+//! ancestor, and any of them *refuses* a charge that would pass its hard limit. This folder has no
+//! unsafe code.
+//!
+//! # Terms
+//!
+//! - The *chain* of an account is that account and its ancestors, up to the *top* of the tree.
+//! - A *floor* is a number of bytes guaranteed to an account. The parent is charged for it up
+//!   front.
+//! - A *lease* charges the parent ahead of need, in steps, so that most charges stop at the
+//!   account.
+//! - The *cover* of an account with a floor or a lease is what its parent is charged for it. A
+//!   charge that fits in the cover goes no higher. Cover that is no longer needed is *surplus*.
+//! - The *alarm* is the total above which a charge has more to do, such as asking for a spill.
+//! - A *routine* charge is one that needs only to add to totals. It takes the fast path.
+//! - A *denial* is a failed attempt that the caller may still retry with less. It becomes a
+//!   *refusal* when it is counted and reported to the user.
+//! - A *holder* is an operator that holds memory. One with a [`SpillFlag`] can be asked to spill.
+//! - A *waiter* is a request that is queued until there is room.
+//! - The *host* is the embedding program, whose [`Budget`] the top account may draw on.
+//! - A *safe point* is a place outside the global allocator, where locks and user code are allowed.
+//!
+//! # Files, in reading order
+//!
+//! 1. Leaf types: `limit`, `mode` (whether a charge may be refused), `slot_map` (a container) and
+//!    `host` (the calls to a [`Budget`]). `system` derives a limit from the machine's memory.
+//! 2. State: `node` defines an account and links the tree, and `total` encodes its atomic total. A
+//!    node contains the `spill` ranking and the `wait` queue, whose entries point back to nodes.
+//! 3. Failures: `refusal`, `denial` and `error` (the public [`OutOfMemory`]). `fault` injects
+//!    failures for users' tests.
+//! 4. Charging: `charge` has the general path, the release and the main invariants. `routine` has
+//!    the fast path.
+//! 5. Covers: `floor`, `lease`, and `metering`, which charges for the global allocator's memory.
+//! 6. Cooperation: `spill` asks holders to free memory, and `wait` queues requests.
+//! 7. Built on those: `transfer` (moving a charge), `reservation`, `reader`, `snapshot` (reports),
+//!    and the basic methods of [`Account`] in this file.
+//!
+//! # The path of a charge
+//!
+//! 1. [`Account::reserve`] reaches `Account::charge`, which tries `charge_routinely`. That is one
+//!    compare-and-swap for each account that the charge reaches, and is usually all.
+//! 2. Otherwise `AccountNode::charge` plans the charge up the chain with loads alone, and commits
+//!    the plan from the top down. It then raises the peaks and sounds any alarm that was passed.
+//! 3. If an account lacks room, the leases below it are recalled and the charge is retried. If it
+//!    still does not fit, `Denial::announce` asks holders to spill and records the refusal.
+//! 4. Dropping the [`Reservation`] calls `release`, which lowers the totals from the account
+//!    upwards and serves any waiter that now fits.
 #![forbid(unsafe_code)]
 
 mod charge;
@@ -31,18 +80,18 @@ use crate::{
     name::Name,
     sync::Ordering::{Relaxed, SeqCst},
 };
-pub(crate) use mode::Mode;
 pub(crate) use denial::Denial;
 pub use error::OutOfMemory;
 pub(crate) use error::or_panic;
-pub use refusal::Reason;
-pub(crate) use refusal::Refusal;
 pub use fault::Fault;
 pub use host::Budget;
 pub use limit::Limit;
+pub(crate) use mode::Mode;
 pub use node::Account;
 use node::AccountNode;
 pub use reader::CheckedReader;
+pub use refusal::Reason;
+pub(crate) use refusal::Refusal;
 pub use reservation::Reservation;
 pub(crate) use spill::Occasion;
 pub use spill::SpillFlag;
@@ -73,17 +122,17 @@ impl Account {
         AccountNode::new(name, limit).attach(parent)
     }
 
-    /// Its name.
+    /// The account's name.
     pub fn name(&self) -> &str {
         &self.node().name
     }
 
-    /// The account above it.
+    /// The account's parent, or `None` at the top of a tree.
     pub fn parent(&self) -> Option<&Self> {
         self.0.parent.as_ref()
     }
 
-    /// Bytes charged to it and its descendants. This takes constant time, and no lock.
+    /// Bytes charged to this account and its descendants. This takes constant time, and no lock.
     #[inline]
     pub fn used(&self) -> usize {
         self.node().used()
@@ -94,23 +143,24 @@ impl Account {
         self.node().peak()
     }
 
-    /// How many requests its hard limit or its [`Budget`] has refused.
+    /// How many requests this account's hard limit or [`Budget`] has refused.
     ///
     /// A request that waits counts only if it fails in the end.
     pub fn refusals(&self) -> u64 {
         self.node().refusals.load(Relaxed) as u64
     }
 
-    /// Its own limits.
+    /// This account's own limits, without regard to those of its ancestors.
     pub fn limit(&self) -> Limit {
         self.node().limit()
     }
 
-    /// Changes its limits.
+    /// Changes this account's limits.
     ///
-    /// Nothing is taken away. If it is past the new hard limit, strict requests for blocks fail
-    /// until enough is released; past either limit, the largest spillable holders are asked to
-    /// spill. Requests that wait are served if they fit now, and fail if they no longer ever could.
+    /// No memory is taken away. If the account is past the new hard limit, strict requests for
+    /// blocks fail until enough is released. If it is past either limit, the largest spillable
+    /// holders are asked to spill. Waiting requests are served if they fit now, and fail if they
+    /// can never fit the new limit.
     pub fn set_limit(&self, limit: Limit) {
         let node = self.node();
         let old_hard = node.hard.swap(limit.hard, SeqCst);
@@ -123,13 +173,13 @@ impl Account {
         node.serve_waiters();
     }
 
-    /// Whether it is past its own soft limit.
+    /// Whether this account is past its own soft limit.
     #[inline]
     pub fn is_over_soft_limit(&self) -> bool {
         self.used() > self.node().soft.load(Relaxed)
     }
 
-    /// The largest request that every hard limit above it would let through now.
+    /// The largest request that the hard limits of this account and its ancestors would allow now.
     ///
     /// Other threads can change this at any moment, and a [`Budget`] is not asked. What other
     /// accounts have [leased](Self::set_lease) counts as taken, though a request could have it.
@@ -144,17 +194,19 @@ impl Account {
         available
     }
 
-    /// Whether `bytes` more would pass no limit and delay no waiter, so that memory can be held on spec.
+    /// Whether `bytes` more would pass no limit and delay no waiter. Callers check this before they
+    /// hold memory speculatively.
     pub(crate) fn has_room_for(&self, bytes: usize) -> bool {
         self.node().has_room_for(bytes)
     }
 
-    /// Checks that neither it nor any ancestor is past its hard limit.
+    /// Checks that neither this account nor any ancestor is past its hard limit.
     ///
     /// Code that allocates through an [`Overdraft`](crate::Overdraft), or in a
     /// [`metering`](Self::metering) scope, calls this once a batch. In a scope it first brings the
     /// totals up to date with this thread's allocations, and asks holders to spill for them. Like a
-    /// charge, it may then call a waker or a [`Budget`], as it may when it takes unused leases back.
+    /// charge, it may then call a waker or a [`Budget`], as it may when it takes unused leases
+    /// back.
     ///
     /// # Errors
     ///
@@ -163,7 +215,8 @@ impl Account {
         self.settle_metering();
         self.node().chain().try_for_each(|account| {
             let (mut used, limit) = (account.used(), account.hard.load(Relaxed));
-            // A charge inside another thread's allocator cannot recall the leases that are in its way.
+            // The excess may be only unused leases. A charge made inside another thread's global
+            // allocator cannot recall leases, so that is done here.
             if used > limit {
                 account.recall_leases();
                 used = account.used();

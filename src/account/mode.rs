@@ -3,10 +3,11 @@
 /// Whether limits may refuse a request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mode {
+    /// The request is refused if it would pass a hard limit.
     Strict,
-    /// Strict, for memory that the caller can do without. No injected fault is spent on it, and no
-    /// lease is recalled for it.
+    /// Like `Strict`, but for memory that the caller can do without. The request does not count
+    /// towards an injected fault, and no lease is recalled to make room for it.
     Optional,
+    /// The request may pass hard limits. It fails only if a total would overflow.
     Overdraft,
 }
-

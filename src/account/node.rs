@@ -7,10 +7,7 @@ use std::{
     sync::{Arc, OnceLock, Weak},
 };
 
-use super::{
-    Limit, host::HostBudget, slot_map::SlotMap,
-    spill::Ranking, wait::Queue,
-};
+use super::{Limit, host::HostBudget, slot_map::SlotMap, spill::Ranking, wait::Queue};
 use crate::{
     meter::{self, Errand, Ledger, Meter},
     name::Name,
@@ -22,10 +19,10 @@ use crate::{
 
 /// A running total of bytes, with limits, in a tree of such totals.
 ///
-/// Contexts charge an account for the blocks that they hold, and [`Reservation`](crate::Reservation)s charge it for
-/// memory allocated elsewhere. A charge counts in the account and in each ancestor, and is refused
-/// if it would take any of them past a hard limit. Clones refer to the same account, compare
-/// equal, and can be used from any thread.
+/// Contexts charge an account for the blocks that they hold, and
+/// [`Reservation`](crate::Reservation)s charge it for memory allocated elsewhere. A charge counts
+/// in the account and in each ancestor, and is refused if it would take any of them past a hard
+/// limit. Clones refer to the same account, compare equal, and can be used from any thread.
 ///
 /// ```
 /// use memctx::{Account, Limit};
@@ -49,73 +46,83 @@ impl Account {
     pub(super) fn node(&self) -> &AccountNode {
         &self.0.node
     }
-
 }
 
-/// What the clones of an [`Account`] share. The account ends, and its floor is released, when this is
-/// dropped. Reports, queues and metered allocations refer only to the [`AccountNode`], so they cannot put that
-/// off.
+/// What the clones of an [`Account`] share. When this is dropped, the account *ends* and its floor
+/// is released.
+///
+/// Reports, queues and metered allocations refer only to the [`AccountNode`], so they cannot delay
+/// the end of the account.
 pub(super) struct AccountHandle {
     pub(super) node: Arc<AccountNode>,
     pub(super) parent: Option<Account>,
-    /// It is made when the account first meters. See `metering`.
+    /// Created when the account first meters. See `metering`.
     pub(super) meter: OnceLock<Meter>,
 }
 
-/// A routine charge or release touches only the first cache line, which nothing else shares.
+/// An account's counters and its links in the tree. The node can outlive its [`AccountHandle`].
+///
+/// The fields before `hard` fill the first cache line. A routine charge or release touches only
+/// that line, and the alignment keeps other data out of it.
 #[repr(C, align(64))]
 pub(crate) struct AccountNode {
     /// The bytes charged, and whether the account has a cover. See `total`.
     pub(super) total: AtomicU64,
     pub(super) peak: AtomicUsize,
-    /// The least of `hard`, `soft` and `watch`. A charge that stays within it has nobody to tell.
+    /// The least of `hard`, `soft` and `watch`. A charge that stays within this value passes none
+    /// of the three, so the fast path needs only one comparison.
     pub(super) alarm: AtomicUsize,
-    /// What the parent is charged for this account, once it has had a floor or a lease. See `floor`.
+    /// What the parent is charged for this account, once it has had a floor or a lease. See
+    /// `floor`.
     pub(super) cover: AtomicUsize,
     pub(super) floor: AtomicUsize,
-    /// The step of the lease while it runs, and otherwise 0.
+    /// The step of the lease while the lease is active, and otherwise 0. See `lease`.
     pub(super) active_lease: AtomicUsize,
     parent: Option<Arc<AccountNode>>,
     /// How many waiting requests a release here could help.
     pub(super) waiting: AtomicU32,
+    /// Whether the top bit of `total` is a flag rather than part of the number.
     pub(super) has_cover: AtomicBool,
+    /// Whether `host` is set. This copy keeps the test within the first cache line.
     pub(super) has_host: bool,
-    /// Whether it is the ledger of its parent's meter. See `metering`.
+    /// Whether this is a declarations child, the ledger of its parent's meter. See `metering`.
     pub(super) is_declarations: bool,
 
     pub(super) hard: AtomicUsize,
     pub(super) soft: AtomicUsize,
-    /// The total past which the spill flags at or below this account must be ranked again.
+    /// The total past which the spill flags at or below this account must be ranked again, or
+    /// `usize::MAX` if there is no such watch. See `spill::ranking`.
     pub(super) watch: AtomicUsize,
     /// The part of the total that floors below keep charged, whatever is released.
     pub(super) pinned: AtomicUsize,
-    /// The sum of what its own spill flags have declared unspillable.
+    /// The sum of what this account's own spill flags have declared unspillable.
     pub(super) unspillable: AtomicUsize,
     /// What this account adds to its parent's `pinned`.
     pub(super) pinned_in_parent: Mutex<usize>,
     /// The step that `set_lease` chose.
     pub(super) lease_step: AtomicUsize,
-    /// Whether a lease has ever run at or below this account.
+    /// Whether a lease has ever been active at or below this account.
     pub(super) has_leased: AtomicBool,
-    /// The accounts at or below this one whose leases may be running, by address.
+    /// The accounts at or below this one whose leases may be active, by address.
     pub(super) leases: Mutex<BTreeMap<usize, Weak<AccountNode>>>,
-    /// The bytes that its parent's meter has counted, as a signed number.
+    /// In a declarations child, the bytes that the parent's meter has counted, as a signed number.
     pub(super) allocated: AtomicU64,
-    /// Sounding the alarm for charges that passed it inside the allocator.
+    /// Requested when a charge passes `alarm` inside the global allocator, where the alarm cannot
+    /// be sounded. A later safe point sounds it.
     pub(super) late_alarm: Errand,
     pub(super) refusals: AtomicUsize,
-    /// Only the top of a tree has one.
+    /// The outside budget that the tree draws on. Only the top account can have one.
     pub(super) host: Option<HostBudget>,
     pub(super) name: Name,
-    /// How many accounts are above it.
+    /// How many ancestors the account has.
     pub(super) depth: usize,
     pub(super) this: Weak<AccountNode>,
     handle: Mutex<Weak<AccountHandle>>,
-    /// Its place among its parent's `children`.
+    /// The index of this node in its parent's `children`.
     slot: usize,
     /// Every spill flag at or below this account.
     pub(super) ranking: Mutex<Option<Box<Ranking>>>,
-    /// The whole tree's waiting requests. Only the top has any.
+    /// The whole tree's waiting requests. Only the top account has a queue.
     pub(super) queue: Mutex<Option<Box<Queue>>>,
     pub(super) faults: Mutex<SlotMap<FaultCountdown>>,
     children: Mutex<SlotMap<Weak<AccountNode>>>,
@@ -124,7 +131,7 @@ pub(crate) struct AccountNode {
 #[cfg(not(memctx_loom))]
 static_assertions::const_assert!(std::mem::offset_of!(AccountNode, hard) <= 64);
 
-/// Requests still to come, counting the one that fails.
+/// How many requests remain until an injected fault fires, counting the one that fails.
 pub(super) type FaultCountdown = Arc<std::sync::atomic::AtomicUsize>;
 
 /// The declarations child that serves as `ledger`. See `metering`.
@@ -171,7 +178,7 @@ impl AccountNode {
         }
     }
 
-    /// Makes it an account below `parent`.
+    /// Turns this node into an account below `parent`.
     pub(super) fn attach(self, parent: Option<&Account>) -> Account {
         let create = |handle: &Weak<AccountHandle>| {
             AccountHandle::new(self.join(parent.map(Account::node), handle.clone()), parent)
@@ -179,8 +186,12 @@ impl AccountNode {
         Account(meter::pause(|| Arc::new_cyclic(create)))
     }
 
-    /// Puts it in the tree, where it stays until it is dropped.
-    pub(super) fn join(mut self, parent: Option<&AccountNode>, handle: Weak<AccountHandle>) -> Arc<AccountNode> {
+    /// Links this node into the tree, where it stays until it is dropped.
+    pub(super) fn join(
+        mut self,
+        parent: Option<&AccountNode>,
+        handle: Weak<AccountHandle>,
+    ) -> Arc<AccountNode> {
         self.has_host = self.host.is_some();
         self.parent = parent.map(AccountNode::shared);
         self.depth = parent.map_or(0, |parent| parent.depth + 1);
@@ -192,12 +203,12 @@ impl AccountNode {
         })
     }
 
-    /// Takes it out of the tree, and returns the reference that kept the parent alive.
+    /// Unlinks this node from the tree, and returns the reference that kept the parent alive.
     fn leave(&mut self) -> Option<Arc<AccountNode>> {
         self.parent.take().inspect(|parent| _ = lock(&parent.children).remove(self.slot))
     }
 
-    /// Its account, unless that has ended.
+    /// This node's account, unless the account has ended.
     pub(super) fn account(&self) -> Option<Account> {
         lock(&self.handle).upgrade().map(Account)
     }
@@ -206,7 +217,7 @@ impl AccountNode {
         lock(&self.handle).strong_count() == 0
     }
 
-    /// Its account, which starts anew below `parent` if it has ended.
+    /// This node's account. If the account has ended, it gets a new handle below `parent`.
     pub(super) fn reopen(&self, parent: &Account) -> Account {
         let mut known = lock(&self.handle);
         Account(known.upgrade().unwrap_or_else(|| {
@@ -223,7 +234,10 @@ impl AccountNode {
     }
 
     /// This account and then each ancestor, up to but not including `stop`.
-    pub(super) fn chain_below<'a>(&'a self, stop: &'a AccountNode) -> impl Iterator<Item = &'a AccountNode> {
+    pub(super) fn chain_below<'a>(
+        &'a self,
+        stop: &'a AccountNode,
+    ) -> impl Iterator<Item = &'a AccountNode> {
         self.chain().take_while(move |&node| !ptr::eq(node, stop))
     }
 
@@ -236,11 +250,12 @@ impl AccountNode {
         self.chain().last().unwrap_or(self)
     }
 
-    /// Tells this account from every other that is alive.
+    /// A key that distinguishes this node from every other live node.
     pub(super) fn address(&self) -> usize {
         ptr::from_ref(self).addr()
     }
 
+    /// A new strong reference to this node.
     pub(super) fn shared(&self) -> Arc<AccountNode> {
         self.this.upgrade().expect("a node that can be borrowed is alive")
     }
@@ -274,12 +289,13 @@ impl AccountNode {
         true
     }
 
-    /// The lower of its two limits.
+    /// The lower of the hard and the soft limit.
     pub(super) fn lower_limit(&self) -> usize {
         self.hard.load(SeqCst).min(self.soft.load(SeqCst))
     }
 
-    /// Brings `alarm` up to date after a change of a limit or of `watch`, even a racing one.
+    /// Recomputes `alarm` after a limit or `watch` has changed. It retries until the stored value
+    /// is current, since another thread may change one of them meanwhile.
     pub(super) fn reset_alarm(&self) {
         let least = || self.lower_limit().min(self.watch.load(SeqCst));
         loop {
@@ -312,7 +328,8 @@ impl AccountHandle {
 }
 
 impl Drop for AccountHandle {
-    /// Ends a chain of otherwise unused ancestors in a loop, so that its length costs no stack.
+    /// Also ends each ancestor that only this account kept alive. A loop does that instead of
+    /// recursion, so that a deep tree cannot overflow the stack.
     fn drop(&mut self) {
         let mut next = self.close();
         while let Some(mut handle) = next.and_then(|account| Arc::into_inner(account.0)) {
@@ -324,7 +341,8 @@ impl Drop for AccountHandle {
 impl Drop for AccountNode {
     fn drop(&mut self) {
         if let Some(host) = self.host.take() {
-            // The last reference may go with a `Shared`, whose drop must not unwind.
+            // Dropping the budget runs user code. The last reference to this node may be dropped
+            // with a `Shared`, whose drop must not unwind.
             contain(|| drop(host));
         }
         let mut next = self.leave();

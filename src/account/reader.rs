@@ -19,9 +19,9 @@ impl Account {
     /// The error has the kind [`io::ErrorKind::OutOfMemory`], and holds the
     /// [`OutOfMemory`](crate::OutOfMemory). A read that fails takes nothing from `reader`.
     ///
-    /// The limit can be passed by what the parser allocates between two reads. One that doubles the
-    /// `Vec` for a long array or string can thus reach twice the limit. Put a `BufReader` inside this
-    /// wrapper, not around it, to keep the reads short.
+    /// The limit can be passed by what the parser allocates between two reads. A parser that
+    /// doubles the `Vec` for a long array or string can thus reach twice the limit. Put a
+    /// `BufReader` inside this wrapper, not around it, to keep the reads short.
     ///
     /// ```
     /// use std::{alloc::System, io::ErrorKind};
@@ -43,13 +43,16 @@ impl Account {
 }
 
 impl<R> CheckedReader<R> {
-    /// Gives back the reader that it wraps.
+    /// Returns the wrapped reader.
     pub fn into_inner(self) -> R {
         self.inner
     }
 
-    /// A parser may read one byte at a time, and `Account::check` reports the thread's batch. So that
-    /// is skipped until some account is within `BATCH` bytes of its hard limit.
+    /// Fails if an account on the chain is past its hard limit.
+    ///
+    /// `Account::check` reports the thread's batch of metered bytes, which is too slow for a parser
+    /// that reads one byte at a time. So it is skipped until some account is within `BATCH` bytes
+    /// of its hard limit.
     #[inline]
     fn check(&self) -> io::Result<()> {
         let mut chain = self.account.node().chain();

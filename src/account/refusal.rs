@@ -33,9 +33,11 @@ pub enum Reason {
 pub(crate) struct Refusal {
     pub(super) reason: Reason,
     pub(super) requested: usize,
-    /// What the request came to in blocks.
+    /// The bytes that were to be charged. Rounding up to blocks can make this more than
+    /// `requested`.
     pub(super) charge: usize,
-    /// Weak, so that an error kept for the log does not keep a floor charged.
+    /// The account that refused. The reference is weak, so that an error kept for a log does not
+    /// keep a floor charged.
     pub(super) account: Option<(Weak<AccountNode>, Name)>,
     pub(super) used: usize,
     pub(super) limit: usize,
@@ -46,13 +48,14 @@ impl Refusal {
         Self { reason, requested: 0, charge: 0, account: None, used: 0, limit: usize::MAX }
     }
 
+    /// A refusal by `account`, with its total and its hard limit at the time.
     pub(super) fn by(account: &AccountNode, reason: Reason, used: usize, limit: usize) -> Self {
         let account = Some((account.this.clone(), account.name.clone()));
         Self { account, used, limit, ..Self::new(reason) }
     }
 
+    /// Fills in the size of the request, and the size of the charge that it needed.
     pub(super) fn of(self, requested: usize, charge: usize) -> Self {
         Self { requested, charge, ..self }
     }
 }
-

@@ -1,17 +1,21 @@
-//! The fast path, for a *routine* charge: one that sets no peak, sounds no alarm, takes no step of a
-//! lease and reaches no host. It needs no plan, and keeps the invariants of `charge`.
+//! The fast path, for a *routine* charge: one that sets no new peak, passes no alarm, does not
+//! extend a lease and does not reach a host's budget. Such a charge needs no plan. This path keeps
+//! the invariants of `charge`.
 //!
-//! Each function returns `false`, with nothing left charged, if the charge is not routine after all.
+//! Each charging function returns `false`, with nothing left charged, if the charge turns out not
+//! to be routine.
 
 use super::{fault, node::AccountNode, total::Total};
 use crate::sync::Ordering::{Relaxed, SeqCst};
 
-/// The most accounts that this path charges, which bounds its recursion. A longer chain is planned.
+/// The most accounts that this path charges. A longer chain takes the general path. A larger value
+/// keeps deeper trees on the fast path, at one stack frame for each account. The exact value is
+/// arbitrary.
 const MAX_ROUTINE_CHAIN: usize = 8;
 
 impl AccountNode {
-    /// The two shortest chains are inlined: one that ends at this account, and one that ends at its
-    /// parent.
+    /// Tries to charge `bytes` on the fast path. The two most common cases are inlined: a charge
+    /// that ends at this account, and one that ends at a parent which is the top of the tree.
     #[inline(always)]
     pub(super) fn charge_routinely(&self, bytes: usize) -> bool {
         if fault::any_armed() {
@@ -38,7 +42,7 @@ impl AccountNode {
         self.charge_chain_routinely(bytes, MAX_ROUTINE_CHAIN)
     }
 
-    /// The same for a chain of any shape, of which `most` accounts may be charged.
+    /// Tries the fast path on a chain of any shape, charging at most `most` accounts.
     #[inline(never)]
     fn charge_chain_routinely(&self, bytes: usize, most: usize) -> bool {
         let total = self.total();
@@ -63,13 +67,15 @@ impl AccountNode {
         }
         self.deposit(beyond);
         let is_charged = self.raise_routinely::<true>(total, bytes, 0);
-        // A release may have looked for a surplus before the deposit was there.
+        // The deposit is surplus if the charge failed. It can also be if a concurrent release
+        // checked for surplus before the deposit arrived.
         if !is_charged || self.has_surplus(self.used()) {
             self.pass_on_surplus();
         }
         is_charged
     }
 
+    /// Whether `bytes` more stays within both the peak and the alarm.
     #[inline(always)]
     fn is_routine(&self, total: Total, bytes: usize) -> bool {
         let most = self.peak.load(Relaxed).min(self.alarm.load(SeqCst));
@@ -81,8 +87,9 @@ impl AccountNode {
         used <= self.cover.load(SeqCst)
     }
 
-    /// Adds `bytes` to a `total` for which that is routine. If that fails, the `funds` that the parent
-    /// was charged for it are refunded.
+    /// Adds `bytes` to `total`, which the caller has checked with `is_routine`. If a racing thread
+    /// makes the charge no longer routine, the `funds` that the parent was charged for it are
+    /// refunded.
     #[inline(always)]
     fn raise_routinely<const IS_COVERED: bool>(
         &self,
@@ -98,7 +105,8 @@ impl AccountNode {
                 return false;
             }
         }
-        // Invariant 4 of `charge`, and invariant 2 of `floor`.
+        // Another thread may have lowered the alarm or the cover meanwhile, so both are read again
+        // (invariant 4 of `charge`, and invariant 2 of `floor`).
         let after = total.used + bytes;
         if after <= self.alarm.load(SeqCst) && (!IS_COVERED || self.covers(after)) {
             return true;

@@ -38,7 +38,7 @@ impl<T> SlotMap<T> {
         value
     }
 
-    /// The first index from `start` on that has a value.
+    /// The first occupied index that is at least `start`.
     pub(super) fn first_in_use(&self, start: usize) -> Option<usize> {
         (start..self.slots.len()).find(|&index| self.slots[index].is_some())
     }

@@ -21,7 +21,7 @@ impl Account {
         self.report().largest_holders(count)
     }
 
-    /// An entry with only the peak, limits, floor and refusals filled in.
+    /// A report entry with only the peak, limits, floor, lease and refusals filled in.
     pub(crate) fn budget_entry(&self) -> ReportEntry {
         self.node().budget_entry()
     }
@@ -56,11 +56,13 @@ impl AccountNode {
         Report::new(entries)
     }
 
-    /// Its part of its parent's total. Metered bytes beyond it are the parent's own.
+    /// This account's part of its parent's total. Any metered bytes beyond this part are reported
+    /// as the parent's own.
     fn share(&self) -> usize {
         self.used().max(self.floor.load(Relaxed)).saturating_add(self.leased())
     }
 
+    /// The unused part of the lease: the cover beyond the total, the floor and the metered bytes.
     fn leased(&self) -> usize {
         self.cover.load(Relaxed).saturating_sub(self.used().max(self.least_cover()))
     }

@@ -10,9 +10,9 @@ impl Limit {
     /// A hard limit of `fraction` of the memory that this process may use.
     ///
     /// That is the machine's memory, without swap. On Linux it is instead the lowest limit of the
-    /// process's cgroup and of those above it, if that is less, as in a container. It is read now, so
-    /// call this again after a container has been resized. Leave room for what no account is charged:
-    /// stacks, the ordinary heap, and the [pool's](crate::Pool) cache.
+    /// process's cgroup and of those above it, if that is less, as in a container. It is read now,
+    /// so call this again after a container has been resized. Leave room for what no account is
+    /// charged: stacks, the ordinary heap, and the [pool's](crate::Pool) cache.
     ///
     /// This needs the `system-memory` feature.
     ///

@@ -1,16 +1,19 @@
 //! The word that holds an account's total.
 //!
-//! Its top bit is set, for good, when the account first gets a floor or a lease, and so a *cover*
-//! (see `floor`). One atomic operation thus both changes the total and tells whether the change
-//! goes to the parent or to the cover. An account with no cover may use that bit for its total, which
-//! is why `has_cover` must agree. Only totals of 8 EiB and more can tell the difference.
+//! The top bit of the word is set permanently when the account first gets a floor or a lease, and
+//! with it a *cover* (see `floor`). One atomic operation thus both changes the total and tells
+//! whether the change goes to the parent or to the cover.
+//!
+//! An account with no cover may use the top bit as part of its total, so the bit counts as a flag
+//! only if `has_cover` is set too. This matters only for totals of 8 EiB and more.
 
 use super::node::AccountNode;
 use crate::sync::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst, store_load_fence};
 
+/// The bit of the word that marks an account with a cover.
 const COVERED: u64 = 1 << 63;
 
-/// One reading of the word.
+/// A decoded snapshot of the word.
 #[derive(Clone, Copy)]
 pub(super) struct Total {
     pub(super) used: usize,
@@ -19,7 +22,7 @@ pub(super) struct Total {
 }
 
 impl Total {
-    /// The total with `bytes` more, if that can be stored.
+    /// The total with `bytes` more, or `None` if the word cannot represent that.
     #[inline(always)]
     pub(super) fn plus(self, bytes: usize) -> Option<usize> {
         self.used.checked_add(bytes).filter(|&after| !self.is_covered || (after as u64) < COVERED)
@@ -46,7 +49,8 @@ impl AccountNode {
         self.total().used
     }
 
-    /// Adds `bytes`, for which [`Total::plus`] has room, unless the total is no longer `seen`.
+    /// Adds `bytes` if the total is still `seen`, and returns whether it was. The caller has
+    /// checked with [`Total::plus`] that the sum can be represented.
     #[inline(always)]
     pub(super) fn try_raise(&self, seen: Total, bytes: usize) -> bool {
         let word = seen.word;
@@ -71,8 +75,8 @@ impl AccountNode {
         self
     }
 
-    /// Gives the account a cover, which starts as what its parent has been charged so far. False if
-    /// the total is too large for that.
+    /// Gives the account a cover if it has none. The cover starts as what the parent has been
+    /// charged so far. Returns `false` if the total is so large that it needs the flag bit.
     pub(super) fn start_cover(&self) -> bool {
         loop {
             let total = self.total();

@@ -1,8 +1,12 @@
 //! Moving a charge between two accounts, so that their common ancestors see only the difference.
 //!
-//! What the source would release above is *borrowed* first: it is taken out of each cover on the way,
-//! while the totals stay as they are. That pays for the target. Only then is the source released, so a
-//! move that is refused has only to put the covers back.
+//! A transfer has three phases:
+//!
+//! 1. The bytes that the source would release upwards are *borrowed*: they are removed from each
+//!    cover between the source and the common ancestor, while the totals stay as they are.
+//! 2. The target is charged, and the borrowed bytes are the funds that pay for it.
+//! 3. The source is released. Since that comes last, a refused transfer has only to restore the
+//!    covers.
 
 use std::ptr;
 
@@ -46,7 +50,8 @@ pub(super) fn transfer<'a>(
     outcome
 }
 
-/// The most loans that a transfer records without allocating. A larger value costs stack space. The exact value is arbitrary.
+/// The most loans that a transfer records without allocating. A larger value costs stack space. The
+/// exact value is arbitrary.
 const INLINE_LOANS: usize = 4;
 
 /// The accounts with a cover between the source and the common ancestor, and what each lent.
@@ -60,7 +65,8 @@ fn common_ancestor<'a>(mut a: &'a AccountNode, mut b: &'a AccountNode) -> Option
     Some(a)
 }
 
-/// Takes up to `most` bytes out of the cover of `node`, and leaves it its floor and its metered bytes.
+/// Removes up to `most` bytes from the cover of `node`, and returns how many. The cover keeps
+/// enough for the floor and the metered bytes.
 fn borrow(node: &AccountNode, most: usize) -> usize {
     loop {
         let (cover, least) = (node.cover.load(SeqCst), || node.least_cover());
@@ -72,8 +78,9 @@ fn borrow(node: &AccountNode, most: usize) -> usize {
     }
 }
 
-/// Charges the accounts from `target` up to `common`, out of `funds`: bytes that `common` is charged
-/// and no account below it. If they are too few, `common` is charged the rest.
+/// Charges the accounts from `target` up to, but not including, `common`. It pays with `funds`,
+/// which are bytes charged to `common` but to no account below it. If the funds are too small,
+/// `common` is charged the rest.
 fn charge_target<'a>(
     target: &'a AccountNode,
     common: &'a AccountNode,
@@ -108,8 +115,14 @@ fn charge_target<'a>(
     }
 }
 
-/// Releases the accounts from `source` up to `common`. Returns what that frees beyond the loans.
-fn release_source(source: &AccountNode, common: &AccountNode, bytes: usize, loans: &Loans<'_>) -> usize {
+/// Releases the accounts from `source` up to, but not including, `common`. Returns the bytes that
+/// this frees beyond the loans, which the caller must release from `common`.
+fn release_source(
+    source: &AccountNode,
+    common: &AccountNode,
+    bytes: usize,
+    loans: &Loans<'_>,
+) -> usize {
     let mut loans = loans.iter().peekable();
     let (mut amount, mut spent) = (bytes, bytes);
     for node in source.chain_below(common) {
@@ -120,8 +133,9 @@ fn release_source(source: &AccountNode, common: &AccountNode, bytes: usize, loan
         if let Some(&(_, loan)) = loans.next_if(|(lender, _)| ptr::eq(*lender, node)) {
             (amount, spent) = (amount + loan, loan);
         } else if amount < spent && node.charge_above(spent - amount, Mode::Overdraft).is_ok() {
-            // Another thread has given the account its first floor during the move, and counted bytes
-            // towards it that the target has now. They exist twice, so they are charged twice.
+            // Another thread gave this account its first floor during the transfer, and counted
+            // towards that floor bytes that now belong to the target. Both sides need those bytes,
+            // so they are charged a second time.
             amount = spent;
         }
     }

@@ -7,11 +7,12 @@ use std::time::Duration;
 #[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct ReportEntry {
-    /// Its name.
+    /// The name of the account or context.
     pub name: String,
     /// `"Account"`, or the name of the context's kind.
     pub kind: &'static str,
-    /// Steps below the first entry. Its parent is the nearest earlier entry of a smaller depth.
+    /// Levels below the first entry. An entry's parent is the nearest earlier entry of a smaller
+    /// depth.
     pub depth: usize,
     /// Bytes that it holds itself, leaving out its descendants.
     pub held: usize,
@@ -60,6 +61,7 @@ pub struct Waiter {
 }
 
 impl ReportEntry {
+    /// An entry with every field empty, for struct update syntax.
     pub(crate) const BLANK: Self = Self {
         name: String::new(),
         kind: "",
@@ -79,7 +81,9 @@ impl ReportEntry {
         waiters: Vec::new(),
     };
 
-    /// What it costs the top of the report itself: what it holds, and its unspent floor and lease.
+    /// What this entry alone adds to the total of the report's first entry: the bytes that it
+    /// holds, plus its unspent floor and lease. The first entry's own floor and lease are charged
+    /// above the report, so they do not count.
     pub(super) fn weight(&self) -> usize {
         self.held
             + if self.depth > 0 { self.floor.saturating_sub(self.total) + self.leased } else { 0 }
@@ -97,4 +101,3 @@ pub(crate) fn parents(entries: &[ReportEntry]) -> Vec<Option<usize>> {
     };
     entries.iter().enumerate().map(parent_of).collect()
 }
-

@@ -1,4 +1,12 @@
-//! Owned snapshots of either tree.
+//! Owned snapshots of a tree of accounts or of contexts.
+//!
+//! `account::snapshot` and `context::snapshot` each walk their tree and build a [`Report`]: a flat
+//! list of entries in preorder, each with its depth. The report refers to nothing in the tree, so
+//! it can be kept, sent and printed at any time.
+//!
+//! In reading order, `entry` defines one entry and recovers the tree from the depths, `print`
+//! formats entries as an indented tree or as folded stacks, and this file has [`Report`] and the
+//! smaller summaries [`Holder`] and [`Usage`].
 #![forbid(unsafe_code)]
 
 mod entry;
@@ -36,7 +44,7 @@ pub struct Report {
 }
 
 impl Report {
-    /// `entries` is in preorder and not empty.
+    /// `entries` must be in preorder, and must not be empty.
     pub(crate) fn new(entries: Vec<ReportEntry>) -> Self {
         Self { entries }
     }
@@ -79,7 +87,8 @@ impl fmt::Display for Report {
     }
 }
 
-/// An account that holds memory, from [`Account::largest_holders`](crate::Account::largest_holders).
+/// An account that holds memory, from
+/// [`Account::largest_holders`](crate::Account::largest_holders).
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize))]
 pub struct Holder {
@@ -93,7 +102,8 @@ impl Holder {
         &self.path
     }
 
-    /// Bytes charged to it directly, and its unspent floor and lease. Its descendants are left out.
+    /// Bytes charged directly to the account, plus its unspent floor and lease. Its descendants are
+    /// left out.
     pub fn bytes(&self) -> usize {
         self.bytes
     }
@@ -115,12 +125,12 @@ pub struct Usage {
 }
 
 impl Usage {
-    /// Bytes in its blocks.
+    /// Bytes in the context's blocks.
     pub fn held(&self) -> usize {
         self.held
     }
 
-    /// Bytes in its blocks that are not yet handed out, or that it has taken back.
+    /// Bytes in the context's blocks that are not yet handed out, or that it has taken back.
     ///
     /// The rest is live chunks, their rounding, headers, and in a [`Bump`](crate::Bump) whatever
     /// was freed out of order.
@@ -128,7 +138,7 @@ impl Usage {
         self.free
     }
 
-    /// How many blocks it holds, counting the one that it lives in.
+    /// How many blocks the context holds, counting the one that it lives in.
     pub fn blocks(&self) -> usize {
         self.blocks
     }

@@ -8,14 +8,21 @@ use std::{
 
 use super::{ReportEntry, parents};
 
+/// The deepest level that the tree form shows. This and the next two bounds trade completeness for
+/// output that fits in a log. Their exact values are arbitrary.
 const MAX_PRINTED_DEPTH: usize = 32;
+/// The most lines of accounts or contexts that the tree form shows.
 const MAX_PRINTED_LINES: usize = 500;
+/// The most waiters listed under one line. The rest are summed up in one more line.
 const MAX_PRINTED_WAITERS: usize = 8;
+/// The deepest level that folded stacks show. Each line repeats its whole path, so without a bound
+/// the output would grow with the square of the depth. `Report::folded` documents this value.
 const MAX_FOLDED_DEPTH: usize = 128;
-/// Up to this many siblings such as "query 1" and "query 2" keep a line each.
+/// Up to this many siblings such as "query 1" and "query 2" keep a line each. More are merged into
+/// one line, which loses detail but keeps the report short. The exact value is arbitrary.
 const MAX_NUMBERED_SIBLINGS: usize = 8;
 
-/// A size in the largest binary unit that it reaches.
+/// Displays a size in the largest binary unit that it reaches.
 pub(crate) struct ByteSize(pub(crate) usize);
 
 impl fmt::Display for ByteSize {
@@ -31,13 +38,15 @@ impl fmt::Display for ByteSize {
     }
 }
 
-/// A name that cannot pass for the structure around it.
+/// Displays a name with control characters and the separator escaped, so that the name cannot be
+/// mistaken for the structure of the report.
 pub(super) struct Escaped<'a> {
     name: &'a str,
     separator: char,
 }
 
 impl<'a> Escaped<'a> {
+    /// Writes the line of one group.
     pub(super) fn line(name: &'a str) -> Self {
         Self { name, separator: '\n' }
     }
@@ -59,6 +68,7 @@ impl fmt::Display for Escaped<'_> {
     }
 }
 
+/// Formats `entries` as folded stacks, the input of flame graph tools.
 pub(super) fn folded(entries: &[ReportEntry]) -> String {
     let mut out = String::new();
     let mut path = String::new();
@@ -87,6 +97,7 @@ struct SiblingGroup {
     members: Vec<usize>,
 }
 
+/// Writes `entries` as an indented tree, largest first.
 pub(super) fn tree(entries: &[ReportEntry], f: &mut fmt::Formatter<'_>) -> fmt::Result {
     let mut children = vec![Vec::new(); entries.len()];
     for (index, parent) in parents(entries).into_iter().enumerate() {
@@ -113,7 +124,8 @@ pub(super) fn tree(entries: &[ReportEntry], f: &mut fmt::Formatter<'_>) -> fmt::
     Ok(())
 }
 
-/// Gathers like-named siblings, the group to print first coming last.
+/// Groups siblings that have the same name, or many whose names differ only in digits. The groups
+/// are sorted smallest first, since the caller pops them from a stack.
 fn group(entries: &[ReportEntry], siblings: Vec<usize>) -> Vec<SiblingGroup> {
     let by = |members: Vec<usize>, label: fn(&str) -> String| {
         let mut groups: HashMap<_, Vec<usize>> = HashMap::new();
@@ -201,8 +213,12 @@ fn line(entries: &[ReportEntry], group: &SiblingGroup, f: &mut fmt::Formatter<'_
     }
 }
 
-/// A line for each of the requests that have waited longest, and one for the rest.
-fn waiters(entries: &[ReportEntry], group: &SiblingGroup, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+/// Writes a line for each of the requests that have waited longest, and one for the rest.
+fn waiters(
+    entries: &[ReportEntry],
+    group: &SiblingGroup,
+    f: &mut fmt::Formatter<'_>,
+) -> fmt::Result {
     let indent = 2 * entries[group.members[0]].depth + 2;
     let mut waiters: Vec<_> = group.members.iter().flat_map(|&i| &entries[i].waiters).collect();
     waiters.sort_by_key(|waiter| Reverse(waiter.waited));

@@ -20,8 +20,8 @@ use crate::{
 ///
 /// When an account refuses a request, makes one wait, or is charged past a limit, it asks the
 /// spillable holders at or below it that could free the most, until that covers the excess. Floors
-/// do not count, and one that holds nothing is never asked and has no share set aside. A holder that
-/// frees nothing, or does not answer, is passed over for the next.
+/// do not count, and one that holds nothing is never asked and has no share set aside. A holder
+/// that frees nothing, or does not answer, is passed over for the next.
 ///
 /// Each holder spills on its own thread. A busy one looks at [`is_requested`](Self::is_requested)
 /// once a batch, and an idle one awaits [`requested`](Self::requested). Dropping the flag withdraws
@@ -95,8 +95,8 @@ impl SpillFlag {
     }
 
     /// Lowers the flag. Call it after every spill, whatever prompted it, and also when asked with
-    /// nothing to spill, so that others are asked instead. A holder that has freed nothing is asked last
-    /// from then on, until it grows or clears a flag that is not raised.
+    /// nothing to spill, so that others are asked instead. A holder that has freed nothing is asked
+    /// last from then on, until it grows or clears a flag that is not raised.
     #[inline]
     pub fn clear(&self) {
         if self.is_requested() || self.holder.refused_at.load(Relaxed) > 0 {
@@ -104,9 +104,10 @@ impl SpillFlag {
         }
     }
 
+    /// Lowers the flag, and records whether the holder freed anything since it was asked.
     #[cold]
     fn answer(&self) {
-        // What the spill has freed may still be in this thread's batch.
+        // Metered memory that the spill freed may still be in this thread's unreported batch.
         meter::settle();
         let (holder, used) = (&self.holder, self.account.used());
         let has_refused = self.is_requested() && used >= holder.used_when_asked.load(SeqCst);
@@ -115,8 +116,9 @@ impl SpillFlag {
         self.rank_again(true);
     }
 
-    /// Says that spilling would leave the account with `bytes`, as when a join probes a table that it
-    /// must keep. The operator is then asked only for what it holds beyond that. The default is 0.
+    /// Says that spilling would leave the account with `bytes`, as when a join probes a table that
+    /// it must keep. The operator is then asked only for what it holds beyond that. The default is
+    /// 0.
     ///
     /// If the account has several flags, each declares its own part, and the parts add up.
     pub fn set_unspillable(&self, bytes: usize) {
@@ -124,14 +126,14 @@ impl SpillFlag {
             return;
         }
         if bytes < self.holder.declare_unspillable(bytes) {
-            // That it freed nothing last time no longer says what it can do.
+            // The holder can now free more, so forget that it freed nothing last time.
             self.holder.refused_at.store(0, SeqCst);
             self.account.node().rank_again_if_shared();
         }
         self.rank_again(false);
     }
 
-    /// Has the accounts measure the holder again, and ask others if a waiter now needs that.
+    /// Marks the holder for measuring again, and asks other holders if a waiter now needs them.
     fn rank_again(&self, has_answered: bool) {
         self.holder.invalidate_from(Some(self.account.node()), has_answered);
         self.account.node().serve_waiters();
@@ -158,9 +160,10 @@ impl fmt::Debug for SpillFlag {
     }
 }
 
+/// The future of [`SpillFlag::requested`].
 struct Requested<'a> {
     flag: &'a SpillFlag,
-    /// Its place among the holder's wakers.
+    /// This future's slot among the holder's wakers.
     slot: Option<usize>,
 }
 
@@ -176,7 +179,8 @@ impl Future for Requested<'_> {
         // Cloning and dropping a waker are user code, so both happen outside the lock.
         let mut waker = Some(cx.waker().clone());
         let mut wakers = lock(&flag.holder.wakers);
-        // The flag is raised before its wakers are taken, so a request is seen here or wakes the task.
+        // `Spiller::raise` sets the flag before it collects the wakers. So a request is either seen
+        // here or wakes the task.
         if flag.is_requested() {
             return Poll::Ready(());
         }

@@ -1,7 +1,18 @@
-//! Asking holders to spill. Asking only raises flags and wakes tasks: nobody spills in here.
+//! Asking holders to spill. Asking only raises flags and wakes tasks. Each holder then spills on
+//! its own thread, and *answers* by clearing its flag.
 //!
-//! `flag` is what an operator holds, `spiller` is what the accounts know of it, and `ranking` chooses
-//! whom to ask.
+//! A holder's *relief* is how much an account's total would fall if the holder spilled all it can.
+//! Each account ranks the holders at or below it by relief. When the account needs room,
+//! `AccountNode::ask` raises their flags, largest first, until the relief *promised* is enough.
+//!
+//! In reading order:
+//!
+//! 1. `occasion` lists the events that cause holders to be asked.
+//! 2. `priority_queue` is the container that a ranking uses.
+//! 3. `spiller` is the state of one flag, which the operator shares with the accounts.
+//! 4. `ranking` chooses which holders to ask.
+//! 5. `flag` is the public [`SpillFlag`] that an operator holds.
+//! 6. This file has the calls that the rest of `account` makes.
 
 mod flag;
 mod occasion;
@@ -23,11 +34,11 @@ use ranking::Demand;
 use spiller::Spiller;
 
 impl Account {
-    /// Asks the [spillable](Self::spill_flag) holders at or below this account to free `bytes`, as a
-    /// refusal would. This is for a host that has its own reasons, such as memory pressure.
+    /// Asks the [spillable](Self::spill_flag) holders at or below this account to free `bytes`, as
+    /// a refusal would. This is for a host that has its own reasons, such as memory pressure.
     ///
-    /// Returns how much those who have been asked could free. Nothing is freed within the call, and a
-    /// request that is still unanswered counts towards this one.
+    /// Returns how much the holders that have been asked could free. Nothing is freed within the
+    /// call, and a request that is still unanswered counts towards this one.
     ///
     /// ```
     /// use memctx::{Account, Limit};
@@ -48,9 +59,11 @@ impl Account {
         node.ask(bytes, 0, Occasion::Refusal)
     }
 
-    /// For an operator that keeps within what is available, and so is never refused by an ancestor.
-    /// Asks for what each ancestor lacks of `bytes`, from holders that could free more than
-    /// `spared_up_to`.
+    /// Asks holders to spill as much as each ancestor lacks for a charge of `bytes`. Only holders
+    /// that could free more than `spared_up_to` are asked.
+    ///
+    /// This is for an operator that keeps within what is available. No ancestor ever refuses such
+    /// an operator, so nothing else would ask on its behalf.
     #[cfg(feature = "aggregate")]
     pub(crate) fn ask_for_room(&self, bytes: usize, spared_up_to: usize, occasion: Occasion) {
         let mut amount = bytes;
@@ -70,8 +83,8 @@ impl Account {
 }
 
 impl AccountNode {
-    /// Asks the holders at or below this account for `bytes`, and returns how much those who have been
-    /// asked could free.
+    /// Asks the holders at or below this account to free `bytes`, leaving out those that could free
+    /// no more than `spared_up_to`. Returns the relief promised by all that have been asked.
     #[cold]
     fn ask(&self, bytes: usize, spared_up_to: usize, occasion: Occasion) -> usize {
         if bytes == 0 {
@@ -87,7 +100,8 @@ impl AccountNode {
         promised
     }
 
-    /// Asks for the `excess` by which a charge of `bytes` to `origin` would pass this account's limit.
+    /// Asks for the `excess` by which a charge of `bytes` to `origin` would pass this account's
+    /// limit.
     pub(super) fn ask_on_behalf_of(
         &self,
         origin: &AccountNode,
@@ -98,14 +112,15 @@ impl AccountNode {
         if self.ask(excess, 0, occasion) >= excess {
             return;
         }
-        // What is freed within a floor never reaches this account, but the charge may then fit there.
+        // Memory freed within a floor never lowers this account's total. It can still help, because
+        // the charge may then fit within that floor.
         if let Some(node) = origin.chain_below(self).find(|node| node.floor.load(SeqCst) >= bytes) {
             let excess = node.used().saturating_add(bytes).saturating_sub(node.floor.load(SeqCst));
             node.ask(excess, 0, occasion);
         }
     }
 
-    /// Asks for as much as the account is past the lower of its limits.
+    /// Asks holders to free the amount by which this account is past the lower of its limits.
     pub(super) fn ask_if_past_limit(&self, occasion: Occasion) {
         let excess = || self.used().saturating_sub(self.lower_limit());
         if excess() > 0 {
@@ -114,7 +129,8 @@ impl AccountNode {
         }
     }
 
-    /// Deals with a charge that has taken the total to `after`, which is past `alarm`.
+    /// Handles a charge that took the total to `after`, which is past `alarm`. It ranks the holders
+    /// again if the watch was passed, and asks them to spill if a limit was.
     #[cold]
     pub(super) fn sound_alarm(&self, after: usize) {
         if safe_point::put_off_if_in_allocator() {
@@ -138,23 +154,25 @@ impl AccountNode {
         store_load_fence();
         self.reset_alarm();
         self.rank_again(|_| true, |_| {});
-        // One of them may now have what a waiter needs.
+        // One of the holders may now be able to free what a waiter needs.
         self.serve_waiters();
     }
 
-    /// Has this account's flags measured again if it has several, since one has let go of bytes that
-    /// counted against them all.
+    /// Marks this account's flags for measuring again, if it has several. It is called when one
+    /// flag lowers its unspillable bytes, which count against the relief of all of them.
     fn rank_again_if_shared(&self) {
         self.rank_again(|ranking| ranking.own_flags > 1, |_| {});
     }
 
-    /// Has the flags of the accounts on this chain measured again, since they have started to wait.
+    /// Marks the flags of the accounts on this chain for measuring again, because a request has
+    /// started to wait there. A holder that waits cannot be relied on to spill.
     pub(super) fn rank_as_waiting(&self) {
         self.chain().for_each(|node| _ = node.rank_again(|ranking| ranking.own_flags > 0, |_| {}));
     }
 
-    /// The same when a task learns that its request was served. Until then it could not spill those
-    /// bytes, so an answer that freed nothing no longer counts. Returns whether there are any flags.
+    /// Marks the flags on this chain for measuring again when a task learns that its request was
+    /// served. Until then the task could not spill the granted bytes, so an earlier answer that
+    /// freed nothing is forgotten. Returns whether the chain has any flags.
     pub(super) fn rank_as_served(&self) -> bool {
         self.chain().fold(false, |has_flags, node| {
             let forgive = |holder: &Spiller| {
@@ -166,8 +184,9 @@ impl AccountNode {
         })
     }
 
-    /// If this account's ranking meets `condition`, passes each holder in it to `prepare`, has it
-    /// measured again and returns true.
+    /// If this account's ranking meets `condition`, passes each holder in it to `prepare`, and
+    /// marks the holder for measuring again here and in each ancestor. Returns whether the
+    /// condition was met.
     fn rank_again(
         &self,
         condition: impl FnOnce(&Ranking) -> bool,

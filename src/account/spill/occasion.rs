@@ -1,6 +1,6 @@
 //! The events that make an account ask its holders to spill.
 
-/// Why holders are asked, which decides whom to ask.
+/// Why holders are being asked to spill. The occasion decides which holders are asked.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Occasion {
     /// A request was refused, a charge passed a limit, or the host asks.
@@ -9,14 +9,14 @@ pub(crate) enum Occasion {
     NewLimit,
     /// A request has started to wait.
     NewWaiter,
-    /// A request still waits, and its owner or the passing of time says that it has waited long.
+    /// A request is still waiting, and either its future was polled again or `PATIENCE` has passed.
     Reminder,
     /// A request still waits after a total or a flag has changed.
     Change,
 }
 
 impl Occasion {
-    /// Whether it shows that those who were asked before are slow to answer.
+    /// Whether this occasion suggests that the holders asked earlier are slow to answer.
     pub(super) fn is_repeat(self) -> bool {
         matches!(self, Self::Refusal | Self::NewWaiter | Self::Reminder)
     }
@@ -25,10 +25,9 @@ impl Occasion {
         matches!(self, Self::NewWaiter | Self::Reminder | Self::Change)
     }
 
-    /// Whether holders that freed nothing last time are asked, when the others have too little. Only
-    /// a new request does that, or a waiter and such a holder would wake each other without end.
+    /// Whether holders that freed nothing last time are asked when the others have too little. Only
+    /// a new request asks them. Otherwise a waiter and such a holder would wake each other forever.
     pub(super) fn asks_unyielding_holders(self) -> bool {
         matches!(self, Self::Refusal | Self::NewWaiter)
     }
 }
-

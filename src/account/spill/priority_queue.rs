@@ -1,14 +1,16 @@
-//! A max-heap whose items can be removed from anywhere, and which allocates only when told to.
+//! A binary max-priority queue whose items can be removed from any position. It allocates only in
+//! `make_room_for`.
 
-/// A key, and the number of the item that has it.
+/// A priority key, and the number that identifies the item.
 pub(super) type Item = (usize, usize);
 
-/// Each method that moves items reports every new place to `placed`, as the item's number and index.
+/// Each method that moves items calls `placed` with the number and the new index of every item
+/// moved. The caller needs that index to remove the item later.
 #[derive(Default)]
 pub(super) struct PriorityQueue(Vec<Item>);
 
 impl PriorityQueue {
-    /// Makes sure that the heap can hold `len` items without allocating.
+    /// Makes sure that the queue can hold `len` items without allocating.
     pub(super) fn make_room_for(&mut self, len: usize) {
         self.0.reserve(len.saturating_sub(self.0.len()));
     }
@@ -17,7 +19,8 @@ impl PriorityQueue {
         self.0.first().copied()
     }
 
-    /// Takes about two steps on average, unless the keys come in rising order.
+    /// Adds an item, for which there must be room. This takes about two steps on average, unless
+    /// the keys come in rising order.
     pub(super) fn push(&mut self, item: Item, placed: impl FnMut(usize, usize)) {
         debug_assert!(self.0.len() < self.0.capacity());
         self.0.push(item);

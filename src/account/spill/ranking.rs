@@ -1,14 +1,18 @@
 //! The spill flags at or below one account, in the order that they are to be asked.
 //!
-//! A holder's *relief* is what this account's total would fall by if the holder spilled all it can.
-//! It is measured only when the holder has grown, or is about to be asked, so a refusal costs a few
-//! steps however many flags there are.
+//! A holder's *relief* is how much this account's total would fall if the holder spilled all it
+//! can. Relief is measured lazily, only when the holder has grown or is about to be asked. A
+//! refusal therefore costs a few steps however many flags there are.
+//!
+//! A holder that has been asked has *promised* its relief, and no others are asked while the
+//! promises are enough. If requests keep coming and the holders do not answer, a new *round*
+//! starts, in which the old promises no longer count.
 //!
 //! # Invariants
 //!
-//! 1. A holder's key is at least its relief. Measuring sets a watch on the total that bounds the
-//!    relief, and a charge past a watch has the holder measured again.
-//! 2. Each heap has room for every holder, so asking allocates nothing.
+//! 1. A holder's key in its priority queue is at least its relief. Measuring sets a watch on the
+//!    total that bounds the relief, and a charge past the watch has the holder measured again.
+//! 2. Each priority queue has room for every holder, so asking allocates nothing.
 
 use std::{iter, sync::Arc};
 
@@ -20,29 +24,33 @@ use crate::{
     wake::Wakers,
 };
 
-/// How many holders are prefetched in one batch. A larger batch overlaps more cache misses, but takes more stack and cache. The exact value is arbitrary.
+/// How many holders are prefetched in one batch. A larger batch overlaps more cache misses, but
+/// takes more stack and cache. The exact value is arbitrary.
 const READ_AHEAD: usize = 32;
 
-/// After this many requests that found nobody new to ask, those who were asked no longer count.
+/// A new round starts after this many repeated requests that found no new holder to ask. A smaller
+/// value passes over an unresponsive holder sooner, but asks others to spill when the first was
+/// only slow. The exact value is arbitrary.
 const REPEATS_TO_MOVE_ON: u32 = 2;
 
+/// The groups into which holders are sorted. Each has a priority queue of its own.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum HolderTier {
-    /// It is new, or has changed since it was measured.
+    /// The holder is new, or has changed since it was measured.
     Unmeasured,
-    /// It looks at its flag from time to time.
+    /// The holder checks its flag from time to time.
     Polling,
-    /// It awaits its flag, so it is sure to hear.
+    /// The holder awaits its flag, so it is sure to notice a request.
     Listening,
-    /// It freed nothing when it was last asked, and has not grown since.
+    /// The holder freed nothing when it was last asked, and has not grown since.
     Unyielding,
 }
 
 #[derive(Clone, Copy)]
 enum RankingPlace {
-    /// At this index in the heap of its tier.
+    /// The holder is at this index in the priority queue of its tier.
     Ranked(HolderTier, usize),
-    /// Its flag is raised. It counts for so much relief until `round` ends.
+    /// The holder's flag is raised. Its `relief` counts as promised until `round` ends.
     Asked { relief: usize, listens: bool, round: u64 },
 }
 
@@ -57,13 +65,14 @@ pub(in crate::account) struct Ranking {
     queues: [PriorityQueue; 4],
     /// How many flags are declared on this account itself.
     pub(super) own_flags: usize,
-    /// The sum of what those have declared unspillable.
+    /// The sum of what this account's own flags have declared unspillable.
     pub(super) own_unspillable: u128,
-    /// The relief of those who were asked in this round, and of the listening ones among them.
+    /// The total relief of the holders that were asked in this round.
     promised: u128,
+    /// The part of `promised` that comes from holders that await their flags.
     promised_by_listeners: u128,
     round: u64,
-    /// How many requests in a row found nobody new to ask.
+    /// How many requests in a row found no new holder to ask.
     repeats: u32,
 }
 
@@ -79,8 +88,11 @@ pub(super) struct Demand<'a> {
 
 impl Ranking {
     pub(super) fn insert(&mut self, holder: Arc<Spiller>) -> usize {
-        let slot = self.entries.insert(RankingEntry { holder, place: RankingPlace::Ranked(HolderTier::Unmeasured, 0) });
-        // Invariant 2.
+        let slot = self.entries.insert(RankingEntry {
+            holder,
+            place: RankingPlace::Ranked(HolderTier::Unmeasured, 0),
+        });
+        // Allocate now, so that asking never has to (invariant 2).
         self.queues.iter_mut().for_each(|queue| queue.make_room_for(self.entries.len()));
         self.rank(slot, HolderTier::Unmeasured, 0);
         slot
@@ -100,8 +112,8 @@ impl Ranking {
         self.promised.try_into().unwrap_or(usize::MAX)
     }
 
-    /// Has a holder measured again before the next request. One that has let a round pass without
-    /// answering stays out of the ranking until it `has_answered`.
+    /// Marks a holder to be measured again before the next request. A holder that has let a round
+    /// pass without answering stays out of the priority queues until it `has_answered`.
     pub(super) fn invalidate(&mut self, slot: usize, has_answered: bool) {
         match self.entries[slot].place {
             RankingPlace::Ranked(HolderTier::Unmeasured, _) => {}
@@ -123,7 +135,8 @@ impl Ranking {
         }
     }
 
-    /// Raises flags, largest relief first, until those raised could free the bytes of `demand`.
+    /// Raises flags, largest relief first, until the holders asked could free the bytes of
+    /// `demand`.
     pub(super) fn ask(&mut self, demand: &mut Demand<'_>) {
         use HolderTier::{Listening, Polling, Unyielding};
         self.rank_the_unmeasured(demand.account);
@@ -144,7 +157,8 @@ impl Ranking {
             self.ask_among(first, demand, Self::promised);
         }
         if occasion.is_for_waiter() {
-            // A waiter may never ask again, so it cannot rely on a holder that may never look.
+            // A waiter may never ask again, so it cannot rely on a polling holder, which may never
+            // check its flag.
             let promised =
                 |ranking: &Self| ranking.promised_by_listeners.try_into().unwrap_or(usize::MAX);
             self.ask_among(&[Listening], demand, promised);
@@ -154,12 +168,15 @@ impl Ranking {
         }
     }
 
-    /// Measuring writes to atomics, and so waits for each cache miss in turn. Plain reads of several
-    /// holders beforehand let those misses overlap.
+    /// Measures every unmeasured holder, and moves it to its tier.
+    ///
+    /// Measuring writes to atomics, so it would wait for each cache miss in turn. Prefetching a
+    /// batch of holders first lets those misses overlap.
     fn rank_the_unmeasured(&mut self, account: &AccountNode) {
         let mut slots = SmallVec::<[usize; READ_AHEAD]>::new();
         while self.queues[HolderTier::Unmeasured as usize].top().is_some() {
-            let unmeasured = iter::from_fn(|| self.queues[HolderTier::Unmeasured as usize].pop_any());
+            let unmeasured =
+                iter::from_fn(|| self.queues[HolderTier::Unmeasured as usize].pop_any());
             slots.extend(unmeasured.take(READ_AHEAD).map(|(_, slot)| slot));
             slots.iter().for_each(|&slot| self.entries[slot].holder.read_ahead());
             for slot in slots.drain(..) {
@@ -190,7 +207,8 @@ impl Ranking {
             }
             let RankingEntry { holder, place } = &mut self.entries[slot];
             has_raised |= holder.raise(demand.wakers);
-            // A holder that waits for memory itself may not look at its flag until it has got that.
+            // A holder that is itself waiting for memory may not check its flag until it is served,
+            // so it promises nothing.
             let relief = if holder.is_waiting() { 0 } else { relief };
             let listens = tier == HolderTier::Listening;
             *place = RankingPlace::Asked { relief, listens, round: self.round };
@@ -215,11 +233,13 @@ impl Ranking {
         self.queues[tier as usize].push((relief, slot), placed);
     }
 
-    /// Takes a holder out of its place. The caller gives it another, or removes it.
+    /// Removes a holder from its priority queue, or cancels its promise. The caller must then give
+    /// the holder a new place or remove its entry.
     fn unrank(&mut self, slot: usize) {
         match self.entries[slot].place {
             RankingPlace::Ranked(tier, index) => {
-                let placed = |slot, index| self.entries[slot].place = RankingPlace::Ranked(tier, index);
+                let placed =
+                    |slot, index| self.entries[slot].place = RankingPlace::Ranked(tier, index);
                 self.queues[tier as usize].remove(index, placed);
             }
             RankingPlace::Asked { relief, listens, round } => {

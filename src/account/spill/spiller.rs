@@ -1,9 +1,9 @@
-//! What the accounts know of one spill flag.
+//! The state of one spill flag, which its operator shares with the rankings on its account's chain.
 //!
 //! # Invariants
 //!
-//! 1. A holder joins the rankings from the top account down, and leaves them from its own up. So
-//!    while one ranking is locked, every holder in it is in each ranking above.
+//! 1. A holder joins the rankings from the top account down, and leaves them from its own account
+//!    up. So while one ranking is locked, every holder in it is also in each ranking above.
 //! 2. Rankings are locked from lower accounts to higher ones, and `wakers` last.
 
 use std::{hint, iter, sync::Arc, task::Waker};
@@ -20,19 +20,21 @@ pub(super) struct Spiller {
     pub(super) requested: AtomicBool,
     /// Whether the flag has ever been awaited.
     pub(super) listens: AtomicBool,
-    /// What its owner has said that it cannot free.
+    /// The bytes that the operator has declared it cannot free.
     pub(super) unspillable: AtomicUsize,
     /// The account's total when the flag was last raised.
     pub(super) used_when_asked: AtomicUsize,
-    /// The account's total when it last answered, if it had freed nothing, and otherwise 0.
+    /// The account's total at the holder's last answer, if that answer freed nothing. Otherwise 0.
     pub(super) refused_at: AtomicUsize,
-    /// A place for each future that awaits the flag.
+    /// One slot for each future that awaits the flag.
     pub(super) wakers: Mutex<SlotMap<Option<Waker>>>,
-    /// Its slot in the ranking of each account on its chain, by the depth of that account.
+    /// The holder's slot in the ranking of each account on its chain, indexed by the depth of that
+    /// account.
     slots: Box<[AtomicUsize]>,
 }
 
 impl Spiller {
+    /// Creates a holder, and adds it to every ranking on the chain of `account` (invariant 1).
     pub(super) fn join(account: &AccountNode) -> Arc<Self> {
         let holder = Arc::new(Self {
             account: account.shared(),
@@ -63,7 +65,7 @@ impl Spiller {
         }
     }
 
-    /// Records what its owner cannot free, and returns what that was before.
+    /// Records the bytes that the operator cannot free, and returns the previous value.
     pub(super) fn declare_unspillable(&self, bytes: usize) -> usize {
         let mut ranking = lock(&self.account.ranking);
         let sum = &mut ranking.as_mut().expect("the holder is in it").own_unspillable;
@@ -77,7 +79,7 @@ impl Spiller {
         self.slots[account.depth].load(SeqCst)
     }
 
-    /// Has every ranking from that of `lowest` up measure the holder again.
+    /// Marks the holder for measuring again in the ranking of `lowest` and of each ancestor.
     pub(super) fn invalidate_from(&self, lowest: Option<&AccountNode>, has_answered: bool) {
         for node in lowest.into_iter().flat_map(AccountNode::chain) {
             let mut ranking = lock(&node.ranking);
@@ -90,6 +92,7 @@ impl Spiller {
         self.listens.load(SeqCst)
     }
 
+    /// Whether the holder freed nothing at its last answer, and has not grown since.
     pub(super) fn is_unyielding(&self) -> bool {
         (1..=self.refused_at.load(SeqCst)).contains(&self.account.used())
     }
@@ -98,7 +101,8 @@ impl Spiller {
         self.account.is_waited_on()
     }
 
-    /// Raises the flag, and adds the tasks that await it to `wakers`. False if it was raised already.
+    /// Raises the flag, and adds the tasks that await it to `wakers`. Returns `false` if the flag
+    /// was already raised.
     pub(super) fn raise(&self, wakers: &mut Wakers) -> bool {
         if self.requested.load(SeqCst) {
             return false;
@@ -109,20 +113,21 @@ impl Spiller {
         true
     }
 
-    /// Brings what measuring reads into the cache.
+    /// Prefetches the fields that measuring reads, by loading them.
     pub(super) fn read_ahead(&self) {
         hint::black_box((self.is_unyielding(), self.listens(), self.account.pinned.load(SeqCst)));
     }
 
-    /// Returns what spilling would release from `ancestor`, and sets a watch that a charge must pass
-    /// before that can be more.
+    /// Returns the holder's relief for `ancestor`. It also sets a *watch*: a total that a charge
+    /// must pass before the relief can grow. Passing the watch sounds the alarm, which has the
+    /// holder measured again.
     pub(super) fn watch_relief(&self, ancestor: &AccountNode) -> usize {
         let (mut relief, mut bound, mut level) = self.relief(ancestor);
         loop {
             bound.watch.fetch_min(level, SeqCst);
             bound.alarm.fetch_min(level, SeqCst);
             store_load_fence();
-            // A charge that was in flight may have missed the watch.
+            // A concurrent charge may have missed the new watch, so measure again.
             let watched = relief;
             (relief, bound, level) = self.relief(ancestor);
             if relief <= watched {
@@ -131,9 +136,11 @@ impl Spiller {
         }
     }
 
-    /// The relief, the account that bounds it, and the total of that account up to which it does.
+    /// Returns the holder's relief for `ancestor`, the account whose total bounds that relief, and
+    /// the total up to which the bound holds.
     ///
-    /// Floors below the holder stay charged, and so does each floor on the way up to `ancestor`.
+    /// Spilling cannot release the floors below the holder, its unspillable bytes, or any floor on
+    /// the way up to `ancestor`.
     fn relief<'a>(&'a self, ancestor: &'a AccountNode) -> (usize, &'a AccountNode, usize) {
         let beyond = |node: &'a AccountNode, kept: usize| {
             let used = node.used();

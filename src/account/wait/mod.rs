@@ -1,8 +1,11 @@
 //! Requests that wait for room.
 //!
-//! `queue` keeps them in order and decides who is next, under one lock for the tree. `serve` carries
-//! its decisions out with no lock held. There is no thread: whoever makes room charges the waiters'
-//! accounts and then wakes them, so no other request can take that room in between.
+//! `queue` keeps the requests in order and decides which is next, under one lock for the tree.
+//! `serve` carries out those decisions with no lock held. This file has the public methods and
+//! their future.
+//!
+//! There is no background thread. The thread that makes room charges the waiters' accounts and only
+//! then wakes them, so no other request can take that room in between.
 
 mod queue;
 mod serve;
@@ -19,25 +22,28 @@ use std::{
 pub(crate) use queue::PATIENCE;
 pub(super) use queue::Queue;
 
-use super::{Account, Limit, Mode, OutOfMemory, Reason, Reservation, node::AccountNode, spill::Occasion};
+use super::{
+    Account, Limit, Mode, OutOfMemory, Reason, Reservation, node::AccountNode, spill::Occasion,
+};
 use crate::{
     clock::{self, Instant},
     meter,
     name::Name,
 };
-use queue::{Outcome, Ticket, RequestSpec};
+use queue::{Outcome, RequestSpec, Ticket};
 
 impl Account {
     /// As [`reserve`](Self::reserve), but waits for room, and meanwhile asks holders to spill.
     ///
-    /// Requests that wait at the same limit are served in the order in which they were first polled,
-    /// so small ones cannot starve a large one. One that fits within a floor does not wait for any
-    /// account above that floor. Dropping the future gives up its place, and releases the bytes if it
-    /// had been served. It needs no particular runtime.
+    /// Requests that wait at the same limit are served in the order in which they were first
+    /// polled, so small ones cannot starve a large one. One that fits within a floor does not wait
+    /// for any account above that floor. Dropping the future gives up its place, and releases the
+    /// bytes if it had been served. It needs no particular runtime.
     ///
     /// Requests that do not wait, such as `reserve` and a context's, still take what room there is.
     ///
-    /// **Waiting while holding memory can deadlock.** The manual's page on budgets says how to avoid it.
+    /// **Waiting while holding memory can deadlock.** The manual's page on budgets says how to
+    /// avoid it.
     ///
     /// ```
     /// use memctx::{Account, Limit};
@@ -57,8 +63,8 @@ impl Account {
     ///
     /// # Errors
     ///
-    /// At once, if `bytes` is more than a hard limit, even one that is lowered during the wait. Also if
-    /// a [`Budget`](super::Budget) refuses, since it cannot tell when it has room again.
+    /// At once, if `bytes` is more than a hard limit, even one that is lowered during the wait.
+    /// Also if a [`Budget`](super::Budget) refuses, since it cannot tell when it has room again.
     pub fn reserve_async(
         &self,
         bytes: usize,
@@ -84,8 +90,8 @@ impl Account {
     /// As [`guaranteed_child`](Self::guaranteed_child), but waits until the floor can be had.
     ///
     /// It waits as [`reserve_async`](Self::reserve_async) does, and in the same order, with one
-    /// exception. A request from an account that has a floor already does not wait behind an admission,
-    /// since that query may have to finish before there is room for another.
+    /// exception. A request from an account that has a floor already does not wait behind an
+    /// admission, since that query may have to finish before there is room for another.
     ///
     /// ```
     /// use memctx::{Account, Limit};
@@ -145,18 +151,26 @@ impl Account {
     }
 
     fn wait_to_admit(&self, name: Name, limit: Limit, floor: usize) -> WaitFuture<Self> {
-        WaitFuture::new(self, RequestSpec { name, bytes: floor, admission: Some(limit) }, |account, spec| {
-            account.child_with_paid_floor(spec.name, spec.admission.unwrap_or_default(), spec.bytes)
-        })
+        WaitFuture::new(
+            self,
+            RequestSpec { name, bytes: floor, admission: Some(limit) },
+            |account, spec| {
+                account.child_with_paid_floor(
+                    spec.name,
+                    spec.admission.unwrap_or_default(),
+                    spec.bytes,
+                )
+            },
+        )
     }
 }
 
 /// The future of a request. It joins the queue when it is first polled.
 struct WaitFuture<T> {
-    /// `None` once it has given its result.
+    /// `None` once the future has returned its result.
     request: Option<(Account, RequestSpec)>,
     ticket: Option<Ticket>,
-    /// Makes the result out of the bytes that the account has been charged.
+    /// Builds the result, a reservation or a child account, once the account has been charged.
     claim: fn(&Account, RequestSpec) -> T,
 }
 
@@ -168,7 +182,8 @@ impl<T> WaitFuture<T> {
     fn advance(&mut self, waker: &Waker) -> Poll<Result<T, OutOfMemory>> {
         let (account, spec) = self.request.as_ref().expect("a future is not polled after its end");
         let node = account.node();
-        // Nobody else can release what this thread has freed and not yet reported.
+        // Report this thread's metered frees first. No other thread can, and they may be the room
+        // that the request needs.
         meter::settle_frees();
         let outcome = match self.ticket {
             Some(ticket) => node.poll_request(ticket, waker, Occasion::Reminder),
@@ -189,7 +204,7 @@ impl<T> WaitFuture<T> {
     }
 
     fn block(mut self, timeout: Duration) -> Result<T, OutOfMemory> {
-        // A clock that stands still would never reach any other timeout.
+        // Where the platform has no clock, a timeout above zero would never expire.
         let timeout = if clock::STANDS_STILL { Duration::ZERO } else { timeout };
         let (start, waker) = (Instant::now(), Waker::from(Arc::new(Unpark(thread::current()))));
         loop {
@@ -203,7 +218,8 @@ impl<T> WaitFuture<T> {
                 let outcome = account.node().withdraw_request(ticket, Some(Reason::Timeout));
                 return self.conclude(outcome.expect("a reason was given"));
             }
-            // Waking now and then lets it pass over a holder that does not answer.
+            // Wake periodically and poll again, so that a holder that does not answer is passed
+            // over.
             thread::park_timeout(left.min(PATIENCE));
         }
     }
@@ -228,7 +244,8 @@ impl<T> Drop for WaitFuture<T> {
 }
 
 impl AccountNode {
-    /// Makes the charge, if nobody waits for the same room and there is enough of it.
+    /// Tries the charge at once, unless a request already waits on this chain. Returns `None` if
+    /// the request must join the queue.
     fn try_without_waiting(&self, bytes: usize) -> Option<Outcome> {
         if bytes == 0 {
             return Some(Ok(()));
@@ -243,6 +260,7 @@ impl AccountNode {
     }
 }
 
+/// A waker that unparks a blocked thread.
 struct Unpark(Thread);
 
 impl Wake for Unpark {

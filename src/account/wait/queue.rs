@@ -1,18 +1,21 @@
 //! The requests that wait in one tree, and the order in which they are served.
 //!
-//! A request stands in the *line* of the lowest account that it cannot get past: because that account
-//! has no room, or because an earlier request stands there. So a query that waits at its own limit
-//! delays no other query. Only the first of a line is ever looked at, so the cost of a release does
-//! not grow with the line.
+//! Each account has a *line* of requests. A request stands in the line of the lowest account that
+//! it cannot get past, either because that account has no room or because an earlier request stands
+//! there. So a query that waits at its own limit delays no other query. A release looks only at the
+//! front of a line, so its cost does not grow with the length of the line.
+//!
+//! To *judge* a request is to work out, with loads alone, whether it fits, must fail, or belongs in
+//! some line.
 //!
 //! # Invariants
 //!
-//! 1. A request in a line counts in `waiting` of every account from its own up to that of the line.
-//!    It is judged again after it has joined a line, so a release is either seen by that judgement or
-//!    sees the count (invariant 4 of `charge`).
-//! 2. A request that is being charged keeps its place, so nobody overtakes it meanwhile. The thread
-//!    that charges it looks at the lines again afterwards.
-//! 3. No user code runs in here. Wakers are only moved.
+//! 1. A request in a line is counted in `waiting` of every account from its own up to that of the
+//!    line. The request is judged again after it has joined a line, so either that judgement sees a
+//!    concurrent release or the release sees the count (invariant 4 of `charge`).
+//! 2. A request that is being charged keeps its place, so no other request overtakes it meanwhile.
+//!    The thread that charges it looks at the lines again afterwards.
+//! 3. No user code runs in this file. Wakers are only moved, never called, cloned or dropped.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -30,8 +33,10 @@ use crate::{
     wake::Wakers,
 };
 
-/// How long a waiter relies on the holders that it has asked, before it asks again. A holder that is
-/// at work answers within a batch, and writes for some tens of milliseconds.
+/// How long a waiter relies on the holders that it has asked, before it asks again. A busy holder
+/// answers within a batch, and then writes for some tens of milliseconds. A shorter time would make
+/// more holders spill needlessly, and a longer one would leave a waiter stuck behind a holder that
+/// does not answer.
 pub(crate) const PATIENCE: Duration =
     if cfg!(memctx_loom) { Duration::MAX } else { Duration::from_millis(100) };
 
@@ -40,7 +45,7 @@ pub(super) type Ticket = u64;
 /// `Ok` means that the request's account has been charged.
 pub(super) type Outcome = Result<(), Refusal>;
 
-/// What a request is for.
+/// What a waiting request asks for.
 #[derive(Clone)]
 pub(super) struct RequestSpec {
     pub(super) name: Name,
@@ -55,24 +60,27 @@ impl RequestSpec {
     }
 }
 
-/// What a request is to the account in whose line it stands.
+/// The kind of a request, as seen by the account in whose line it stands.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum RequestClass {
+    /// A request for the floor of a new account.
     Admission,
     Reservation,
-    /// Any request from under a floor. It does not wait behind admissions.
+    /// Any request that comes through an account with a floor. It does not wait behind admissions,
+    /// since its query may have to finish before there is room for another.
     UnderFloor,
 }
 
-const CLASSES: [RequestClass; 3] = [RequestClass::Admission, RequestClass::Reservation, RequestClass::UnderFloor];
+const CLASSES: [RequestClass; 3] =
+    [RequestClass::Admission, RequestClass::Reservation, RequestClass::UnderFloor];
 
 enum RequestState {
     Waiting,
-    /// A thread is charging its account.
+    /// A thread is charging the request's account.
     Charging,
-    /// The same, and its future has been dropped meanwhile.
+    /// A thread is charging the request's account, and the request has been withdrawn meanwhile.
     Abandoned,
-    /// It has left its line, and its future has yet to learn that.
+    /// The request has left its line, and its future has not collected the outcome yet.
     Done(Outcome),
 }
 
@@ -80,7 +88,7 @@ struct QueuedRequest {
     account: Arc<AccountNode>,
     spec: RequestSpec,
     since: Instant,
-    /// When holders were last reminded of it.
+    /// When holders were last reminded of this request.
     reminded: Instant,
     line: Option<(Arc<AccountNode>, RequestClass)>,
     state: RequestState,
@@ -90,8 +98,8 @@ struct QueuedRequest {
 enum Verdict<'a> {
     Fits,
     Fails(Refusal),
-    /// It belongs in this account's line. The account lacks so many bytes for it, or else 0 means that
-    /// an earlier request is in the way.
+    /// The request belongs in this account's line. The number is how many bytes the account lacks
+    /// for it, or 0 if an earlier request is in the way.
     Waits(&'a AccountNode, RequestClass, usize),
 }
 
@@ -101,7 +109,8 @@ pub(super) enum ServeTask {
     Charge(Ticket, Arc<AccountNode>, usize),
     /// A request of this account has left the line, so look at each line on its chain.
     Revisit(Arc<AccountNode>),
-    /// Nobody in the line can be served until `excess` bytes are freed for this request.
+    /// No request in the line can be served. Ask holders to free the `excess` bytes that this
+    /// request lacks.
     Ask { account: Arc<AccountNode>, bytes: usize, excess: usize, is_overdue: bool },
 }
 
@@ -109,12 +118,15 @@ pub(super) enum ServeTask {
 pub(in crate::account) struct Queue {
     next_ticket: Ticket,
     requests: BTreeMap<Ticket, QueuedRequest>,
-    /// Every line, by the address of its account.
+    /// Every line, as `(account address, class, ticket)`, so that each class is in order of
+    /// arrival.
     lines: BTreeSet<(usize, RequestClass, Ticket)>,
-    /// For each account below a request's line, by its address, the request's size. Whoever fits within
-    /// a floor does not need the account of the line at all, and is served out of turn.
+    /// An `(account address, request size, ticket)` for each account that a request has passed on
+    /// the way up to its line. A request that comes to fit in the cover of such an account no
+    /// longer needs the account of the line, and is served out of turn.
     passing: BTreeSet<(usize, usize, Ticket)>,
-    /// The same for every account on the chain of a request that is in a line.
+    /// An `(account address, request size, ticket)` for every account on the chain of each request
+    /// that is in a line. It finds the requests that a new limit or floor affects.
     under: BTreeSet<(usize, usize, Ticket)>,
 }
 
@@ -125,14 +137,22 @@ impl Queue {
         self.next_ticket += 1;
         let (account, state) = (account.shared(), RequestState::Waiting);
         let line = Some((account.clone(), spec.class()));
-        let request =
-            QueuedRequest { account, spec, since: now, reminded: now, line: None, state, waker: None };
+        let request = QueuedRequest {
+            account,
+            spec,
+            since: now,
+            reminded: now,
+            line: None,
+            state,
+            waker: None,
+        };
         self.requests.insert(ticket, request);
         self.move_to(ticket, line);
         ticket
     }
 
-    /// Takes the outcome of a request if it has one, and otherwise swaps its waker with `waker`.
+    /// If the request has an outcome, removes the request and returns the outcome. Otherwise swaps
+    /// the request's waker with `waker`.
     pub(super) fn poll(&mut self, ticket: Ticket, waker: &mut Option<Waker>) -> Option<Outcome> {
         let request = self.request(ticket);
         if !matches!(request.state, RequestState::Done(_)) {
@@ -145,7 +165,8 @@ impl Queue {
         }
     }
 
-    /// Ends a request, and returns its waker. Its outcome, if it had none, is a refusal for `reason`.
+    /// Ends a request, and returns its outcome and its waker. A request with no outcome yet is
+    /// refused for `reason`, if one is given.
     pub(super) fn withdraw(
         &mut self,
         ticket: Ticket,
@@ -167,8 +188,9 @@ impl Queue {
         (outcome, waker)
     }
 
-    /// Records how a [`ServeTask::Charge`] went. `None` means that a racer took the room. Returns false if
-    /// nobody wants the bytes any more.
+    /// Records the outcome of a [`ServeTask::Charge`]. `None` means that a racing thread took the
+    /// room, so the request goes on waiting. Returns `false` if the request was abandoned, in which
+    /// case the caller must release whatever it charged.
     pub(super) fn charged(
         &mut self,
         ticket: Ticket,
@@ -187,12 +209,18 @@ impl Queue {
         true
     }
 
-    /// The next thing to do for those who wait at `account`, or within its floor.
-    pub(super) fn next_task(&mut self, account: &AccountNode, wakers: &mut Wakers) -> Option<ServeTask> {
+    /// The next thing to do for the requests in the line of `account`, or for those that now fit in
+    /// its cover.
+    pub(super) fn next_task(
+        &mut self,
+        account: &AccountNode,
+        wakers: &mut Wakers,
+    ) -> Option<ServeTask> {
         let address = account.address();
         let unspent = account.cover.load(SeqCst).saturating_sub(account.used());
-        // If the smallest is being charged, the others are left to that thread (invariant 2). A charge
-        // can serve waiters itself, so taking the next one here would nest a call for each.
+        // Only the smallest request that fits in the cover is considered. If it is being charged,
+        // the others are left to that thread (invariant 2). A charge can itself serve waiters, so
+        // moving on to the next request here would nest one call for each.
         let within_cover = (self.passing.range((address, 0, 0)..=(address, unspent, Ticket::MAX)))
             .map(|&(.., ticket)| ticket)
             .next();
@@ -219,9 +247,13 @@ impl Queue {
         Some(ServeTask::Ask { account, bytes, excess, is_overdue })
     }
 
-    /// Judges a request, and acts on the verdict. If it stays where it is, the error says how many
-    /// bytes it lacks there.
-    pub(super) fn advance(&mut self, ticket: Ticket, wakers: &mut Wakers) -> Result<ServeTask, usize> {
+    /// Judges a request, and acts on the verdict. If the request stays where it is, the error is
+    /// how many bytes it lacks there.
+    pub(super) fn advance(
+        &mut self,
+        ticket: Ticket,
+        wakers: &mut Wakers,
+    ) -> Result<ServeTask, usize> {
         let waiting = |request: &&QueuedRequest| matches!(request.state, RequestState::Waiting);
         let request = self.requests.get(&ticket).filter(waiting).ok_or(0usize)?;
         let (account, bytes) = (request.account.clone(), request.spec.bytes);
@@ -253,7 +285,8 @@ impl Queue {
                     Err(denial) => Verdict::Fails(denial.record(spec.bytes)),
                     Ok(()) if is_behind => Verdict::Waits(node, class, 0),
                     Ok(()) if excess > 0 => Verdict::Waits(node, class, excess),
-                    // The limit has just been raised, or the total would overflow. Charging tells.
+                    // Either the limit has just been raised or the total would overflow. Attempting
+                    // the charge shows which.
                     Ok(()) => Verdict::Fits,
                 };
             }
@@ -273,7 +306,8 @@ impl Queue {
         let [admission, reservation, under_floor] =
             CLASSES.map(|class| self.first(account, class).unwrap_or(Ticket::MAX));
         match class {
-            // To wait for a reservation that stands behind an admission is to wait for the admission.
+            // Skip a reservation that stands behind an admission, since waiting for it would mean
+            // waiting for the admission.
             RequestClass::UnderFloor => under_floor < ticket || reservation < ticket.min(admission),
             _ => admission.min(reservation).min(under_floor) < ticket,
         }
@@ -330,8 +364,10 @@ impl Queue {
         let request = self.requests.get_mut(&ticket).expect("it is in the queue");
         let old = std::mem::replace(&mut request.line, line);
         let bytes = request.spec.bytes;
-        let path = |line: &AccountNode| request.account.chain().take(request.account.depth - line.depth);
-        // The new counts come first, so that no account that is on both paths looks idle in between.
+        let path =
+            |line: &AccountNode| request.account.chain().take(request.account.depth - line.depth);
+        // Raise the new counts before lowering the old ones, so that an account on both paths never
+        // appears to have no waiter.
         if let Some((line, _)) = &request.line {
             for node in path(line).chain([&**line]) {
                 node.waiting.fetch_add(1, SeqCst);
@@ -358,4 +394,3 @@ impl Queue {
         store_load_fence();
     }
 }
-

@@ -1,10 +1,11 @@
-//! Carrying out the queue's decisions. Charging and waking run user code, so no lock is held for them.
+//! Carrying out the queue's decisions. Charging and waking run user code, so no lock is held for
+//! them.
 
 use std::{collections::HashMap, sync::Arc, task::Waker};
 
 use smallvec::SmallVec;
 
-use super::queue::{Outcome, Queue, ServeTask, Ticket, RequestSpec};
+use super::queue::{Outcome, Queue, RequestSpec, ServeTask, Ticket};
 use crate::{
     account::{Mode, Reason, node::AccountNode, spill::Occasion},
     meter,
@@ -14,7 +15,8 @@ use crate::{
     wake::{Wakers, wake},
 };
 
-/// The most chains that `serve` can have left to visit without allocating. A larger value costs stack space. The exact value is arbitrary.
+/// The most chains that `serve` can have left to visit without allocating. A larger value costs
+/// stack space. The exact value is arbitrary.
 const INLINE_CHAINS: usize = 4;
 
 impl AccountNode {
@@ -24,8 +26,8 @@ impl AccountNode {
         self.waiting.load(SeqCst) > 0
     }
 
-    /// Serves whoever can be served at this account and above it, and asks holders to spill for the
-    /// rest. With nobody waiting, this is a load for each account.
+    /// Serves every request that now fits at this account or above it, and asks holders to spill
+    /// for the rest. If no request waits, this costs one load for each account.
     pub(in crate::account) fn serve_waiters(&self) {
         if self.chain().any(Self::is_waited_on) && !safe_point::put_off_if_in_allocator() {
             self.serve(None, Occasion::Change);
@@ -33,7 +35,8 @@ impl AccountNode {
     }
 
     /// Judges each request for more than `bytes` at or below this account again, wherever it stands
-    /// in whichever line. A change of a limit or a floor can matter to more than the first in a line.
+    /// in whichever line. A change of a limit or a floor can matter to more than the first in a
+    /// line.
     pub(in crate::account) fn reconsider_waiters(&self, bytes: usize) {
         let tickets =
             lock(&self.top().queue).as_ref().map(|queue| queue.tickets_under(self, bytes));
@@ -55,14 +58,16 @@ impl AccountNode {
         self.with_queue(|queue, _| queue.push(self, spec))
     }
 
-    /// Takes the outcome of a request of this account, or else has `waker` woken when there is one.
+    /// Returns the outcome of one of this account's requests. If there is none yet, registers
+    /// `waker` to be woken when there is.
     pub(super) fn poll_request(
         &self,
         ticket: Ticket,
         waker: &Waker,
         occasion: Occasion,
     ) -> Option<Outcome> {
-        // The task is running, so it need not be woken for what this call itself brings about.
+        // Remove the old waker first. The task is running, so it need not be woken if this very
+        // call serves its request.
         let mut waker_in_hand = None;
         if let Some(outcome) = self.poll_outcome(ticket, &mut waker_in_hand) {
             return Some(outcome);
@@ -75,7 +80,7 @@ impl AccountNode {
         self.poll_outcome(ticket, &mut waker_in_hand)
     }
 
-    /// Takes the outcome of a request if it has one, and otherwise swaps its waker with `waker`.
+    /// Collects the outcome of a request if it has one, and otherwise swaps its waker with `waker`.
     fn poll_outcome(&self, ticket: Ticket, waker: &mut Option<Waker>) -> Option<Outcome> {
         let outcome = self.with_queue(|queue, _| queue.poll(ticket, waker))?;
         if outcome.is_ok() && self.rank_as_served() {
@@ -84,7 +89,8 @@ impl AccountNode {
         Some(outcome)
     }
 
-    /// Ends a request of this account. Its outcome, if it had none yet, is a refusal for `reason`.
+    /// Ends one of this account's requests, and returns its outcome. A request with no outcome yet
+    /// is refused for `reason`, if one is given.
     pub(super) fn withdraw_request(
         &self,
         ticket: Ticket,
@@ -95,7 +101,8 @@ impl AccountNode {
         outcome
     }
 
-    /// Runs `action` under the lock of the tree's queue, and then wakes the tasks that it collected.
+    /// Runs `action` under the lock of the tree's queue, and then wakes the tasks that it
+    /// collected.
     fn with_queue<R>(&self, action: impl FnOnce(&mut Queue, &mut Wakers) -> R) -> R {
         let mut wakers = Wakers::new();
         let result =
@@ -104,8 +111,8 @@ impl AccountNode {
         result
     }
 
-    /// Moves the request `first` as far as it can go, and then works through the lines on this chain
-    /// and on the chain of every request that leaves one of them.
+    /// Moves the request `first` as far as it can go, and then works through the lines on this
+    /// chain and on the chain of every request that leaves one of them.
     #[cold]
     fn serve(&self, first: Option<Ticket>, occasion: Occasion) {
         let mut chains = SmallVec::<[Arc<AccountNode>; INLINE_CHAINS]>::new();
@@ -117,7 +124,8 @@ impl AccountNode {
         chains.push(self.shared());
         chains.dedup_by_key(|account| account.address());
 
-        // Only the caller's own chain is asked on its occasion, and only once.
+        // The caller's `occasion` applies only to the first chain visited, which is the caller's
+        // own. The others count as a mere change.
         let mut occasion = Some(occasion);
         while let Some(start) = chains.pop() {
             let occasion = occasion.take().unwrap_or(Occasion::Change);
@@ -135,8 +143,8 @@ impl AccountNode {
         }
     }
 
-    /// Does a task of this account's line. Returns the account whose chain must be looked at again,
-    /// or `None` if the line can only wait.
+    /// Performs a task for this account's line. Returns the account whose chain must be looked at
+    /// again, or `None` if the line can only wait.
     fn perform(&self, task: ServeTask, occasion: Occasion) -> Option<Arc<AccountNode>> {
         match task {
             ServeTask::Revisit(account) => Some(account),
