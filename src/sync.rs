@@ -63,5 +63,3 @@ pub(crate) fn catch_panic<T>(user_code: impl FnOnce() -> T) -> Option<T> {
         })
         .ok()
 }
-
-pub(crate) use catch_panic as contain;

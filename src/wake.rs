@@ -13,7 +13,7 @@ use std::{
 
 use smallvec::SmallVec;
 
-use crate::{meter, sync::contain};
+use crate::{meter, sync::catch_panic};
 
 /// The most wakers that can be collected without allocating. A larger value costs stack space. The
 /// exact value is arbitrary.
@@ -59,7 +59,7 @@ pub(crate) fn wake(wakers: &mut Wakers) {
 /// Calls a waker. Metering is paused, because what a waker allocates belongs to its runtime and not
 /// to the scope that happens to call it.
 fn call(waker: Waker) {
-    meter::pause(|| contain(|| waker.wake()));
+    meter::pause(|| catch_panic(|| waker.wake()));
 }
 
 /// Runs `work`, and postpones every wake-up that it causes until the outermost `after` returns.

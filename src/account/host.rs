@@ -6,7 +6,8 @@ use super::Mode;
 use crate::{
     meter, safe_point,
     sync::{
-        AtomicBool, AtomicU64, AtomicUsize, Mutex, Ordering::SeqCst, contain, lock, thread_number,
+        AtomicBool, AtomicU64, AtomicUsize, Mutex, Ordering::SeqCst, catch_panic, lock,
+        thread_number,
     },
     wake,
 };
@@ -119,7 +120,7 @@ impl HostBudget {
     /// allocates belongs to the host and not to the scope that happens to call it.
     #[inline]
     fn call<R>(&self, method: impl FnOnce(&dyn Budget) -> R) -> Option<R> {
-        meter::pause(|| contain(|| method(&**self.budget)))
+        meter::pause(|| catch_panic(|| method(&**self.budget)))
     }
 
     /// Draws `bytes` from the budget, and returns whether the budget allowed that.

@@ -26,7 +26,7 @@ use super::{
     node::{AccountNode, declarations_of},
 };
 use crate::{
-    meter::{self, Ledger, Meter},
+    meter::{self, Meter, MeterLedger},
     name::Name,
     sync::{Ordering::SeqCst, store_load_fence},
 };
@@ -248,7 +248,7 @@ impl AccountNode {
     }
 }
 
-impl Ledger for AccountNode {
+impl MeterLedger for AccountNode {
     /// Records that `bytes` were allocated, or freed if negative, and adjusts the cover by at most
     /// that much (invariants 1 and 2).
     fn add(&self, bytes: i64) {

@@ -9,10 +9,10 @@ use std::{
 
 use super::{Limit, host::HostBudget, slot_map::SlotMap, spill::Ranking, wait::Queue};
 use crate::{
-    meter::{self, Errand, Ledger, Meter},
+    meter::{self, Errand, Meter, MeterLedger},
     name::Name,
     sync::{
-        AtomicBool, AtomicU32, AtomicU64, AtomicUsize, Mutex, Ordering::SeqCst, contain, lock,
+        AtomicBool, AtomicU32, AtomicU64, AtomicUsize, Mutex, Ordering::SeqCst, catch_panic, lock,
         store_load_fence,
     },
 };
@@ -135,7 +135,7 @@ static_assertions::const_assert!(std::mem::offset_of!(AccountNode, hard) <= 64);
 pub(super) type FaultCountdown = Arc<std::sync::atomic::AtomicUsize>;
 
 /// The declarations child that serves as `ledger`. See `metering`.
-pub(super) fn declarations_of(ledger: &dyn Ledger) -> &AccountNode {
+pub(super) fn declarations_of(ledger: &dyn MeterLedger) -> &AccountNode {
     (ledger as &dyn Any).downcast_ref().expect("every ledger is a node")
 }
 
@@ -343,7 +343,7 @@ impl Drop for AccountNode {
         if let Some(host) = self.host.take() {
             // Dropping the budget runs user code. The last reference to this node may be dropped
             // with a `Shared`, whose drop must not unwind.
-            contain(|| drop(host));
+            catch_panic(|| drop(host));
         }
         let mut next = self.leave();
         while let Some(mut node) = next.and_then(Arc::into_inner) {

@@ -1,6 +1,6 @@
 //! Counts what the global allocator gives out, so that accounts can be charged for std's own types.
 //!
-//! This layer knows nothing of accounts. It reports bytes to a [`Ledger`], which `account`
+//! This layer knows nothing of accounts. It reports bytes to a [`MeterLedger`], which `account`
 //! implements.
 //!
 //! # Terms
@@ -56,6 +56,6 @@ pub(crate) use batch::{BATCH, settle, settle_frees};
 pub(crate) use current::{pause, with_current_ledger};
 pub(crate) use errand::Errand;
 pub(crate) use future::meter_each_poll;
-pub(crate) use owner::MeterLedger as Ledger;
+pub(crate) use owner::MeterLedger;
 pub(crate) use scope::Meter;
 pub use scope::unmetered;
