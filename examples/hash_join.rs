@@ -1,11 +1,11 @@
 //! Two operators of an async engine that share one budget: a hash join, and an aggregation.
 //!
-//! The aggregation runs first, takes most of the budget, and then idles until its result is wanted. The
-//! join waits to be admitted, which wakes the aggregation to spill.
+//! The aggregation runs first, takes most of the budget, and then idles until its result is wanted.
+//! The join waits to be admitted, which wakes the aggregation to spill.
 //!
 //! The join matches orders to customers by e-mail address, ignoring case. Orders are hashed into
-//! partitions, each a table in a context of its own. When the account refuses, or asks the operator to
-//! spill, the largest partition moves to a file. The probe then takes one partition at a time.
+//! partitions, each a table in a context of its own. When the account refuses, or asks the operator
+//! to spill, the largest partition moves to a file. The probe then takes one partition at a time.
 //!
 //! Run it with `cargo run --release --example hash_join`.
 
@@ -188,8 +188,8 @@ async fn join(query: Account, mut orders: mpsc::Receiver<Batch>) -> Result<Outco
         })?;
     }
 
-    // The probe cannot spill, so the flag is dropped and others are asked instead. The tables in memory
-    // go first, which frees the room to load the rest.
+    // The probe cannot spill, so the flag is dropped and others are asked instead. The tables in
+    // memory go first, which frees the room to load the rest.
     let Build { origin, tables, files, flag } = build;
     drop(flag);
     let mut outcome = Outcome { totals: vec![0; CUSTOMERS as usize], spilled: files.len() };

@@ -1,4 +1,5 @@
-//! Four aggregations of TPC-H `lineitem` at several memory limits, beside an unbounded hashbrown map.
+//! Four aggregations of TPC-H `lineitem` at several memory limits, beside an unbounded hashbrown
+//! map.
 
 use std::{
     fs::File,

@@ -143,7 +143,8 @@ impl Timer for Once {
     }
 }
 
-/// How many contexts a batch of the lifecycle workload charges for, and how many charges reach the root.
+/// How many contexts a batch of the lifecycle workload charges for, and how many charges reach the
+/// root.
 fn charges_at_root() -> Vec<f64> {
     let (draws, mut timer) = (Arc::new(Draws::default()), Once(0));
     let root = Account::drawing_on("server", Limit::hard(usize::MAX / 2), draws.clone());

@@ -67,7 +67,8 @@ pub fn child(args: &[String]) -> Vec<f64> {
     vec![timer.nanos]
 }
 
-/// The nanoseconds for each of `count` chunks that were allocated in a scope and are freed after it.
+/// The nanoseconds for each of `count` chunks that were allocated in a scope and are freed after
+/// it.
 fn late_free(account: &Account, count: usize) -> f64 {
     let arena = METERED.arena();
     let chunks =

@@ -1,7 +1,8 @@
 //! The slab benchmark that PostgreSQL's developers use, in a new process and after other work.
 //!
-//! It allocates 1,000,000 chunks, and then 100 times frees 10,000 in some order and allocates 15,000
-//! ("increase") or 5,000 ("decrease"). "cycle" empties and refills 1,000 chunks 10,000 times.
+//! It allocates 1,000,000 chunks, and then 100 times frees 10,000 in some order and allocates
+//! 15,000 ("increase") or 5,000 ("decrease"). "cycle" empties and refills 1,000 chunks 10,000
+//! times.
 
 use std::{
     collections::VecDeque,
@@ -53,8 +54,8 @@ pub fn report(filter: &[String]) {
     }
 }
 
-/// The peak in MiB (our account's, or the peer's growth in RSS), and then for a first and a repeated
-/// run the milliseconds allocating and freeing, and the faults.
+/// The peak in MiB (our account's, or the peer's growth in RSS), and then for a first and a
+/// repeated run the milliseconds allocating and freeing, and the faults.
 pub fn child(args: &[String]) -> Vec<f64> {
     let size = args[2].parse().unwrap();
     let mut suite = Suite::new(&args[0], &args[1], size);

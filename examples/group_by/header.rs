@@ -113,7 +113,8 @@ fn find_header(rows: &[Record], names: &Names<'_>) -> usize {
     let follows_titles = |&index: &usize| {
         let (above, row) = (&rows[..index], &rows[index]);
         let is_title = |title: &Record| {
-            // A header may leave its first column unnamed, so a title is narrower than a row of numbers.
+            // A header may leave its first column unnamed, so a title is narrower than a row of
+            // numbers.
             let is_shorter = title.filled().count() < row.filled().count()
                 && (title.extent() < row.extent() || !has_number(row));
             is_shorter || title.filled().next().is_some_and(|cell| cell.starts_with(b"#"))

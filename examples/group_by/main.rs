@@ -10,7 +10,7 @@
 //!
 //! | Files | Job |
 //! |---|---|
-//! | `records`, `header`, `names` | Split the text into cells, and find the header and its columns |
+//! | `records`, `header`, `names` | Split the text into cells, and find the header |
 //! | `input`, `doubts` | Give the rows of data, and tell of those that are skipped or doubtful |
 //! | `cells`, `spelling`, `decimal`, `text_order` | Read a cell as a number, a date or text |
 //! | `output` | Write the result |

@@ -31,7 +31,8 @@ impl Names<'_> {
 /// Splits a list at its commas, except where only pieces joined together name a column.
 fn split(list: &str, header: &Record) -> Vec<String> {
     let pieces: Vec<_> = list.split(',').collect();
-    // `splits[start]` is the best split of `pieces[start..]`, and how many pieces it leaves unknown.
+    // `splits[start]` is the best split of `pieces[start..]`, and how many pieces it leaves
+    // unknown.
     let mut splits = vec![(0, Vec::new()); pieces.len() + 1];
     for start in (0..pieces.len()).rev() {
         let choices = (start + 1..=pieces.len()).filter_map(|end| {

@@ -1,7 +1,8 @@
 //! The sum of decimals, as a custom aggregate function.
 //!
-//! The built-in sum of `i128`s would do if a column had a fixed number of places, as SQL's `DECIMAL`
-//! has. In a CSV file each value has its own, and the most is not known until the last row is read.
+//! The built-in sum of `i128`s would do if a column had a fixed number of places, as SQL's
+//! `DECIMAL` has. In a CSV file each value has its own, and the most is not known until the last
+//! row is read.
 
 use std::ops::Range;
 

@@ -1,4 +1,5 @@
-//! Metered allocations of any size and alignment, in nested scopes on several threads, against a model.
+//! Metered allocations of any size and alignment, in nested scopes on several threads, against a
+//! model.
 #![no_main]
 
 use std::alloc::System;

@@ -1,4 +1,5 @@
-//! An operator for columns keeps to its limit, takes its memory where it is told, and gives it back.
+//! An operator for columns keeps to its limit, takes its memory where it is told, and gives it
+//! back.
 
 use std::ops::Range;
 
@@ -56,7 +57,8 @@ fn every_function() -> [(Function, Expected); 16] {
     ]
 }
 
-/// Asserts that some functions together are partitioned, stay within 1 MiB, and give what is expected.
+/// Asserts that some functions together are partitioned, stay within 1 MiB, and give what is
+/// expected.
 fn assert_fits(functions: &[(Function, Expected)], keys: usize) -> Result<(), Error> {
     let query = by_key(functions.iter().map(|(function, _)| function.clone()));
     let mut aggregator = query.builder().limit(MIB).seed(1).build()?;

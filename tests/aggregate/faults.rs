@@ -1,4 +1,5 @@
-//! When memory, storage or a user's code fails, the result is exact or an error, and nothing is left.
+//! When memory, storage or a user's code fails, the result is exact or an error, and nothing is
+//! left.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 

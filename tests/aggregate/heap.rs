@@ -5,7 +5,8 @@ use std::{
     cell::Cell,
 };
 
-/// What an operator may take outside its account: itself, its accounts, its file and the pool's lists.
+/// What an operator may take outside its account: itself, its accounts, its file and the pool's
+/// lists.
 const ALLOWANCE: isize = 32 << 10;
 
 thread_local! {

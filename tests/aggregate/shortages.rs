@@ -245,7 +245,8 @@ fn operators_with_large_rows_combine_and_split_in_their_floors() -> Result<(), E
     expect_each_key(&mut parts[0], 1, |_, most| assert_eq!(most.len(), LARGE))
 }
 
-/// A neighbour that takes all there is, and lets go only when the operator reports a shortage or waits.
+/// A neighbour that takes all there is, and lets go only when the operator reports a shortage or
+/// waits.
 struct Miser {
     held: Reservation,
     shortages: usize,

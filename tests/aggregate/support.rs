@@ -25,7 +25,8 @@ pub const fn scaled(rows: u64) -> u64 {
     if cfg!(memctx_asan) { rows / 4 } else { rows }
 }
 
-/// A number of rows, keys or bytes: `full` in an optimised build, and `full / factor` in a debug one.
+/// A number of rows, keys or bytes: `full` in an optimised build, and `full / factor` in a debug
+/// one.
 pub const fn reduced(full: usize, factor: usize) -> usize {
     if cfg!(debug_assertions) { full / factor } else { full }
 }

@@ -1,4 +1,5 @@
-//! An async task can hold the operator and collections across awaits, and be aborted at any of them.
+//! An async task can hold the operator and collections across awaits, and be aborted at any of
+//! them.
 
 use memctx::{
     Account, AllocSet, Limit, Root, VecExt,

@@ -58,7 +58,8 @@ fn lineitem_at_the_smallest_limit_matches_an_unbounded_map() {
     }
 }
 
-/// Rows for `keys` groups in each of several rounds, so that every group is spilled between its rows.
+/// Rows for `keys` groups in each of several rounds, so that every group is spilled between its
+/// rows.
 fn rounds(header: &str, keys: usize, cells: &[&str]) -> String {
     let rows = cells.iter().flat_map(|cells| (0..keys).map(move |key| format!("{key},{cells}\n")));
     format!("{header}\n{}", String::from_iter(rows))

@@ -33,7 +33,7 @@ fn a_step_races_a_new_waiter() {
             let ([server, query], _fixed) = leasing(has_tenant);
             let wait = |_| Task::waiting(server.reserve_async(1000));
             let _both = race(&query, |query| query.reserve(10).unwrap(), wait);
-            assert_eq!(server.used(), 15, "a lease runs while a request waits");
+            assert_eq!(server.used(), 15, "a lease is active while a request waits");
         });
     }
 }

@@ -1,4 +1,5 @@
-//! Many tasks on several threads, which are admitted, wait, spill and are cancelled under one limit.
+//! Many tasks on several threads, which are admitted, wait, spill and are cancelled under one
+//! limit.
 
 use std::{
     future,
@@ -27,8 +28,8 @@ struct Counts {
     spills: AtomicUsize,
 }
 
-/// A query cannot deadlock by holding and waiting. It answers its flag during every wait, and it gives
-/// up its floor, which nobody can ask for, before it waits for more than that.
+/// A query cannot deadlock by holding and waiting. It answers its flag during every wait, and it
+/// gives up its floor, which nobody can ask for, before it waits for more than that.
 async fn query(server: &Account, mut rng: SmallRng, counts: &Counts) {
     let floor = rng.random_range(1..=LARGEST);
     let account = server.admit("query", Limit::NONE, floor).await.unwrap();

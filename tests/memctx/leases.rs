@@ -89,7 +89,7 @@ fn every_lease_is_recalled_before_a_waiter_asks_anyone_to_spill() {
     let flag = held[0].account().spill_flag();
     let query = server.child("large", Limit::hard(970));
     let own = query.reserve(1).unwrap();
-    // It waits at its own limit first, so the server's leases are still running when it gets there.
+    // It waits at its own limit first, so the server's leases are still active when it gets there.
     let request = Task::waiting(query.reserve_async(970));
     assert_eq!(server.used(), 331);
     drop(own);

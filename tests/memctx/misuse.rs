@@ -239,7 +239,8 @@ mod checks {
         }
     }
 
-    /// The budget is called during the shrink, and may be given the addresses that the chunk has left.
+    /// The budget is called during the shrink, and may be given the addresses that the chunk has
+    /// left.
     #[test]
     fn a_budget_that_allocates_while_a_large_chunk_is_remapped_is_no_misuse() {
         thread_local! {

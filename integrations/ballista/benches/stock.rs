@@ -1,7 +1,8 @@
 //! Our executors beside stock ones under the same limits: time, peak RSS and bytes spilled.
 //!
-//! `cargo bench --bench stock -- [SCALE [LIMIT]...]`. Each run has a new cluster, and the two kinds take
-//! turns. Every answer is checked against DataFusion in this process. RSS is read from Linux's `/proc`.
+//! `cargo bench --bench stock -- [SCALE [LIMIT]...]`. Each run has a new cluster, and the two kinds
+//! take turns. Every answer is checked against DataFusion in this process. RSS is read from Linux's
+//! `/proc`.
 
 #[path = "../tests/local/mod.rs"]
 mod local;

@@ -1,5 +1,5 @@
-//! Starts a scheduler and two executors on this machine, runs a query over TPC-H's `lineitem` that needs
-//! many times their memory, prints the result, and stops them all.
+//! Starts a scheduler and two executors on this machine, runs a query over TPC-H's `lineitem` that
+//! needs many times their memory, prints the result, and stops them all.
 
 #[path = "../src/bin/memctx-executor.rs"]
 mod executor;

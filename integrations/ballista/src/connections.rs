@@ -1,7 +1,7 @@
 //! Keeps idle connections to other executors, for reuse within `client_ttl`.
 //!
-//! Ballista's own pool is private, and an executor with another engine gets none. Each block of a shuffle
-//! would then open a connection, and a large job would use up the machine's ports.
+//! Ballista's own pool is private, and an executor with another engine gets none. Each block of a
+//! shuffle would then open a connection, and a large job would use up the machine's ports.
 
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};

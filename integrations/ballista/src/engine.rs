@@ -17,7 +17,8 @@ use crate::task::Task;
 use crate::tether::{Tether, TetheredExec};
 use crate::{large_blocks, settings};
 
-/// The plan is rewritten here, and not on the scheduler, so that stock executors can serve the same job.
+/// The plan is rewritten here, and not on the scheduler, so that stock executors can serve the same
+/// job.
 pub(crate) struct Engine {
     /// Ballista's own engine, or the user's.
     pub(crate) inner: Arc<dyn ExecutionEngine>,

@@ -10,8 +10,9 @@ use memctx_datafusion::Ticket;
 
 use crate::mutex::lock;
 
-/// Tasks are refused memory this many quarters of the way to the budget's limit. The rest is for what
-/// they allocate without asking, such as a block of a shuffle or a row group of a Parquet file.
+/// Tasks are refused memory this many quarters of the way to the budget's limit. The rest is for
+/// what they allocate without asking, such as a block of a shuffle or a row group of a Parquet
+/// file.
 const QUARTERS_FOR_JOBS: usize = 3;
 
 /// An engine is not told when a job ends, so it keeps this many of the latest tickets. If one is
@@ -63,8 +64,9 @@ impl Jobs {
         })
     }
 
-    /// The scheduler gives a repeated task a new number, and may deal its partitions out differently.
-    /// So once a task has given way, all later ones of its stage start from its ticket.
+    /// The scheduler gives a repeated task a new number, and may deal its partitions out
+    /// differently. So once a task has given way, all later ones of its stage start from its
+    /// ticket.
     pub(crate) fn ticket_for(&self, stage: &Stage) -> Ticket {
         let tickets = lock(&self.tickets);
         let kept = tickets.iter().find(|(known, _)| known == stage);

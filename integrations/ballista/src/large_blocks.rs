@@ -1,8 +1,8 @@
 //! Reads the large blocks of a shuffle a batch at a time.
 //!
-//! A block is what one task wrote for one partition of the next stage. Ballista's reader loads each block
-//! that is on another executor whole, however large it is. So such blocks are taken off its list, and are
-//! streamed through Ballista's client instead, as its reader of sorted shuffles does.
+//! A block is what one task wrote for one partition of the next stage. Ballista's reader loads each
+//! block that is on another executor whole, however large it is. So such blocks are taken off its
+//! list, and are streamed through Ballista's client instead, as its reader of sorted shuffles does.
 
 use std::fmt;
 use std::sync::Arc;
@@ -29,11 +29,12 @@ use futures::{Stream, StreamExt, TryFutureExt, TryStreamExt, stream};
 use crate::connections::Connections;
 use crate::resume::resuming;
 
-/// Ballista's faster transport sends a file in pieces of 8 MiB, and the receiver can hold two. With less
-/// room than that, a block comes as Arrow Flight's batches.
+/// Ballista's faster transport sends a file in pieces of 8 MiB, and the receiver can hold two. With
+/// less room than that, a block comes as Arrow Flight's batches.
 const ROOM_FOR_RAW_PIECES: usize = 16 << 20;
 
-/// Has each reader of `plan` stream the blocks that are over `room` bytes and are not in `work_dir`.
+/// Has each reader of `plan` stream the blocks that are over `room` bytes and are not in
+/// `work_dir`.
 pub(crate) fn stream_in(
     plan: Arc<dyn ExecutionPlan>,
     room: usize,
@@ -65,8 +66,8 @@ pub(crate) fn stream_in(
     .data()
 }
 
-/// Gives the rows of `reader`, and then those of `blocks`. It has no metrics, because the scheduler matches
-/// those to the nodes of its own plan by position.
+/// Gives the rows of `reader`, and then those of `blocks`. It has no metrics, because the scheduler
+/// matches those to the nodes of its own plan by position.
 #[derive(Clone, Debug)]
 struct LargeBlocksExec {
     reader: Arc<dyn ExecutionPlan>,
@@ -175,7 +176,8 @@ impl Source {
     }
 }
 
-/// Ballista's Flight server expands dictionaries, so they are encoded again. Other columns are not copied.
+/// Ballista's Flight server expands dictionaries, so they are encoded again. Other columns are not
+/// copied.
 fn with_types_of(schema: &SchemaRef, batch: &RecordBatch) -> Result<RecordBatch> {
     let columns = (batch.columns().iter().zip(schema.fields()))
         .map(|(column, field)| cast(column, field.data_type()));

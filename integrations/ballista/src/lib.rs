@@ -30,9 +30,9 @@ use jobs::Jobs;
 
 /// Makes the executor that `config` describes keep within the hard limit of `budget`.
 ///
-/// Each job and each task gets an account under `budget`, tasks wait to be admitted, and `GROUP BY` runs
-/// on memctx's engine. Make [`Metered`](memctx::Metered) the global allocator, or else only what operators
-/// declare is counted. The limit is read once, by this call.
+/// Each job and each task gets an account under `budget`, tasks wait to be admitted, and `GROUP BY`
+/// runs on memctx's engine. Make [`Metered`](memctx::Metered) the global allocator, or else only
+/// what operators declare is counted. The limit is read once, by this call.
 ///
 /// Call this after setting your own overrides, which are kept:
 ///

@@ -1,8 +1,8 @@
 //! Removes the shuffle files of a task that did not succeed.
 //!
-//! A writer that is stopped closes its files properly, so they look whole. A reader prefers any file of the
-//! right name on its own executor, and task numbers start again when a stage is run again. So a later stage
-//! could read such a file in place of the real one, and lose rows.
+//! A writer that is stopped closes its files properly, so they look whole. A reader prefers any
+//! file of the right name on its own executor, and task numbers start again when a stage is run
+//! again. So a later stage could read such a file in place of the real one, and lose rows.
 
 use std::fs;
 use std::path::Path;
@@ -32,8 +32,8 @@ impl Output {
 }
 
 impl Drop for Output {
-    /// This looks for one file in each partition's folder. The sort-based writer needs no such care, since
-    /// it makes its file only when it has all the rows.
+    /// This looks for one file in each partition's folder. The sort-based writer needs no such
+    /// care, since it makes its file only when it has all the rows.
     fn drop(&mut self) {
         if *self.is_kept.get_mut() {
             return;

@@ -6,8 +6,9 @@ use datafusion::arrow::array::RecordBatch;
 use datafusion::common::Result;
 use futures::{Stream, StreamExt, stream};
 
-/// Gives the rows of the stream that `open` makes. After an error it waits for `pause`, opens another, and
-/// skips the rows that it has given. Each stream must have the same rows in the same order.
+/// Gives the rows of the stream that `open` makes. After an error it waits for `pause`, opens
+/// another, and skips the rows that it has given. Each stream must have the same rows in the same
+/// order.
 pub(crate) fn resuming<S>(
     open: impl Fn() -> S,
     retries: u8,

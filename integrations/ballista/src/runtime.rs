@@ -11,8 +11,8 @@ use datafusion::execution::cache::cache_manager::DEFAULT_METADATA_CACHE_LIMIT;
 use datafusion::execution::disk_manager::DiskManagerMode;
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 
-/// Cached Parquet footers belong to no job, so the caches of all sessions together are held to the limit
-/// divided by this.
+/// Cached Parquet footers belong to no job, so the caches of all sessions together are held to the
+/// limit divided by this.
 const FOOTER_CACHE_SHARE: usize = 16;
 
 /// Makes runtimes that spill into the executor's work directory, where jobs have `limit` bytes.

@@ -50,15 +50,16 @@ impl Task {
         let Some(written) = admitted.run(work).await? else {
             log::info!("{}, {name} gives way, and will be run again with more memory", job.name());
             self.jobs.keep_ticket(&self.stage, ticket);
-            // After this error the scheduler runs the task again, however often it has done so before.
+            // After this error the scheduler runs the task again, however often it has done so
+            // before.
             return Err(DataFusionError::External(Box::new(BallistaError::Cancelled)));
         };
         self.tether.output.keep();
         Ok(written)
     }
 
-    /// Ballista sends the client an error's `Debug` form, in which quotes and line breaks are escaped.
-    /// So a lack of memory is put on one line.
+    /// Ballista sends the client an error's `Debug` form, in which quotes and line breaks are
+    /// escaped. So a lack of memory is put on one line.
     fn for_the_client(&self, error: DataFusionError) -> DataFusionError {
         let DataFusionError::ResourcesExhausted(why) = &error else { return error };
         let why = why.replace('"', "'").replace(":\n  ", ": ").replace("\n  ", "; ");
@@ -70,8 +71,8 @@ impl Task {
     }
 }
 
-/// If `error` comes from a lack of memory, gives that alone. A shuffle writer wraps it in a `BallistaError`,
-/// which DataFusion cannot see through, so the ticket would not know to try again.
+/// If `error` comes from a lack of memory, gives that alone. A shuffle writer wraps it in a
+/// `BallistaError`, which DataFusion cannot see through, so the ticket would not know to try again.
 fn unwrap_exhausted(error: DataFusionError) -> DataFusionError {
     fn why(error: &DataFusionError) -> Option<&String> {
         match error.find_root() {

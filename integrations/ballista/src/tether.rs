@@ -1,8 +1,8 @@
 //! Ties the partitions of a plan to their task.
 //!
-//! Ballista's shuffle writers drive each partition in a tokio task that nothing else can reach. No metering
-//! scope covers it, and it runs to its end even if the task is cancelled. So a node under the writer
-//! opens the scope for each poll, and fails once the task has ended.
+//! Ballista's shuffle writers drive each partition in a tokio task that nothing else can reach. No
+//! metering scope covers it, and it runs to its end even if the task is cancelled. So a node under
+//! the writer opens the scope for each poll, and fails once the task has ended.
 
 use std::fmt;
 use std::sync::{Arc, OnceLock};
@@ -45,8 +45,8 @@ impl Tether {
 }
 
 impl Drop for Tether {
-    /// The plan and its streams are gone. What is still allocated was made for the process, as Parquet
-    /// footers in a session's cache are, and must not be held against later jobs.
+    /// The plan and its streams are gone. What is still allocated was made for the process, as
+    /// Parquet footers in a session's cache are, and must not be held against later jobs.
     fn drop(&mut self) {
         if let Some(account) = self.account.get() {
             log::debug!("{} leaves {} bytes behind", account.name(), account.used());
@@ -57,9 +57,9 @@ impl Drop for Tether {
 
 /// Runs `inner` on a tether.
 ///
-/// Ballista finds a stage's statistics and the numbers of its partitions by downcasting the nodes under the
-/// writer, and matches metrics to nodes by position. So this node passes for `inner`, and shows the
-/// children and metrics of `inner` as its own.
+/// Ballista finds a stage's statistics and the numbers of its partitions by downcasting the nodes
+/// under the writer, and matches metrics to nodes by position. So this node passes for `inner`, and
+/// shows the children and metrics of `inner` as its own.
 #[derive(Debug)]
 pub(crate) struct TetheredExec {
     inner: Arc<dyn ExecutionPlan>,
@@ -71,8 +71,9 @@ impl TetheredExec {
         Self { inner, tether }
     }
 
-    /// The node that this one passes for. It does not pass for a leaf, because Ballista's engine replaces
-    /// whatever looks like a shuffle reader. It is then the leaf's parent, and has no metrics.
+    /// The node that this one passes for. It does not pass for a leaf, because Ballista's engine
+    /// replaces whatever looks like a shuffle reader. It is then the leaf's parent, and has no
+    /// metrics.
     fn disguise(&self) -> Option<&dyn ExecutionPlan> {
         Some(&*self.inner).filter(|inner| !inner.children().is_empty())
     }

@@ -1,7 +1,8 @@
-//! What metering the heap costs over the 22 TPC-H queries, and how close the peak that it finds is to
-//! that of a counting allocator.
+//! What metering the heap costs over the 22 TPC-H queries, and how close the peak that it finds is
+//! to that of a counting allocator.
 //!
-//! A process has one allocator, so this one starts a child for each, and has them run each query in turn.
+//! A process has one allocator, so this one starts a child for each, and has them run each query in
+//! turn.
 
 #[path = "../tests/tpch/mod.rs"]
 mod tpch;
@@ -50,7 +51,8 @@ fn mode() -> Mode {
 
 static METERED: Metered<MiMalloc> = Metered::new(MiMalloc);
 static IN_HEAP: AtomicIsize = AtomicIsize::new(0);
-/// The blocks of memctx's contexts, which do not come from the global allocator. A thread samples them.
+/// The blocks of memctx's contexts, which do not come from the global allocator. A thread samples
+/// them.
 static IN_BLOCKS: AtomicIsize = AtomicIsize::new(0);
 static PEAK: AtomicIsize = AtomicIsize::new(0);
 

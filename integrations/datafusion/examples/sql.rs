@@ -29,8 +29,8 @@ type Result<T> = std::result::Result<T, Box<dyn Error>>;
 struct Options {
     /// The query.
     sql: String,
-    /// Files that end in .parquet, .csv or .tsv, or folders of Parquet files. A table has the name of its
-    /// file without the ending, unless it is given as NAME=PATH.
+    /// Files that end in .parquet, .csv or .tsv, or folders of Parquet files. A table has the name
+    /// of its file without the ending, unless it is given as NAME=PATH.
     tables: Vec<String>,
     /// The most memory for the query's operators, such as 64MiB.
     #[arg(long, default_value = "256MiB")]
@@ -38,8 +38,8 @@ struct Options {
     /// Writes to standard error who held what when the query was seen to hold the most.
     #[arg(long)]
     report: bool,
-    /// The character between the fields of CSV files. By default, the first of , ; tab and | that divides
-    /// the header.
+    /// The character between the fields of CSV files. By default, the first of , ; tab and | that
+    /// divides the header.
     #[arg(long, value_parser = one_byte)]
     delimiter: Option<u8>,
     /// Sets one of DataFusion's options, as in datafusion.optimizer.prefer_hash_join=false.
@@ -189,7 +189,8 @@ struct Fullest {
 
 impl Fullest {
     fn look_at(&mut self, server: &Account) {
-        // The server's own total would not do, since it includes the part of a floor that is not used.
+        // The server's own total would not do, since it includes the part of a floor that is not
+        // used.
         let report = server.report();
         let queries = report.entries().iter().filter(|entry| entry.depth == 1);
         let held = queries.map(|query| query.total).sum();

@@ -11,8 +11,8 @@ use crate::limits;
 /// is charged even past a hard limit. Call [`Account::check`] after claiming a batch.
 ///
 /// Claim a buffer after it has been frozen into a [`Buffer`](arrow_buffer::Buffer). A claimed
-/// [`MutableBuffer`](arrow_buffer::MutableBuffer) reports its length when it is cleared or truncated,
-/// and not when it is filled again, so it can hold much more than it is charged.
+/// [`MutableBuffer`](arrow_buffer::MutableBuffer) reports its length when it is cleared or
+/// truncated, and not when it is filled again, so it can hold much more than it is charged.
 ///
 /// The pool's capacity is the smallest hard limit of the account and its ancestors. What is
 /// available also allows for the ancestors' other children, and is negative past a limit.

@@ -68,8 +68,8 @@ impl Consumer {
         let result = if is_asked {
             Err(Refusal::AskedToSpill)
         } else {
-            // What a consumer declares is not refused if metering has charged it already. A small one
-            // is spared this check, as it is not the cause and would only fail.
+            // What a consumer declares is not refused if metering has charged it already. A small
+            // one is spared this check, as it is not the cause and would only fail.
             let is_large = held.saturating_add(bytes) >= SMALLEST_SPILL;
             (attempt.filter(|_| is_large).map_or(Ok(()), Attempt::check_metered))
                 .and_then(|()| self.charged.try_grow(bytes))

@@ -6,7 +6,8 @@ use datafusion::arrow::array::{ArrayRef, AsArray, make_array};
 use datafusion::arrow::datatypes::DataType;
 use datafusion::common::scalar::copy_array_data;
 
-/// String views share their text with the array that they were taken from. This gives them their own.
+/// String views share their text with the array that they were taken from. This gives them their
+/// own.
 pub(crate) fn without_unused_text(array: ArrayRef) -> ArrayRef {
     match array.data_type() {
         DataType::Utf8View => Arc::new(array.as_string_view().gc()),

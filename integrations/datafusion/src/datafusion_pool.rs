@@ -46,8 +46,9 @@ const SHARDS: usize = 64;
 ///
 /// A reservation is spared if it is under 1 MiB, or if its operator would fail instead of spilling.
 /// That is so while an operator merges its spills, when the input of a sort has ended, and always
-/// for the last stage of an aggregation of sorted keys, or a sort with no `sort_spill_reservation_bytes`. A
-/// repartition and a sort-merge join spill only the batch that is refused, so they are refused each time.
+/// for the last stage of an aggregation of sorted keys, or a sort with no
+/// `sort_spill_reservation_bytes`. A repartition and a sort-merge join spill only the batch that is
+/// refused, so they are refused each time.
 ///
 /// Before an operator that cannot spill is refused, the aggregations of an
 /// [`AggregateRule`](crate::AggregateRule) under the same limit are spilled to make room for it.

@@ -8,7 +8,7 @@ use memctx::{Account, Budget, Limit};
 /// An account whose charges are reserved in `pool` as `consumer`, whose name it takes.
 ///
 /// With this, one operator can use contexts in an engine that keeps its own pool. A request must
-/// pass `limit` and then the pool, whose refusal has the reason [`Host`](memctx::Reason::Budget).
+/// pass `limit` and then the pool, whose refusal has the reason [`Budget`](memctx::Reason::Budget).
 /// Overdrafts and forced charges go to the pool's infallible `grow`. The consumer stays registered
 /// until the account and all that is charged to it have dropped.
 ///

@@ -22,8 +22,8 @@ pub(crate) fn past_soft(account: &Account) -> bool {
         .is_some_and(Account::is_over_soft_limit)
 }
 
-/// The account at or above `account` that has the least room under its hard limit. It is the one that
-/// refuses, unless a floor intervenes. Of two with equal room it is the higher.
+/// The account at or above `account` that has the least room under its hard limit. It is the one
+/// that refuses, unless a floor intervenes. Of two with equal room it is the higher.
 pub(crate) fn fullest(account: &Account) -> &Account {
     let room = |(level, limit): &(&Account, usize)| Reverse(limit.saturating_sub(level.used()));
     hard_limits(account).max_by_key(room).map_or(account, |(level, _)| level)

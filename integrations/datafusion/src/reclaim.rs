@@ -1,11 +1,12 @@
 //! Spilling an aggregation on behalf of whoever needs its memory.
 //!
-//! DataFusion's `try_grow` cannot await, and a stream that nobody polls never sees a request to spill.
-//! So each aggregation is listed here, and a neighbour that would otherwise fail spills it from its
-//! own thread.
+//! DataFusion's `try_grow` cannot await, and a stream that nobody polls never sees a request to
+//! spill. So each aggregation is listed here, and a neighbour that would otherwise fail spills it
+//! from its own thread.
 //!
-//! The neighbour holds no lock while it waits for an aggregation's. An aggregation that is locked waits
-//! for no other, since it charges its account directly or else a pool that is not a `DataFusionPool`.
+//! The neighbour holds no lock while it waits for an aggregation's. An aggregation that is locked
+//! waits for no other, since it charges its account directly or else a pool that is not a
+//! `DataFusionPool`.
 
 use std::cmp::Reverse;
 use std::sync::{Arc, Mutex, Weak};
@@ -30,7 +31,8 @@ static OPERATORS: Mutex<Vec<Weak<dyn Reclaimable>>> = Mutex::new(Vec::new());
 /// Lists `operator` until it is dropped.
 pub(crate) fn register(operator: Weak<dyn Reclaimable>) {
     let mut operators = lock(&OPERATORS);
-    // Dropped operators are cleared out only when the list is full, which takes constant time on average.
+    // Dropped operators are cleared out only when the list is full, which takes constant time on
+    // average.
     if operators.len() == operators.capacity() {
         operators.retain(|operator| operator.strong_count() > 0);
     }

@@ -8,7 +8,8 @@ use memctx::{Account, Holder, OutOfMemory};
 const HOLDERS_NAMED: usize = 5;
 
 pub(crate) enum Refusal {
-    /// A hard limit refused. The error is boxed, to keep the result of a charge that succeeds in registers.
+    /// A hard limit refused. The error is boxed, to keep the result of a charge that succeeds in
+    /// registers.
     OutOfMemory {
         error: Box<OutOfMemory>,
 

@@ -1,8 +1,9 @@
 //! Keeps two threads from spilling for one output of a repartition at the same time.
 //!
-//! In DataFusion 55 they would each open a file, and the reader can then wait on the wrong one for ever.
-//! A thread spills its batch as soon as it is refused, so it has finished by its next call to a pool.
-//! Until then, the batches of other threads are charged past the limit instead of being refused.
+//! In DataFusion 55 they would each open a file, and the reader can then wait on the wrong one for
+//! ever. A thread spills its batch as soon as it is refused, so it has finished by its next call to
+//! a pool. Until then, the batches of other threads are charged past the limit instead of being
+//! refused.
 
 use std::cell::Cell;
 use std::sync::Arc;

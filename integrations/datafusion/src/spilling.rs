@@ -1,6 +1,7 @@
 //! When each of DataFusion's operators answers a refusal by spilling. At any other time it fails.
 //!
-//! A consumer declares only whether it can ever spill, so operators are recognised by their consumer's name.
+//! A consumer declares only whether it can ever spill, so operators are recognised by their
+//! consumer's name.
 
 use std::cell::Cell;
 use std::sync::Arc;
@@ -11,21 +12,22 @@ use datafusion::execution::memory_pool::{MemoryConsumer, MemoryReservation};
 use crate::spill_turn::SpillTurn;
 
 pub(crate) enum Spilling {
-    /// It cannot spill, or not always. The last stage of an aggregation of sorted keys declares that it
-    /// can, but fails if no group is complete.
+    /// It cannot spill, or not always. The last stage of an aggregation of sorted keys declares
+    /// that it can, but fails if no group is complete.
     Never,
-    /// It can always write the batch that was refused, and may release nothing, as a merge join does.
+    /// It can always write the batch that was refused, and may release nothing, as a merge join
+    /// does.
     EachBatch,
     /// A repartition is as `EachBatch`, but several threads grow the consumer.
     Repartition(SpillTurn),
-    /// It spills all that it holds, if it is still buffering its input. It then keeps all its memory
-    /// in the reservation that it grows, whereas one that merges has split it over several.
+    /// It spills all that it holds, if it is still buffering its input. It then keeps all its
+    /// memory in the reservation that it grows, whereas one that merges has split it over several.
     Everything,
     /// A sort is as `Everything`, but also grows when its input has ended, and then cannot spill.
     Sort {
         sort: Arc<Sort>,
-        /// The address of the reservation for its input, which is the first that it grows. The others
-        /// are for sorting one run.
+        /// The address of the reservation for its input, which is the first that it grows. The
+        /// others are for sorting one run.
         buffer: Option<usize>,
     },
     /// The consumer that holds a sort's workspace, and the memory for its merges.
@@ -45,7 +47,8 @@ pub(crate) struct Sort {
 }
 
 thread_local! {
-    /// A sort registers its two consumers one after the other. This passes their state between them.
+    /// A sort registers its two consumers one after the other. This passes their state between
+    /// them.
     static LAST_SORT: Cell<Option<Arc<Sort>>> = const { Cell::new(None) };
 }
 
@@ -60,7 +63,8 @@ impl Spilling {
             }
             // In DataFusion 55 the merge join spills without declaring that it can.
             "SMJStream" => Self::EachBatch,
-            // Ballista's writer takes a batch before it asks, so it has something to spill at any refusal.
+            // Ballista's writer takes a batch before it asks, so it has something to spill at any
+            // refusal.
             "SortShuffleWriter" => Self::EachBatch,
             _ if !consumer.can_spill() => Self::Never,
             "ExternalSorter" => {
@@ -75,8 +79,8 @@ impl Spilling {
         }
     }
 
-    /// Whether the operator would spill if `reservation` were refused now. Its consumer holds `held`
-    /// bytes, and `is_spilling` if it has been refused and has released nothing since.
+    /// Whether the operator would spill if `reservation` were refused now. Its consumer holds
+    /// `held` bytes, and `is_spilling` if it has been refused and has released nothing since.
     #[inline]
     pub(crate) fn would_spill(
         &mut self,
@@ -98,14 +102,15 @@ impl Spilling {
         }
     }
 
-    /// Whether this is a sort that is adding another of its files to a merge, which it does until it is
-    /// refused. By then it has dropped its other consumer.
+    /// Whether this is a sort that is adding another of its files to a merge, which it does until
+    /// it is refused. By then it has dropped its other consumer.
     pub(crate) fn is_widening_a_merge(&self, held: usize) -> bool {
         let Self::SortWorkspace { sort, first } = self else { return false };
         Arc::strong_count(sort) == 1 && sort.has_spilled.load(Relaxed) && Some(held) > *first
     }
 
-    /// Notes that the consumer is to be refused at a time when it would spill. False if it must not be.
+    /// Notes that the consumer is to be refused at a time when it would spill. False if it must not
+    /// be.
     pub(crate) fn begin_spill(&mut self) -> bool {
         match self {
             Self::Repartition(turn) => return turn.take(),

@@ -36,7 +36,8 @@ async fn run(limit: usize, sql: &str) -> Result<(Vec<RecordBatch>, usize)> {
     Ok((batches?, peak.as_usize()))
 }
 
-/// A window over a whole partition declares nothing, and each runs in a task that DataFusion spawns.
+/// A window over a whole partition declares nothing, and each runs in a task that DataFusion
+/// spawns.
 const WINDOW: &str =
     "SELECT max(n + value) FROM (SELECT value, count(*) OVER () AS n FROM range(ROWS))";
 

@@ -1,6 +1,7 @@
 //! Batches with one fault each, which an operator must refuse without taking any of their rows.
 //!
-//! Bytes that are not UTF-8 are no fault, since strings are only bytes. The valid batches have them.
+//! Bytes that are not UTF-8 are no fault, since strings are only bytes. The valid batches have
+//! them.
 
 use memctx::aggregate::{
     Error,
@@ -23,7 +24,8 @@ enum Fault {
     Codes,
 }
 
-/// Gives `push` a malformed batch for columns of `types`, and asserts that its error names the fault.
+/// Gives `push` a malformed batch for columns of `types`, and asserts that its error names the
+/// fault.
 pub fn expect_refusal(
     random: &mut Choices<'_>,
     types: &[Type],

@@ -1,6 +1,7 @@
 //! Compares the column API with a plain map, on cases that are drawn at random.
 //!
-//! The `aggregate` fuzz target shares this module, so it uses only `memctx` and the standard library.
+//! The `aggregate` fuzz target shares this module, so it uses only `memctx` and the standard
+//! library.
 
 mod choices;
 mod digest;

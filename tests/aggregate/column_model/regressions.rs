@@ -25,7 +25,8 @@ fn a_custom_function_gives_out_spilled_groups_in_order_from_zero() {
     assert_eq!(groups.stats().groups(), 5000);
 }
 
-/// The array in front of the index remembers the group of NULL, and once did so into the next table.
+/// The array in front of the index remembers the group of NULL, and once did so into the next
+/// table.
 #[test]
 fn null_keys_get_a_new_group_after_the_table_is_emptied() {
     fn counts(partial: &mut PartialAggregator, batches: &[Column<'_>]) -> Vec<(Value, Value)> {

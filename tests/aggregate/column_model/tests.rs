@@ -1,6 +1,7 @@
 //! Runs the model on seeded cases.
 //!
-//! `MEMCTX_MODEL_ROUNDS=100` runs a hundred times as many. `MEMCTX_MODEL_SEED` picks the one to run.
+//! `MEMCTX_MODEL_ROUNDS=100` runs a hundred times as many. `MEMCTX_MODEL_SEED` picks the one to
+//! run.
 
 use std::{env, panic};
 
@@ -12,7 +13,8 @@ fn setting(name: &str) -> Option<u64> {
     env::var(name).ok().map(|value| value.parse().expect("the variable holds a number"))
 }
 
-/// Runs `cases` cases, and asserts that most finish and that some have each of the `wanted` outcomes.
+/// Runs `cases` cases, and asserts that most finish and that some have each of the `wanted`
+/// outcomes.
 fn check_cases(cases: u64, scale: Scale, wanted: &[fn(&Outcome) -> bool]) {
     let run = |seed| {
         let seed_of_scale = mix(seed) ^ scale.most_rows as u64;

@@ -1,5 +1,5 @@
-//! What the allocator puts off, and who does it later. Debug builds also assert that no lock is taken
-//! inside the allocator, in every test.
+//! What the allocator puts off, and who does it later. Debug builds also assert that no lock is
+//! taken inside the allocator, in every test.
 
 use std::{
     sync::{

@@ -1,4 +1,5 @@
-//! Allocations through `Metered`, in nested scopes on several threads, against a sum for each account.
+//! Allocations through `Metered`, in nested scopes on several threads, against a sum for each
+//! account.
 //!
 //! The program's global allocator must be a `Metered`. The threads take turns, so the same bytes
 //! always make the same run, and a thread keeps its scope and its batch while the others work. The

@@ -90,7 +90,8 @@ impl WithKind for Flat {
     }
 }
 
-/// What a branch has made: values, and buffers that can still grow, in which each byte is its index.
+/// What a branch has made: values, and buffers that can still grow, in which each byte is its
+/// index.
 #[derive(Default)]
 struct Made<'a> {
     placed: Vec<Placed<'a>>,

@@ -22,19 +22,20 @@ use tokio::net::TcpListener;
 use tracing_appender::rolling::{RollingFileAppender, Rotation};
 use tracing_subscriber::EnvFilter;
 
-/// The stock executor has mimalloc. That is little faster here, and keeps several times the limit resident.
+/// The stock executor has mimalloc. That is little faster here, and keeps several times the limit
+/// resident.
 #[global_allocator]
 static HEAP: Metered<System> = Metered::new(System);
 
 /// Hardly any task fits in less, and a smaller number has probably lost its unit.
 pub const SMALLEST_LIMIT: u64 = 1 << 20;
 
-/// The freed blocks that memctx keeps for reuse are charged to no one, so they are held to the limit
-/// divided by this.
+/// The freed blocks that memctx keeps for reuse are charged to no one, so they are held to the
+/// limit divided by this.
 const BLOCK_CACHE_SHARE: usize = 8;
 
-/// A task runs one partition for each vcore at once, and a scan of an ordinary Parquet file needs about
-/// this much. By default the executor offers no more vcores than its limit has room for.
+/// A task runs one partition for each vcore at once, and a scan of an ordinary Parquet file needs
+/// about this much. By default the executor offers no more vcores than its limit has room for.
 const BYTES_PER_VCORE: usize = 64 << 20;
 
 /// Runs the executor until it is told to stop. The `cluster` example calls this too.
@@ -50,8 +51,8 @@ fn cores() -> usize {
     thread::available_parallelism().map_or(1, usize::from)
 }
 
-/// glibc makes up to eight arenas for each core, and memory that is freed in one does not serve another.
-/// Most of the executor's threads only wait for files, so one for each core is enough.
+/// glibc makes up to eight arenas for each core, and memory that is freed in one does not serve
+/// another. Most of the executor's threads only wait for files, so one for each core is enough.
 #[cfg(all(target_os = "linux", target_env = "gnu"))]
 fn limit_malloc_arenas() {
     if std::env::var_os("MALLOC_ARENA_MAX").is_none() {
@@ -157,7 +158,8 @@ fn start_logging(config: &ExecutorProcessConfig) -> Result<(), Box<dyn Error>> {
     Ok(())
 }
 
-/// The stock executor's two probes, and the memory report. Ballista's own server takes no more routes.
+/// The stock executor's two probes, and the memory report. Ballista's own server takes no more
+/// routes.
 fn routes(health: ExecutorHealth, budget: Account) -> Router {
     let readiness = async move || match health.is_ready() {
         true => (StatusCode::OK, "ready\n"),

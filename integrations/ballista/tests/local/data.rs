@@ -14,7 +14,8 @@ use datafusion::prelude::SessionContext;
 /// A scan holds one row group in each partition, so the groups are small enough for a small budget.
 pub const GROUP_ROWS: usize = 32 << 10;
 
-/// Writes the table `name` into the folder `tables`, as files of up to `batches_per_file` row groups.
+/// Writes the table `name` into the folder `tables`, as files of up to `batches_per_file` row
+/// groups.
 pub fn write(
     tables: &Path,
     name: &str,

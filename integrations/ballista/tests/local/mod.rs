@@ -54,7 +54,8 @@ impl Cluster {
         Self { executors: Vec::new(), scheduler, directory }
     }
 
-    /// Starts `command` as an executor with these further options, and waits until it has registered.
+    /// Starts `command` as an executor with these further options, and waits until it has
+    /// registered.
     pub async fn add(&mut self, mut command: Command, options: &str) {
         let (id, port) = (format!("number-{}", self.executors.len() + 1), free_port());
         let work_dir = self.directory.path().join(&id);
@@ -74,7 +75,8 @@ impl Cluster {
         self.executors.push(Executor { process, work_dir });
     }
 
-    /// Ballista's own client, with these settings and with each Parquet table in the folder `tables`.
+    /// Ballista's own client, with these settings and with each Parquet table in the folder
+    /// `tables`.
     pub async fn client(&self, tables: &Path, settings: &[(&str, &str)]) -> SessionContext {
         let mut config = SessionConfig::new_with_ballista();
         for (key, value) in settings {

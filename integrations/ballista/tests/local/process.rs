@@ -20,7 +20,8 @@ pub struct Process {
 }
 
 impl Process {
-    /// Runs `command` with its output in the file `log`, and waits until it answers a request for `probe`.
+    /// Runs `command` with its output in the file `log`, and waits until it answers a request for
+    /// `probe`.
     pub async fn start(mut command: Command, log: PathBuf, port: u16, probe: &str) -> Self {
         let output = File::create(&log).unwrap();
         command.stdin(Stdio::null()).stdout(output.try_clone().unwrap()).stderr(output);
@@ -77,9 +78,9 @@ impl Drop for Process {
     }
 }
 
-/// Ballista cannot listen on port 0, since it announces the number that it was given. These ports are
-/// below those that the kernel picks for connections, and each is given out once, so that it stays free
-/// until its process has started.
+/// Ballista cannot listen on port 0, since it announces the number that it was given. These ports
+/// are below those that the kernel picks for connections, and each is given out once, so that it
+/// stays free until its process has started.
 pub fn free_port() -> u16 {
     static GIVEN: AtomicU32 = AtomicU32::new(0);
     loop {

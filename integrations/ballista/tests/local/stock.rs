@@ -1,7 +1,7 @@
 //! Ballista's own scheduler and executor.
 //!
-//! Cargo builds no binaries of a dependency. So the program that wants one starts itself again, and calls
-//! Ballista's library with the command line and the settings that Ballista's binary would.
+//! Cargo builds no binaries of a dependency. So the program that wants one starts itself again, and
+//! calls Ballista's library with the command line and the settings that Ballista's binary would.
 
 use std::env;
 use std::process::{self, Command};
@@ -32,7 +32,8 @@ pub fn executor() -> Command {
     command
 }
 
-/// The arguments make a test program run the test `stock_process`. Ballista's options come after them.
+/// The arguments make a test program run the test `stock_process`. Ballista's options come after
+/// them.
 fn this_program_as(role: &str) -> Command {
     let mut command = Command::new(env::current_exe().unwrap());
     command.env(ROLE, role).args(["stock_process", "--exact", "--ignored", "--nocapture", "--"]);

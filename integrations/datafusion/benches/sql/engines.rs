@@ -37,8 +37,8 @@ impl Engine {
     pub const ALL: [Self; 4] = [Self::Greedy, Self::Fair, Self::Rule, Self::Session];
 
     pub fn session(self, tables: &Tables, limit: usize, partitions: usize) -> SessionContext {
-        // Every engine gets the workspace for sorts that a session chooses. With DataFusion's default,
-        // no sort would start under these limits.
+        // Every engine gets the workspace for sorts that a session chooses. With DataFusion's
+        // default, no sort would start under these limits.
         let config = SessionConfig::new()
             .with_target_partitions(partitions)
             .with_sort_spill_reservation_bytes((limit / (8 * partitions)).min(10 << 20));
@@ -83,7 +83,8 @@ pub struct Timing {
     pub failures: usize,
 }
 
-/// Runs `sql` in each of the sessions in turn, for some rounds, and checks that they give as many rows.
+/// Runs `sql` in each of the sessions in turn, for some rounds, and checks that they give as many
+/// rows.
 pub async fn time_each(sessions: &[SessionContext], sql: &str, rounds: usize) -> Vec<Timing> {
     let (mut timings, mut expected) = (vec![Timing::default(); sessions.len()], None);
     for _ in 0..rounds {

@@ -1,7 +1,7 @@
 //! Skips a partial aggregation while it does not reduce the rows.
 //!
-//! The engine can pass rows on by itself, but it copies them twice. Here the keys, and most states, are
-//! the very arrays that came in.
+//! The engine can pass rows on by itself, but it copies them twice. Here the keys, and most states,
+//! are the very arrays that came in.
 
 use std::sync::Arc;
 
@@ -16,7 +16,8 @@ use memctx::aggregate::Stats;
 use super::input::evaluate_where;
 use super::native::Native;
 
-/// When the engine has failed to reduce some rows, this many times as many skip it before its next try.
+/// When the engine has failed to reduce some rows, this many times as many skip it before its next
+/// try.
 const ROWS_SKIPPED_PER_ROW: u64 = 32;
 
 pub(super) struct Bypass {

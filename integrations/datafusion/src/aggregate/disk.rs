@@ -1,8 +1,8 @@
 //! The engine's spill files, kept in DataFusion's `DiskManager` and counted against its limit.
 //!
-//! The engine uses a file as a stack, and writes again over what it has read. The manager's files can
-//! only be appended to. So the stack is a list of those files, and a write below the top starts a new
-//! one. A file is deleted when the top has fallen to its start.
+//! The engine uses a file as a stack, and writes again over what it has read. The manager's files
+//! can only be appended to. So the stack is a list of those files, and a write below the top starts
+//! a new one. A file is deleted when the top has fallen to its start.
 
 use std::fs::File;
 use std::io::{self, BufWriter, IoSlice, Write};

@@ -63,7 +63,8 @@ impl Key {
 
     /// The array that the engine groups by, for these values of the key.
     pub(super) fn encode(&self, values: &ArrayRef) -> Result<ArrayData> {
-        // The two zeroes are one key. DataFusion 55 has only this name for the function that sees to it.
+        // The two zeroes are one key. DataFusion 55 has only this name for the function that sees
+        // to it.
         #[allow(deprecated)]
         let values = datafusion::common::utils::normalize_float_zero(values);
         let Some(encoding) = &self.encoding else { return Ok(values.to_data()) };

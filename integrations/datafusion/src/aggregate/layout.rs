@@ -36,7 +36,8 @@ pub(super) fn flat_type(data_type: &DataType) -> Option<Type> {
     })
 }
 
-/// As [`flat_type`], but with integers for the bits of floats, which the engine then tells all apart.
+/// As [`flat_type`], but with integers for the bits of floats, which the engine then tells all
+/// apart.
 pub(super) fn bitwise_type(data_type: &DataType) -> Option<Type> {
     flat_type(data_type).map(|found| match found {
         Type::F32 => Type::I32,
@@ -207,8 +208,9 @@ fn narrow(offsets: &[i64]) -> Result<OffsetBuffer<i32>> {
     Ok(OffsetBuffer::new(offsets.iter().map(|&offset| offset as i32).collect()))
 }
 
-/// Changes the bits of floats so that, read as signed integers, they are in DataFusion's order. That has
-/// a NaN with its sign bit set first, where the engine has every NaN last. Doing it twice undoes it.
+/// Changes the bits of floats so that, read as signed integers, they are in DataFusion's order.
+/// That has a NaN with its sign bit set first, where the engine has every NaN last. Doing it twice
+/// undoes it.
 pub(super) fn flip_negative_floats(array: &ArrayRef) -> ArrayRef {
     match array.data_type() {
         DataType::Float32 => {

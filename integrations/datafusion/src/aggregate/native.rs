@@ -36,7 +36,8 @@ pub(super) enum Native {
 }
 
 impl Native {
-    /// Recognises an aggregate by its Rust type, since a user's may have the name of a built-in one.
+    /// Recognises an aggregate by its Rust type, since a user's may have the name of a built-in
+    /// one.
     pub(super) fn of(aggregate: &AggregateFunctionExpr) -> Option<Self> {
         let (function, arguments) = (aggregate.fun().inner(), aggregate.expressions());
         let variance = |of_sample, takes_root| Self::Variance { of_sample, takes_root };

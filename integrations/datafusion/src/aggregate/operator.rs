@@ -16,8 +16,8 @@ use crate::patience::Patience;
 use crate::reclaim::{self, Reclaimable};
 use crate::{DataFusionPool, account_drawing_on, limits, lock, refusal};
 
-/// How many quarters of the pool's limit the partitions of a node may hold together. The rest is for the
-/// plan's other operators, most of which fail when they are refused.
+/// How many quarters of the pool's limit the partitions of a node may hold together. The rest is
+/// for the plan's other operators, most of which fail when they are refused.
 fn quarters(query: &Query, is_own_pool: bool) -> usize {
     match (query.gives_states, is_own_pool) {
         // This stage cannot be made to spill, and loses little by being small.
@@ -28,7 +28,8 @@ fn quarters(query: &Query, is_own_pool: bool) -> usize {
     }
 }
 
-/// An operator's limit is raised to this many times its largest row, which it can then always spill.
+/// An operator's limit is raised to this many times its largest row, which it can then always
+/// spill.
 const ROWS_IN_A_SHARE: usize = 16;
 
 /// What a call on the engine came to.
@@ -51,7 +52,8 @@ enum Phase {
 /// The lock is only contended while a neighbour spills the engine to make room for itself.
 struct Engine {
     phase: Mutex<Phase>,
-    /// The engine's account is the only child of this one, whose hard limit is the operator's share.
+    /// The engine's account is the only child of this one, whose hard limit is the operator's
+    /// share.
     share: Account,
     pool: Arc<dyn MemoryPool>,
 }
@@ -83,13 +85,14 @@ pub(super) struct Operator {
     query: Arc<Query>,
     disk: Arc<DiskManager>,
     pool_limit: usize,
-    /// The engine takes a host's refusal as final if nothing else is charged to its parent. With this
-    /// charge for the operator itself, it reports a shortage, which can be waited out.
+    /// The engine takes a host's refusal as final if nothing else is charged to its parent. With
+    /// this charge for the operator itself, it reports a shortage, which can be waited out.
     _own_size: Reservation,
 }
 
 impl Drop for Operator {
-    /// A neighbour that is looking for memory may keep the `Engine` a moment longer, but not its memory.
+    /// A neighbour that is looking for memory may keep the `Engine` a moment longer, but not its
+    /// memory.
     fn drop(&mut self) {
         self.close();
     }

@@ -176,8 +176,8 @@ impl Aggregate {
 /// The parts of a `GroupBy`, while aggregates are added to it.
 ///
 /// A `GroupBy` always names the columns of the raw rows. Where the node takes rows, `types` are
-/// therefore those of the keys and the `inputs`. Where it takes states, they are those of the values
-/// that the states were made from.
+/// therefore those of the keys and the `inputs`. Where it takes states, they are those of the
+/// values that the states were made from.
 struct Translation<'a> {
     takes_states: bool,
     schema: &'a Schema,

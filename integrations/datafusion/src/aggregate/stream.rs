@@ -1,4 +1,5 @@
-//! Drives one partition: pulls its input, pushes that to the engine, and gives out the engine's batches.
+//! Drives one partition: pulls its input, pushes that to the engine, and gives out the engine's
+//! batches.
 
 use std::sync::Arc;
 
@@ -26,8 +27,9 @@ use super::operator::{Operator, Step};
 use super::query::{Query, Rows};
 use crate::patience::Patience;
 
-/// The engine's batches are joined until they have this many bytes, or half the rows of a full batch. So
-/// a small result comes as one batch, after the engine has freed its memory for the next operator.
+/// The engine's batches are joined until they have this many bytes, or half the rows of a full
+/// batch. So a small result comes as one batch, after the engine has freed its memory for the next
+/// operator.
 const GATHERED_BYTES: usize = 512 << 10;
 
 pub(super) fn execute(

@@ -19,8 +19,8 @@ const FLOOR_PER_OPERATOR: usize = 4 << 20;
 /// The floor of a query that has no such node.
 const LEAST_FLOOR: usize = 256 << 10;
 
-/// The floor for the first attempt at `plan`, which could hold `most` bytes if it were alone. At least
-/// two queries are let in, since nothing is known yet of what they need.
+/// The floor for the first attempt at `plan`, which could hold `most` bytes if it were alone. At
+/// least two queries are let in, since nothing is known yet of what they need.
 pub(super) fn first_floor(plan: &Arc<dyn ExecutionPlan>, most: usize) -> usize {
     fn operators(node: &Arc<dyn ExecutionPlan>) -> usize {
         let holds_rows = ["Aggregate", "Join", "SortExec", "Window"];
@@ -41,8 +41,9 @@ pub(super) fn next_floor(floor: usize, last: &Account) -> usize {
 
 /// Waits for an account with `floor`, in turn with the other queries.
 ///
-/// Memory that is held outside any query may never be freed. So when no query is running, this makes do
-/// with what is free: at once if that is an eighth of the floor, and after a while even if it is less.
+/// Memory that is held outside any query may never be freed. So when no query is running, this
+/// makes do with what is free: at once if that is an eighth of the floor, and after a while even if
+/// it is less.
 pub(super) async fn admit(
     server: &Account,
     name: &str,

@@ -1,8 +1,8 @@
 //! One try at running a query, and how the running queries settle who gives way.
 //!
-//! A query that would fail for memory which other queries hold first waits a little for them to spill.
-//! Then the youngest query that can be repeated gives way, which may be the same one. A query that
-//! cannot be repeated takes precedence over all that can.
+//! A query that would fail for memory which other queries hold first waits a little for them to
+//! spill. Then the youngest query that can be repeated gives way, which may be the same one. A
+//! query that cannot be repeated takes precedence over all that can.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
@@ -16,7 +16,8 @@ use super::metering;
 use crate::patience::{Patience, TICK};
 use crate::{limits, lock};
 
-/// One list serves the whole process, since sessions that share an account know nothing of each other.
+/// One list serves the whole process, since sessions that share an account know nothing of each
+/// other.
 static RUNNING: Mutex<Vec<Arc<Attempt>>> = Mutex::new(Vec::new());
 
 /// Whether any query is running under `account`, other than those whose results are not being read.
@@ -82,7 +83,8 @@ impl Running {
 }
 
 impl Drop for Running {
-    /// The floor is given up at once, since the query's other tasks may hold its account a while longer.
+    /// The floor is given up at once, since the query's other tasks may hold its account a while
+    /// longer.
     fn drop(&mut self) {
         lock(&RUNNING).retain(|attempt| !Arc::ptr_eq(attempt, &self.0));
         *lock(&self.0.state) = State::Stopped;
@@ -111,8 +113,8 @@ impl Attempt {
         self.account.used() > self.account.available()
     }
 
-    /// The most for one partition of a sort to merge its files with. Left to itself, the first to start
-    /// takes all that there is, and the others fail.
+    /// The most for one partition of a sort to merge its files with. Left to itself, the first to
+    /// start takes all that there is, and the others fail.
     pub(crate) fn merge_share(&self) -> usize {
         self.account.used().saturating_add(self.account.available()) / (2 * self.partitions)
     }
@@ -132,8 +134,8 @@ impl Attempt {
         self.settle(State::Committed) == State::Committed
     }
 
-    /// Gives up the unused part of the floor until `resumed` is ready. The query's reader has stopped
-    /// reading, and may be waiting for a query that has yet to be admitted.
+    /// Gives up the unused part of the floor until `resumed` is ready. The query's reader has
+    /// stopped reading, and may be waiting for a query that has yet to be admitted.
     pub(super) async fn pause_until<T>(&self, resumed: impl Future<Output = T>) -> T {
         let floor = self.account.floor();
         let _ = self.account.set_floor(0);
@@ -177,10 +179,12 @@ impl Attempt {
         limits::tightest(&self.account).unwrap_or(usize::MAX).saturating_sub(self.account.used())
     }
 
-    /// Gets room for `bytes` from other queries. False if they hold none, or if this query is to give way.
+    /// Gets room for `bytes` from other queries. False if they hold none, or if this query is to
+    /// give way.
     ///
-    /// DataFusion's pools cannot await, so this blocks its thread, and the runtime moves the other tasks
-    /// to a new one. A runtime with only one thread cannot, and there the caller always gives way.
+    /// DataFusion's pools cannot await, so this blocks its thread, and the runtime moves the other
+    /// tasks to a new one. A runtime with only one thread cannot, and there the caller always gives
+    /// way.
     pub(crate) fn make_room(&self, bytes: usize, patience: &mut Patience) -> bool {
         let can_block = Handle::try_current()
             .is_ok_and(|runtime| runtime.runtime_flavor() == RuntimeFlavor::MultiThread);
@@ -189,8 +193,8 @@ impl Attempt {
             && tokio::task::block_in_place(|| self.wait_for_room(bytes, patience))
     }
 
-    /// As [`make_room`](Self::make_room), for an operator that can pause and try again. False if the
-    /// query is to give way.
+    /// As [`make_room`](Self::make_room), for an operator that can pause and try again. False if
+    /// the query is to give way.
     pub(crate) fn make_room_for_aggregation(&self, bytes: usize, patience: &mut Patience) -> bool {
         let bytes = bytes.min(self.room_if_alone());
         if self.account.available() >= bytes {
@@ -201,7 +205,8 @@ impl Attempt {
     }
 
     fn wait_for_room(&self, bytes: usize, patience: &mut Patience) -> bool {
-        // An operator that is growing will ask again, so the query first tries for half as much again.
+        // An operator that is growing will ask again, so the query first tries for half as much
+        // again.
         let mut wanted = bytes.max(self.account.used() / 2).min(self.room_if_alone());
 
         while patience.allows(TICK) {
@@ -226,7 +231,8 @@ impl Attempt {
         false
     }
 
-    /// Raises the floor to what is used, so that the room stays with the query and is not given to a waiter.
+    /// Raises the floor to what is used, so that the room stays with the query and is not given to
+    /// a waiter.
     fn keep_as_floor(&self) {
         // The bytes are charged already, so this can fail only if the query has just released some.
         let _ = self.account.set_floor(self.account.used().max(self.account.floor()));

@@ -22,7 +22,8 @@ use crate::{DataFusionPool, lock};
 /// Runs its input, which has one partition, as a query under the server's account.
 #[derive(Debug)]
 pub(super) struct MemctxQueryExec {
-    /// The plan of the latest attempt. A plan keeps the tables of its joins, so an earlier one is dropped.
+    /// The plan of the latest attempt. A plan keeps the tables of its joins, so an earlier one is
+    /// dropped.
     input: Arc<Mutex<Arc<dyn ExecutionPlan>>>,
     /// The input as it was when `children` was first called, which has to lend it for good.
     shown: OnceLock<Arc<dyn ExecutionPlan>>,

@@ -16,16 +16,19 @@ use crate::copy;
 
 pub(super) static IS_ON: LazyLock<bool> = LazyLock::new(Metered::is_installed);
 
-/// Prepares `runtime` for the plans of a [`Ticket`](crate::Ticket), if [`Metered`] is the global allocator.
+/// Prepares `runtime` for the plans of a [`Ticket`](crate::Ticket), if [`Metered`] is the global
+/// allocator.
 ///
-/// A plan is then also charged for the tasks that DataFusion spawns for it, and for what it reads from local
-/// Parquet files. A scan finds its files' store when it is planned, so call this first. A second call would
-/// have reads charged twice, and [`session_from`](crate::session_from) makes one by itself.
+/// A plan is then also charged for the tasks that DataFusion spawns for it, and for what it reads
+/// from local Parquet files. A scan finds its files' store when it is planned, so call this first.
+/// A second call would have reads charged twice, and [`session_from`](crate::session_from) makes
+/// one by itself.
 pub fn metered_runtime(runtime: Arc<RuntimeEnv>) -> Arc<RuntimeEnv> {
     if !*IS_ON {
         return runtime;
     }
-    // A process has one tracer. It is either this one already, or the host's, which is left in place.
+    // A process has one tracer. It is either this one already, or the host's, which is left in
+    // place.
     let _ = set_join_set_tracer(&InheritAccount);
     Arc::new(local_files::charging_reads(&runtime))
 }
@@ -54,8 +57,8 @@ impl JoinSetTracer for InheritAccount {
     }
 }
 
-/// Makes a batch of the result the caller's own. Metered memory stays charged until it is freed, so a
-/// result that is collected, or kept as a table, would otherwise use up the server's limit.
+/// Makes a batch of the result the caller's own. Metered memory stays charged until it is freed, so
+/// a result that is collected, or kept as a table, would otherwise use up the server's limit.
 pub(super) fn hand_over(batch: RecordBatch) -> Result<RecordBatch> {
     if !*IS_ON {
         return Ok(batch);

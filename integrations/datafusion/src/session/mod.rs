@@ -1,8 +1,8 @@
 //! A session whose queries share one account, and wait for each other instead of failing.
 //!
-//! The `planner` puts a node from `exec` at the root of each plan. When that is executed, `run` takes a
-//! `ticket`, with which it waits for `admission` and drives an `attempt`. It repeats both if the query
-//! is starved, with a new plan from the `recipe`.
+//! The `planner` puts a node from `exec` at the root of each plan. When that is executed, `run`
+//! takes a `ticket`, with which it waits for `admission` and drives an `attempt`. It repeats both
+//! if the query is starved, with a new plan from the `recipe`.
 
 mod admission;
 mod attempt;
@@ -60,7 +60,8 @@ pub fn session(server: &Account) -> SessionContext {
 
 /// As [`session`], with your own configuration, functions, rules, query planner and runtime.
 ///
-/// The runtime's memory pool is not charged. If it has a limit, that is the hard limit of each query.
+/// The runtime's memory pool is not charged. If it has a limit, that is the hard limit of each
+/// query.
 ///
 /// ```
 /// use datafusion::execution::SessionStateBuilder;

@@ -49,8 +49,8 @@ pub(super) fn with_one_partition(plan: Arc<dyn ExecutionPlan>) -> Arc<dyn Execut
     }
 }
 
-/// What it takes to plan a query again. A plan that has run keeps state, such as the filters that its
-/// joins have given to its scans, and DataFusion cannot reset all of that.
+/// What it takes to plan a query again. A plan that has run keeps state, such as the filters that
+/// its joins have given to its scans, and DataFusion cannot reset all of that.
 #[derive(Debug)]
 pub(super) struct Recipe {
     pub(super) planner: BasePlanner,

@@ -85,7 +85,8 @@ impl Run {
             }
             let batch = metering::hand_over(batch)?;
             if !attempt.commit() {
-                // Another query has stopped this one just before its first batch, and so aborts this future.
+                // Another query has stopped this one just before its first batch, and so aborts
+                // this future.
                 return pending().await;
             }
             if !self.send(batch, attempt).await {

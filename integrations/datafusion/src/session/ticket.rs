@@ -1,4 +1,5 @@
-//! A query's place in line, and one attempt from its admission to the verdict on whether to repeat it.
+//! A query's place in line, and one attempt from its admission to the verdict on whether to repeat
+//! it.
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -22,22 +23,24 @@ use crate::{DataFusionPool, limits, refusal};
 /// DataFusion's default is 10 MiB each, with which no sort starts under a small limit.
 const SORT_WORKSPACE_SHARE: usize = 8;
 
-/// For how many ticks in a row a metered query may be past the limit, which gives its operators time to spill.
+/// For how many ticks in a row a metered query may be past the limit, which gives its operators
+/// time to spill.
 const TICKS_OF_GRACE: usize = 10;
 
-/// How often a query may ask for the whole limit. It is granted less if other queries are paused, or if
-/// memory is held outside any query.
+/// How often a query may ask for the whole limit. It is granted less if other queries are paused,
+/// or if memory is held outside any query.
 const TRIES_AT_THE_WHOLE_LIMIT: usize = 2;
 
 static TICKETS: AtomicU64 = AtomicU64::new(0);
 
-/// A place in line for a physical plan that you execute yourself, such as a task of a distributed query.
+/// A place in line for a physical plan that you execute yourself, such as a task of a distributed
+/// query.
 ///
-/// The plan [shares a limit](crate#sharing-a-limit) as the queries of a [`session`](crate::session) do.
-/// A session repeats a query that had to give way, whereas here that is left to you. The ticket
-/// remembers how old the work is and how much memory it has needed, so use the same one again. A clone serves
-/// for other work of the same kind. It has the same age, so neither is stopped for the other, and each gives
-/// way by itself when it is starved.
+/// The plan [shares a limit](crate#sharing-a-limit) as the queries of a [`session`](crate::session)
+/// do. A session repeats a query that had to give way, whereas here that is left to you. The ticket
+/// remembers how old the work is and how much memory it has needed, so use the same one again. A
+/// clone serves for other work of the same kind. It has the same age, so neither is stopped for the
+/// other, and each gives way by itself when it is starved.
 ///
 /// With metering, make the plan and run it in a [`metered_runtime`](crate::metered_runtime).
 ///
@@ -89,8 +92,8 @@ impl Ticket {
         Self { number, can_repeat: true, raised_floor: None, tries_at_the_whole: 0 }
     }
 
-    /// Takes a ticket for work that must run only once, such as a write to a table. That work never gives
-    /// way, and takes precedence over all that can.
+    /// Takes a ticket for work that must run only once, such as a write to a table. That work never
+    /// gives way, and takes precedence over all that can.
     pub fn unrepeatable() -> Self {
         Self { can_repeat: false, ..Self::new() }
     }
@@ -145,8 +148,8 @@ impl Admitted<'_> {
 
     /// Runs `work`, which executes the plan in the context that it is given.
     ///
-    /// Returns `None` if the work has given way to others, and has been dropped at some point. Admit it
-    /// again with the same ticket, which then waits for at least twice the memory.
+    /// Returns `None` if the work has given way to others, and has been dropped at some point.
+    /// Admit it again with the same ticket, which then waits for at least twice the memory.
     ///
     /// # Errors
     ///
@@ -204,8 +207,8 @@ fn is_for_memory(error: &DataFusionError) -> bool {
     matches!(error.find_root(), DataFusionError::ResourcesExhausted(_))
 }
 
-/// Ends once the query has stayed past a limit. Metered memory is never refused, and an operator that
-/// declares none of it, such as a window over a whole partition, would meet no other check.
+/// Ends once the query has stayed past a limit. Metered memory is never refused, and an operator
+/// that declares none of it, such as a window over a whole partition, would meet no other check.
 async fn watch_limit(attempt: &Attempt) -> DataFusionError {
     let (account, mut ticks) = (attempt.account(), 0);
     loop {

@@ -177,7 +177,8 @@ async fn random_queries_give_the_answers_of_stock_datafusion() {
         stock.register_table("t", table.clone()).unwrap();
         let expected = run(&stock, &sql).await;
 
-        // DataFusion's sort, which an ordered aggregate may need, does not start under a small limit.
+        // DataFusion's sort, which an ordered aggregate may need, does not start under a small
+        // limit.
         let sorts = expected.as_ref().is_ok_and(|ran| !nodes(&ran.plan, "SortExec").is_empty());
         let limit = if sorts { 1024 } else { *[2, 2, 3, 8, 1024].choose(random).unwrap() } * MIB;
         // Under its own pools, the repartition of DataFusion 55 can hang when it spills.
@@ -206,7 +207,8 @@ async fn random_queries_give_the_answers_of_stock_datafusion() {
             {
                 continue;
             }
-            // One group must fit in memory, and DataFusion takes much for each value of an ordered list.
+            // One group must fit in memory, and DataFusion takes much for each value of an ordered
+            // list.
             (Err(error), Ok(_))
                 if sql.contains("ORDER BY") && error.to_string().contains("one group") =>
             {

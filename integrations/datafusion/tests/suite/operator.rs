@@ -1,4 +1,5 @@
-//! `AggregateRule` and its operator: which nodes it takes, and how it behaves as one of DataFusion's.
+//! `AggregateRule` and its operator: which nodes it takes, and how it behaves as one of
+//! DataFusion's.
 
 use std::sync::Arc;
 use std::task::Poll;
@@ -50,8 +51,8 @@ async fn agreeing(ours: SessionContext, stock: SessionContext, sql: &str) -> Ran
     found
 }
 
-/// Puts a `PartialReduce` above the partial aggregation, and gives our operator the stages whose bit is
-/// set in `ours`, counting from the first.
+/// Puts a `PartialReduce` above the partial aggregation, and gives our operator the stages whose
+/// bit is set in `ours`, counting from the first.
 fn mixed(plan: Arc<dyn ExecutionPlan>, ours: u8) -> Arc<dyn ExecutionPlan> {
     let replace = |node: Arc<dyn ExecutionPlan>, stage: u8| {
         if ours >> stage & 1 == 0 {

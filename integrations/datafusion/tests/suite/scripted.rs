@@ -44,7 +44,8 @@ pub struct Script {
     /// Each scan that is running holds a clone.
     running: Arc<Mutex<Arc<()>>>,
     properties: Arc<PlanProperties>,
-    /// If this is set, the scan has the node that it replaces as a child, and so is not an unknown source.
+    /// If this is set, the scan has the node that it replaces as a child, and so is not an unknown
+    /// source.
     pub is_repeatable: bool,
     source: Option<Arc<dyn ExecutionPlan>>,
     /// The node keeps a scan's memory until the plan is dropped, as a hash join does.

@@ -31,8 +31,8 @@ fn session_on(account: &Account, partitions: usize) -> SessionContext {
     session
 }
 
-/// When its input has ended, the sort joins its batches. Only one has NULLs, so it then needs a little
-/// more for the bitmap of all. The soft limit is passed just before that.
+/// When its input has ended, the sort joins its batches. Only one has NULLs, so it then needs a
+/// little more for the bitmap of all. The soft limit is passed just before that.
 #[tokio::test]
 async fn a_sort_is_not_refused_once_its_input_has_ended() {
     let server = Account::new("server", Limit::soft(100 * MIB));
