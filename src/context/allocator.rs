@@ -46,9 +46,10 @@ macro_rules! implement {
     (@one [$($api:tt)*] [$($generics:tt)*] $handle:ty) => {
         // SAFETY: Chunks stay valid until the context is reset or dropped, or their branch is
         // rewound. By invariant 2 of `context` and invariant 2 of `branch`, none of those can
-        // happen while this handle or a clone of it exists. The size returned is the size asked
-        // for, so the only layout that fits a chunk is the one that it has. Nothing here unwinds
-        // (invariant 4 of `context`).
+        // happen while a handle that borrows the context exists. A `Shared` owns its tree instead,
+        // and resets it only through `&mut` to its only clone, when no collection can have it. The
+        // size returned is the size asked for, so the only layout that fits a chunk is the one that
+        // it has. Nothing here unwinds (invariant 4 of `context`).
         unsafe impl<$($generics)*> $($api)*::Allocator for $handle {
             #[inline(always)]
             fn allocate(&self, layout: Layout) -> Result<NonNull<[u8]>, $($api)*::AllocError> {

@@ -4,17 +4,24 @@
 //! *rewound*: everything allocated through it is freed. `kind::branches` keeps the blocks, and this
 //! file makes sure that no reference outlives a rewind.
 //!
-//! Branches are numbered in the order in which they open. A number is *current* if it belongs to
-//! the innermost open branch, or to a branch that has succeeded inside that one.
+//! Branches are numbered from 1 in the order in which they open, and the default number, 0, stands
+//! for the context itself. A number is *current* if it belongs to the innermost open branch, or to
+//! a branch that has succeeded inside that one. While no branch is open, every number is current. A
+//! handle whose number is not current allocates from the context's ordinary blocks, which are never
+//! rewound.
 //!
 //! # Invariants
 //!
 //! 1. The closure of a branch is generic over the lifetime of the branch's chunks, and its error
 //!    type is not. So unless it returns `Ok`, no such chunk and no copy of the handle outlives it.
 //! 2. The lifetime `'a` of a `Branch<'a, '_>` ends before the rewind of any branch whose number is
-//!    at most the handle's own. This holds because a handle with a new number is made only from a
-//!    handle whose number is current.
-//! 3. A chunk of a branch never has a block of its own, whatever its layout.
+//!    at most the handle's own. For the handle's own branch, this is invariant 1. For the branches
+//!    around it, it holds because a handle with a new number is made only from a handle whose
+//!    number is current. That number is at least the number of every open branch, so the old
+//!    handle's lifetime ends before any of their rewinds, and the new handle lasts no longer than
+//!    the old one.
+//! 3. A chunk of a branch is never large. The kind cuts it from a block even if its layout does not
+//!    suit a `Bump`, so `kind::large` never sees it.
 
 use std::{alloc::Layout, fmt, hint, marker::PhantomData, ptr::NonNull};
 
@@ -146,8 +153,9 @@ impl<'a> Branch<'a, '_> {
             .ok_or_else(|| self.context.refusal_error())
     }
 
-    /// Allocates a chunk from the given `end` of the block's unused room. On failure, the refusal
-    /// is recorded in the context.
+    /// Allocates a chunk from the given `end` of the block's unused room. Buffers go at the front,
+    /// where the newest can grow in place, and values of a small alignment are packed at the back.
+    /// On failure, the refusal is recorded in the context.
     #[inline(always)]
     fn allocate_chunk(&self, layout: Layout, end: SpanEnd, zeroed: bool) -> Option<NonNull<u8>> {
         let chunk = self.allocate_real_chunk(layout, end, zeroed)?;
@@ -181,7 +189,8 @@ impl<'a> Branch<'a, '_> {
         })
     }
 
-    /// Frees a real chunk. This is never inlined, for the reason that `KindState::PUT_IS_RARE` gives.
+    /// Frees a real chunk. This is never inlined, for the reason that `KindState::PUT_IS_RARE`
+    /// gives.
     ///
     /// # Safety
     ///
@@ -254,6 +263,8 @@ impl AllocatorCore for Branch<'_, '_> {
         _: bool,
         zeroed: bool,
     ) -> Option<NonNull<u8>> {
+        // `is_shrink` is ignored. A chunk of a branch shrinks in place, so no limit can refuse a
+        // shrink unless the new layout needs an alignment that the chunk does not have.
         let cx = self.context;
         // SAFETY: The caller guarantees that the chunk is live in this branch with the first
         // layout. `stand_ins` passes the real chunk behind it to the closure.

@@ -126,8 +126,8 @@ impl<K: Kind> Context<K> {
         self.allocate_from_new_block(layout, mode, zeroed)
     }
 
-    /// Allocates from a new block. A large chunk may get memory that is known to be zero, and only
-    /// the part before that is zeroed again.
+    /// Allocates from a new block. The end of a large chunk may be memory that is known to be zero
+    /// already, so at most its first `maybe_nonzero_len` bytes are zeroed.
     #[inline(never)]
     fn allocate_from_new_block(
         &self,
@@ -288,6 +288,8 @@ impl<K: Kind> Context<K> {
         unsafe { self.free_real_chunk(chunk, layout) }
     }
 
+    /// Frees a real chunk by the route that allocated it.
+    ///
     /// # Safety
     ///
     /// `chunk` is a live real chunk of this context, has `layout`, and is not used again.
@@ -430,6 +432,8 @@ impl<K: Kind> Context<K> {
                 |attempt: &_| large::resize(self.store(), chunk, new, attempt, finish_resize);
             let is_shrink = new.size() <= old.size();
             if may_stay {
+                // `None` is a refusal, which is final only if the chunk has to grow. `Some(None)`
+                // means that the block cannot be resized, so the chunk is copied below.
                 match self.obtain_or_record_refusal(new, mode, resize) {
                     Some(Some(resized)) => return Some(resized),
                     None if !is_shrink => return None,

@@ -21,9 +21,9 @@ pub(super) trait ContextHandle {
     /// Like [`Self::with_context`], for an `action` that usually neither charges nor releases.
     ///
     /// `shortcut` is for the cases that neither charge nor release. In those it does the same as
-    /// `action`, and in the others it does nothing and returns `None`. `Shared` tries the shortcut
-    /// first, because it must defer wakers before it charges or releases. Other handles ignore the
-    /// shortcut.
+    /// `action`, and in the others it does nothing and returns `None`. A charge or a release can
+    /// wake a task, which `Shared` must put off until it has unlocked. It tries the shortcut first
+    /// to save that work. Other handles ignore the shortcut.
     #[inline(always)]
     fn with_context_or_shortcut<R>(
         &self,

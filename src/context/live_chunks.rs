@@ -1,4 +1,4 @@
-//! The `checks` feature: a record of every live chunk, to catch misuse in ordinary builds.
+//! The `checks` feature: a record of every live chunk, to catch misuse without a sanitizer.
 //!
 //! The record lies outside the context's blocks and is not charged. So a stray write cannot damage
 //! it, a bad pointer is never followed, and totals are the same as without the feature.
@@ -12,8 +12,8 @@ use crate::{meter, raw};
 /// as a length, so a use after free tends to fail at once.
 const WIPE_BYTE: u8 = 0xDD;
 
-/// The layout of each live chunk of a context, by address. The map is boxed so that the context
-/// takes the same space as without the feature.
+/// The layout of each live chunk of a context, by address. The map is boxed so that it adds only a
+/// pointer to the context, which must still fit its part of the home block.
 pub(super) struct LiveChunks(pub(super) Box<RefCell<BTreeMap<usize, Layout>>>);
 
 impl Default for LiveChunks {
@@ -46,7 +46,8 @@ impl LiveChunks {
         meter::pause(|| live.insert(chunk, layout));
     }
 
-    /// Ends the process unless `chunk` is live with `layout`.
+    /// Ends the process unless `chunk` is live with `layout`. An empty chunk is never recorded, so
+    /// it passes without a record.
     pub(super) fn assert_live(&self, context: &str, chunk: usize, layout: Layout) {
         let real = self.0.borrow().get(&chunk).copied();
         if real.map_or(layout.size() > 0, |real| real != layout) {

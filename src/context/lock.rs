@@ -20,9 +20,10 @@ use std::{
 
 use crate::sync::{self, AtomicBool, Mutex, Ordering};
 
-/// How many times the first waiter spins before it starts to sleep. Each round is twice as long as
-/// the last, for some microseconds in all. More rounds burn CPU time while the lock's owner is not
-/// running, and fewer put waiters to sleep behind short operations. The exact value is arbitrary.
+/// How many rounds the first waiter spins for before it starts to sleep. Each round is twice as
+/// long as the last, for some microseconds in all. More rounds burn CPU time while the lock's owner
+/// is not running, and fewer put waiters to sleep behind short operations. The exact value is
+/// arbitrary.
 const SPIN_ROUNDS: u32 = 8;
 /// The first sleep of a waiter. If spinning has not got the lock, its owner is probably in a system
 /// call or not running. A shorter sleep notices the unlock sooner, at the cost of more wake-ups.

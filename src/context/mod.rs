@@ -7,7 +7,13 @@
 //!
 //! # Terms
 //!
-//! - The *home block* is a context's first block. The context itself is stored at its start.
+//! - The *home block* is a context's first block, of `MIN_BLOCK` (512) bytes. The context itself is
+//!   stored at its start.
+//! - A context *holds* its blocks. When it *returns* one to the pool, it *releases* that many bytes
+//!   from its account.
+//! - A *spare* block is an empty one that a context keeps for later chunks.
+//! - A context is *tracked* if it has an account of its own. Any other child charges the same
+//!   account as its parent.
 //! - A *handle* is a value through which a context is reached. [`Root`] and [`Child`] are the
 //!   *owning* handles: only they can reset a context, and dropping one deletes its context.
 //! - A *cleanup* is user code that runs when its context is reset or deleted.
@@ -16,8 +22,12 @@
 //!   is *large*, and has a block of its own.
 //! - A *denial* is the failure of one try for a block. It becomes a *refusal*, which the user sees,
 //!   when no retry is left.
+//! - A *holder* is user code that has memory charged to an account. It *spills* by freeing some of
+//!   that memory, for example by writing its data to disk. A `SpillFlag` tells it when to do so.
 //! - A *stand-in* is what the user gets in place of the *real chunk* under AddressSanitizer. In
 //!   other builds the user gets the real chunk.
+//! - *Metering* charges an account for what the global allocator gives out. This folder allocates
+//!   its own bookkeeping inside `meter::pause`, so that no account is charged for it.
 //!
 //! # Files
 //!
@@ -64,9 +74,9 @@
 //! Safety comments cite these as "invariant 2 of `context`". A bare "invariant 2" refers to the
 //! list at the top of the comment's own file.
 //!
-//! 1. A context lives at the start of its home block, and never moves. Links and handles are raw
-//!    pointers made from the block's address, never from a `&self`, and nobody ever has a `&mut
-//!    Context`.
+//! 1. A context lives at the start of its home block, and never moves. Links and owning handles are
+//!    raw pointers made from the block's address, so they are valid for the whole block and are not
+//!    tied to any borrow. Nobody ever has a `&mut Context`.
 //! 2. Chunks are freed in bulk only through `&mut` to, or the drop of, the handle that owns the
 //!    context or an ancestor. Every chunk and every handle to a descendant borrows that handle, and
 //!    no method yields an existing descendant from a `&Context`. The one exception is `try_branch`,

@@ -103,8 +103,8 @@ impl<K: Kind> fmt::Debug for Context<K> {
 
 /// The part of a context that does not depend on its kind, so that one tree can mix kinds.
 ///
-/// A context starts with its node, the node with its [`BlockStore`], and the store with its [`ContextHeader`].
-/// A pointer to the header is therefore a pointer to all four.
+/// A context starts with its node, the node with its [`BlockStore`], and the store with its
+/// [`ContextHeader`]. A pointer to the header is therefore a pointer to all four.
 #[repr(C)]
 pub(super) struct ContextNode {
     /// The context's links in the tree, its blocks, its account and its pool.
@@ -119,7 +119,7 @@ pub(super) struct ContextNode {
 }
 
 // These two kinds cut chunks from the rest of the home block, from `HOME_OFFSET` on, so the context
-// must end before that offset.
+// must end before that offset. The other kinds put no chunks there, and may fill the whole block.
 static_assertions::const_assert!(size_of::<Context<AllocSet>>() <= HOME_OFFSET);
 static_assertions::const_assert!(size_of::<Context<Bump>>() <= HOME_OFFSET);
 

@@ -9,8 +9,8 @@
 //!
 //! 1. The two maps of [`StandInMaps`] are each other's inverse, and every stand-in in them is a
 //!    live allocation of `System` with the recorded layout.
-//! 2. The maps are never borrowed while a kind runs, because a kind can call user code that reaches
-//!    the context again.
+//! 2. The maps are never borrowed while a kind runs, because a kind that takes or returns a block
+//!    can call user code that reaches the context again (invariant 2 of `kind`).
 
 use std::{
     alloc::{GlobalAlloc, Layout, System, handle_alloc_error},

@@ -44,9 +44,11 @@ fn retry<'s, T>(
 ) -> Result<T, Denial<'s>> {
     let mut has_released = false;
     let give_up = |spare, denial: &Denial<'_>| match spare {
+        // A size that overflows, or a fault that a test has injected, is not retried.
         _ if denial.is_final() => false,
         // These belong to the pool, which has already given them up if that could help.
         Spare::Cached | Spare::ThreadCaches | Spare::Holes => false,
+        // The next try asks for a smaller block, if one would still serve the request.
         Spare::Rounding => attempt.reduce(),
         Spare::FreeChunks => cut_up_free_chunk(),
         Spare::EmptyBlocks => {

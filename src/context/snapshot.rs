@@ -79,8 +79,9 @@ impl ContextNode {
         })
     }
 
-    /// Like [`KindState::visit_free`](crate::kind::KindState::visit_free), but also visits the spare blocks
-    /// that are kept for large chunks.
+    /// Calls `visit` with the address and length of each piece of free memory that the kind knows
+    /// of, and of the room in each spare block that is kept for large chunks. Returns the number of
+    /// further free bytes, which the kind counts without visiting them.
     pub(super) fn visit_free(&self, visit: Visit<'_>) -> usize {
         large::visit_free(&self.store, visit);
         // SAFETY: `self` is a live context, and the function comes from its own header, so it is

@@ -4,11 +4,13 @@
 //!
 //! 1. Every link points to a live [`ContextNode`], and the sibling lists agree with the parent
 //!    links.
-//! 2. Invariant 1 holds whenever user code runs, which is in a cleanup or in a host's budget. Such
-//!    code has no handle to the subtree being torn down. Through a leaked ancestor, however, it can
-//!    add and drop other contexts, and can take a report that reads a subtree being reset. So a
-//!    context is unlinked before any of its memory is returned, a kind's state is consistent at
-//!    each release, and links are read afresh after user code has run.
+//! 2. Invariant 1 holds whenever user code runs. A cleanup is user code, and so are the
+//!    [`Budget`](crate::Budget) and the wakers that a charge or a release can call. Such code has
+//!    no handle to the subtree being torn down. It can, however, have a `&'static` to an ancestor
+//!    whose handle was leaked. Through that it can add and drop other contexts, and can take a
+//!    report that reads a subtree being reset. So a context is unlinked before any of its memory is
+//!    returned, a kind's state is consistent at each release, and links are read afresh after user
+//!    code has run.
 //! 3. Nothing recurses over the depth of the tree, so a deep tree cannot overflow the stack.
 
 use std::{
@@ -298,6 +300,7 @@ unsafe fn clear_subtree(top: NonNull<ContextHeader>, panic: &mut FirstPanic) -> 
                 if node.store.account() == top_store.account() {
                     owed += return_blocks(current, &top_store.pool);
                 } else {
+                    // This context charges another account, so its bytes cannot be added to `owed`.
                     free_context(current, 0);
                 }
                 current = parent;

@@ -6,7 +6,9 @@ use std::{collections::BTreeMap, fmt, ops::Range};
 use super::{Context, node::ContextNode};
 use crate::{Kind, kind::Tie, pool::MIN_BLOCK};
 
-/// The alignment of every free chunk, by invariant 3 of `kind`.
+/// The alignment of every free chunk: `kind`'s `GRAIN`, by invariant 3 of `kind`. The chunks that a
+/// `Bump` packs are the exception there, but a `Bump` reports only the unused room of its bump
+/// regions, which starts at a multiple of `GRAIN` too.
 const FREE_CHUNK_ALIGN: usize = 8;
 
 impl<K: Kind> Context<K> {
