@@ -36,7 +36,8 @@ const RECOVERY_DIVISOR: usize = 32;
 /// What one engine may have of its operator's memory.
 #[derive(Clone, Copy)]
 pub struct EngineShare {
-    /// If this is 0, the engine starts with [`LEAST_TABLE_FLOOR`] and [`LEAST_PAGES_FLOOR`].
+    /// The engine's part of the operator's floor. If this is 0, the engine starts with
+    /// [`LEAST_TABLE_FLOOR`] and [`LEAST_PAGES_FLOOR`], and otherwise with the full floors.
     pub floor: usize,
     pub limit: usize,
     /// How many engines share the operator's free memory at the same time, after a split.
@@ -104,13 +105,13 @@ impl EngineBudget {
     /// its own floors and read its partitions back.
     pub fn raise_pages_floor(&self) -> bool {
         let pages = &self.pages.account;
+        // The room is for these pages' floor, and for both floors of one neighbour.
         let has_room = || self.operator.account.available() >= TABLE_FLOOR + 2 * PAGES_FLOOR;
         pages.floor() == PAGES_FLOOR || (has_room() && pages.set_floor(PAGES_FLOOR).is_ok())
     }
 
     /// Gives both accounts their full floors, which are enough to merge short records. The table's
-    /// floor gets `more` bytes on top, or as many of them as the engine could have without
-    /// neighbours.
+    /// floor gets up to `more` bytes on top, as [`table_floor`](Self::table_floor) allows.
     pub fn raise_floors(&self, more: usize) -> Result<(), OutOfMemory> {
         self.pages.account.set_floor(PAGES_FLOOR)?;
         self.table.account.set_floor(self.table_floor(more))
@@ -142,6 +143,8 @@ impl EngineBudget {
             + PAGES_FLOOR.saturating_sub(charge_for(&self.pages))
     }
 
+    /// The table's full floor plus `more`. The addition is capped, so that the two floors stay at
+    /// least a [`TABLE_FLOOR`] below what the engine could hold without neighbours.
     fn table_floor(&self, more: usize) -> usize {
         let most = self.limit_if_alone() - PAGES_FLOOR;
         TABLE_FLOOR + more.min(most.saturating_sub(2 * TABLE_FLOOR))

@@ -42,6 +42,28 @@
 // bytes are in *pages* in memory until those run out, and are then *spilled* to a file as a *run*.
 // Operators under the same parent account are *neighbours*.
 //
+// These terms are also used throughout:
+//
+// - A *refusal* is the `OutOfMemory` from an allocation that was denied. Refusals are routine here:
+//   they are how the engine learns that a table is full or that the pages have run out.
+// - An account's *floor* is memory that its parent is charged for in advance, so that no neighbour
+//   can take it.
+// - A *shortage* is a refusal that the operator cannot cure by spilling, but its neighbours could.
+// - A *host's budget* is a `Budget` of the program around the crate, on which the top account
+//   draws.
+// - To *evict* pages is to spill them and free their memory.
+// - A *step* is a piece of work that reads or writes a bounded number of bytes.
+// - To *merge* a record is to add its pieces to the state of its key. To *merge pages* is to do so
+//   for the records in them, and to write back one state for each key.
+//
+// The code relies on these rules:
+//
+// - The records of a key stay in the order of their rows, which `First`, `Last` and `List` need. So
+//   a row may go straight to a partition only while the table holds no earlier rows of its key.
+// - A row is applied whole or not at all, so after a refusal the engine can make room and retry it.
+// - The pages have a floor of their own, so a full table can always be flushed (see `budget`).
+// - Once an error may have lost rows, every later call fails too (see `operator`).
+//
 // The modules form layers, each of which imports only from those listed before it:
 //
 // | Layer | Modules |

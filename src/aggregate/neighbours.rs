@@ -53,6 +53,7 @@ pub(super) fn shortage(
 ) -> Option<Shortage> {
     let mut ancestors = iter::successors(operator.parent(), |account| account.parent());
     let by_ancestor = refusal.account().is_some_and(|by| ancestors.any(|account| *account == by));
+    // An ancestor whose total exceeded this operator's charge was also charged for others.
     let others_held = by_ancestor && refusal.used() > Some(operator.used().max(operator.floor()));
     let by_host_budget = match refusal.reason() {
         Reason::Limit if was_cramped || others_held => false,

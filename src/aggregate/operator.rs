@@ -118,6 +118,7 @@ enum InputStatus {
 pub(super) struct Operator<T: GroupTable> {
     /// `None` after the last group or an error.
     pub(super) engines: Option<Box<Engines<Tables<T>>>>,
+    /// The operator's account and spill flag, and any wait for memory.
     pub(super) holder: OperatorAccount,
     /// The statistics, without the counts that the live engines keep themselves.
     pub(super) stats: Stats,
@@ -137,6 +138,7 @@ impl<T: GroupTable> Operator<T> {
         if counts_distinct {
             let EngineShare { floor, limit, threads } = setup.share;
             setup.share = EngineShare { floor: floor / 2, limit: limit / 2, threads };
+            // Inverting the seed gives the second engine other hashes than the main one.
             distinct = Some(Distinct::new(Setup { seed: !setup.seed, ..setup.clone() })?);
         }
         Ok(Self::from_engines(account, Engines { main: Engine::new(spec, setup)?, distinct }))
@@ -355,8 +357,9 @@ impl<T: GroupTable> Operator<T> {
             engines.erased().poll(flag)?;
             let joined =
                 other.run_guarded(|theirs, _, _| engines.erased().combine(theirs.erased()));
-            // A shortage here means that a table is too wide for its floor. `other` is then half
-            // read, so the call cannot be retried and the error must be final.
+            // The floors were raised before `other` was read, so a shortage here means that even an
+            // empty table needs more than its floor. `other` is then half read, so the call cannot
+            // be retried and the error must be final.
             if let Err(Error::Shortage(Shortage { bytes, .. })) = joined {
                 return Err(Error::RowTooLarge { size: bytes, limit: MIN_LIMIT });
             }

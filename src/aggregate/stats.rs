@@ -43,8 +43,8 @@ impl Stats {
         self.depth
     }
 
-    /// The most bytes that the operator's account was charged at once. This is never 0, because
-    /// part of the floor is charged from the start.
+    /// The most bytes that the operator's account was charged at once. Part of the floor is charged
+    /// from the start, so this is never 0, except for a partial operator that has had no rows.
     #[must_use]
     pub fn peak(&self) -> usize {
         self.peak

@@ -136,7 +136,8 @@ impl Aggregator {
     ///
     /// # Panics
     ///
-    /// If the two were not built from equal queries. Custom functions are taken to be equal.
+    /// If the two were not built from equal queries. Custom functions count as equal if their
+    /// [`saved_types`](super::Custom::saved_types) are.
     pub fn combine(&mut self, other: Self) -> Result<(), Error> {
         assert!(self.plan.query.equals(&other.plan.query), "only equal queries can be combined");
         self.operator.combine(other.operator)

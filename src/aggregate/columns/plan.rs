@@ -227,6 +227,7 @@ impl Plan {
             FunctionKind::Sum { wraps } => self.add_sum(input, selection, *wraps, None),
             FunctionKind::Mean => {
                 let count = self.counter(selection);
+                // In a partial state, the sum is in the column after the count.
                 self.add_sum(input, rows_of(usize::from(self.takes_states)), false, Some(count));
             }
             FunctionKind::CompensatedSum => {
@@ -264,6 +265,8 @@ impl Plan {
                 self.add_store(StoreKind::Joined(separator.clone()), columns[0], selection);
             }
             FunctionKind::List => {
+                // A list keeps NULL values. But a NULL partial state means that there were no rows,
+                // and is skipped.
                 let selection = if self.takes_states { selection } else { all_rows };
                 self.add_store(StoreKind::All(input.clone()), columns[0], selection);
             }

@@ -26,6 +26,8 @@ impl Engine<dyn AnyTables + '_> {
         let is_small = !other.ingest.has_partitions()
             && other.store.sealed.is_empty()
             && policy::absorbs_at_once(other.store.budget.charged() as u64, 0, 0);
+        // A small table is about to be absorbed. Its groups still travel as records, but they are
+        // read back at once, so one partition is enough.
         if is_small {
             other.ingest.start_partitions(&mut other.store, 1)?;
         }

@@ -115,6 +115,8 @@ impl Engine<dyn AnyTables + '_> {
         // Get the memory before claiming a partition, so that a shortage does not lose one.
         let level = self.store.levels.last().expect("there is a level").clone();
         self.prepare_to_read(level.longest_record)?;
+        // Only the outermost level has its disk space freed as it is read. The space of a deeper
+        // level is left for the next one to overwrite.
         let Some(partition) = level.claim_partition(self.store.levels.len() == 1) else {
             self.store.levels.pop();
             self.overflows.pop();
@@ -159,6 +161,8 @@ impl Engine<dyn AnyTables + '_> {
             }
             *read += (buffer.len() - before) as u64;
             let level = self.store.levels.last().expect("the partition has a level");
+            // If the table fills now, the bytes read so far are one tableful. So a partition of
+            // average size needs this many tables, which decides the next level's fanout.
             let typical = level.bytes / level.fanout as u64;
             self.ingest.tables_needed = Some(typical.div_ceil((*read).max(1)));
         }
@@ -187,7 +191,8 @@ impl Engine<dyn AnyTables + '_> {
     }
 
     /// Whether the table holds a large result that was never partitioned, and that can be flushed
-    /// instead of given out.
+    /// instead of given out. Requiring `can_pass` rules out a custom function's accumulator, which
+    /// must not be asked to save groups once it has given results.
     fn can_give_up_output(&self) -> bool {
         matches!(self.phase, Phase::Output(_))
             && self.store.levels.is_empty()

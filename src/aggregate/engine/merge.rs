@@ -2,8 +2,9 @@
 //!
 //! A *round* feeds each partition in turn through a small table, and replaces its records with one
 //! for each group. The first few partitions are a sample of the rest: if they do not shrink, the
-//! round ends there. A round advances a little at a time, while rows keep arriving. Merging stops
-//! for good at the first spill.
+//! round ends there. A round advances a little at a time, while rows keep arriving. Only the
+//! partitions of the caller's input are merged, not those of deeper levels, and only until their
+//! first spill.
 
 use crate::aggregate::{
     Error,

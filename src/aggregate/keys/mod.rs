@@ -137,7 +137,8 @@ impl<'a, const W: usize> Packed<'a, W> {
     /// The most bytes that are packed.
     pub const SHORT: usize = 8 * W - 1;
 
-    /// For each length, the mask that keeps that many bytes of the words.
+    /// For each length, the mask that keeps that many bytes of the words. There are 32, enough for
+    /// keys of four words, the widest in use. Indexing with `len % 32` spares a bounds check.
     const MASKS: [[u64; W]; 32] = {
         let (mut masks, mut len) = ([[0; W]; 32], 0);
         while len < Self::SHORT {
@@ -198,6 +199,8 @@ impl<'a, const W: usize> Packed<'a, W> {
         // Loads that overlap cover any length without a loop over the bytes.
         let mut words = [0; W];
         if let Some(last) = bytes.last_chunk::<8>() {
+            // The bytes after the last whole word are the top `len % 8` bytes of `last`. The shift
+            // is split in two because it totals 64 bits when there are none.
             let tail = u64::from_le_bytes(*last) >> 8 >> (56 - len % 8 * 8);
             words = std::array::from_fn(|at| match bytes.as_chunks::<8>().0.get(at) {
                 Some(word) => u64::from_le_bytes(*word),
@@ -236,6 +239,7 @@ impl<const W: usize> BytesCodec<W> {
         if stored[W - 1][7] != LONG {
             return (stored.as_flattened(), stored[W - 1][7].into());
         }
+        // The shifts clear the top byte, which holds the mark.
         let place: StringPlace = u64::from_le_bytes(stored[W - 1]) << 8 >> 8;
         (strings.at(place), u64::from_le_bytes(stored[0]) as usize)
     }

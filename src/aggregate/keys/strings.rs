@@ -72,6 +72,8 @@ impl<A: Allocator + Clone> StringStore<A> {
     /// Allocates a string of `size` zero bytes.
     #[inline(always)]
     pub fn allocate(&mut self, size: usize) -> Result<StringPlace, OutOfMemory> {
+        // Testing for equality too makes an empty string start a chunk if there is none yet, so
+        // that its place is valid.
         if size >= self.left {
             return self.allocate_in_new_chunk(size);
         }

@@ -59,6 +59,7 @@ impl Partition {
         };
         let share = set.fanout / self.level.fanout;
         if !self.releasing.is_empty() {
+            // Each run costs system calls, so one step frees space in only a limited number.
             for _ in 0..STEPS_PER_CALL {
                 if !set.lock()?.runs.advance(&mut self.cursor) {
                     (self.releasing, self.cursor) = (0..0, RunCursor::default());

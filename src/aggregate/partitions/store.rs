@@ -5,7 +5,8 @@ use std::sync::Arc;
 use super::{Level, SharedPartitions};
 use crate::aggregate::{Error, budget::EngineBudget, spill::Disk};
 
-/// The state that an engine's ingest, merger and writers share.
+/// The part of an engine that is lent to all code that writes records, which may have to evict any
+/// of the engine's pages to make room.
 pub struct EngineStore {
     pub budget: EngineBudget,
     pub disk: Disk,

@@ -52,7 +52,8 @@ pub const MAX_DEPTH: usize = 16;
 /// From this depth on, a partition is no longer deferred to a deeper level when neighbours hold its
 /// memory. That leaves the other levels for dividing keys.
 pub const MAX_DEFERRAL_DEPTH: usize = MAX_DEPTH - 6;
-/// The fewest partitions in a set. Fewer would need less memory for pages, but more levels.
+/// The fewest partitions in a set that is meant to divide keys. Fewer would need less memory for
+/// pages, but more levels.
 pub const MIN_FANOUT: usize = 8;
 /// The most partitions in a set, since the top byte of a hash chooses one.
 pub const MAX_FANOUT: usize = 256;
@@ -202,6 +203,7 @@ const MAX_TABLE_AFTER_OVERFLOW: usize = 16 * MIB;
 pub fn largest_table(total: usize, outflow: Outflow, overflowed: bool, can_pass: bool) -> usize {
     let room = match outflow {
         Outflow::Nowhere => total / 8 * TABLE_EIGHTHS_IN_MEMORY,
+        // The free memory is split evenly between the table and the pages of its flush.
         Outflow::Pages(held) => (total - merge_reserve(total)).saturating_sub(held) / 2,
         Outflow::Disk => total / 4 * TABLE_QUARTERS_WITH_DISK,
     };
@@ -248,7 +250,9 @@ pub fn grow(table: FullTable, largest: usize) -> Option<Growth> {
     if table.allowance >= largest || (table.state_grew && table.can_pass) {
         return None;
     }
-    // A few large groups say too little about the keys to come.
+    // A table that is full with few groups has had too few lookups for an estimate, so it is sized
+    // for the groups that it has. With many groups, the lack of an estimate means that keys seldom
+    // come back, and the table does not grow.
     let keys = table.keys.or((table.groups < GROUPS_FOR_ESTIMATE).then_some(0))?.max(table.groups);
     let growth = room_for(keys, table.group_size, largest)?;
     let doubled = table.allowance.saturating_mul(2).min(largest);
@@ -361,8 +365,8 @@ pub fn grow_to_close(table: FullTable, largest: usize) -> Option<Growth> {
 /// A partial operator's table must remove `1 / this` of the rows to pay for its lookups.
 const REDUCTION_DIVISOR: u64 = 5;
 
-/// How many rows a partial operator passes on without grouping them, after its table turned `rows`
-/// into `groups`.
+/// How many rows a partial operator (`columns::PartialAggregator`) passes on without grouping them,
+/// after its table turned `rows` into `groups`.
 pub fn pass_on(rows: u64, groups: usize) -> usize {
     let reduced = groups as u64 <= rows / REDUCTION_DIVISOR * (REDUCTION_DIVISOR - 1);
     if reduced { 0 } else { groups.saturating_mul(BYPASS_FACTOR) }
@@ -482,6 +486,9 @@ pub fn merging_pays(sample: Merged, pages: Resident, total: usize) -> bool {
 /// How many more bytes may go to the pages before the next round of merging. `merged` says whether
 /// the last round paid off.
 pub fn merge_interval(pages: Resident, merged: bool, total: usize) -> usize {
+    // Pages that have just been merged may triple before the next round, which keeps the total work
+    // linear. A round that did not pay was usually only a cheap sample, so it is tried again once
+    // the pages have grown by half.
     let wanted = if merged { pages.bytes.saturating_mul(2) } else { pages.bytes / 2 };
     wanted
         .max(front_allowance(total))
@@ -518,7 +525,9 @@ pub fn release_interval(fanout: usize, run_bytes: u64) -> usize {
     (fanout / times as usize).max(1)
 }
 
-/// A sparser array would spare more inputs from hashing, but cost more memory and cache.
+/// The most entries for each group in a direct map, the array through which `columns` finds the
+/// groups of small integer keys. More would spare more inputs from hashing, but cost more memory
+/// and cache.
 const DIRECT_ENTRIES_PER_GROUP: usize = 8;
 /// An array of this many entries is small enough to allow however few the groups are.
 const LEAST_DIRECT_RANGE: usize = 2048;
@@ -539,6 +548,9 @@ pub fn request_to_neighbours(used: usize) -> (usize, usize) {
 }
 
 /// How many bytes to wait for, if `requested` bytes were refused while `available` bytes were free.
+///
+/// The result exceeds `available`, because a wait for less would end at once, and the retry would
+/// be refused again.
 pub fn shortage(requested: usize, available: usize) -> usize {
     in_blocks(requested.max(available))
 }

@@ -246,6 +246,8 @@ where
                 let Some(row) = first.take().or_else(|| self.rest.next()) else { break Ok(()) };
                 self.held.clear();
                 self.next = 0;
+                // A last row, such as that of a single push, has no other cache misses to overlap
+                // with, so it is not prefetched.
                 let is_last = self.rest.items.size_hint().1 == Some(0);
                 if groups >= UNCACHED_GROUPS && !tally.has_streaks && !is_last {
                     self.held.push(row);

@@ -20,6 +20,7 @@ pub trait GroupTable: TableSizing + Sized {
     /// Makes a table with room for no groups.
     fn new(spec: &Self::Spec, memory: &Memory, hasher: KeyHasher) -> Result<Self, OutOfMemory>;
 
+    /// What a table with this spec can do.
     fn traits(spec: &Self::Spec) -> Capabilities;
 
     /// Merges records until none is left or the table is full. `records` is advanced past what was
@@ -30,7 +31,9 @@ pub trait GroupTable: TableSizing + Sized {
     fn route(&self, records: &mut Records<'_>, out: &mut PartitionWriter<'_>, most: usize)
     -> usize;
 
-    /// Writes some groups as records. Groups are saved in order, and at most once.
+    /// Writes some groups as records. Each group is saved at most once. The ranges are consecutive
+    /// from group zero, unless the table [`can_pass`](Capabilities::can_pass): such a table may be
+    /// flushed in the middle of its output.
     fn save(
         &mut self,
         spec: &Self::Spec,
@@ -46,8 +49,8 @@ pub trait GroupTable: TableSizing + Sized {
 /// What the engine's decisions need to know of a kind of table.
 #[derive(Clone, Copy)]
 pub struct Capabilities {
-    /// Whether rows can bypass the table: a row can go to partitions for less than a saved state
-    /// costs.
+    /// Whether rows can bypass the table, which the code also calls *passing* it. That is so if a
+    /// row can go to partitions for less than a saved state costs.
     pub can_pass: bool,
     /// Whether the table can be closed: it keeps taking the rows of its own keys while the others
     /// bypass it.
@@ -149,7 +152,7 @@ pub enum Full {
     Crowded,
     /// A new group was refused memory.
     Refused(OutOfMemory),
-    /// A group that already had rows was refused more.
+    /// A state was refused the memory to grow, for a further row or for a piece of a record.
     Outgrown(OutOfMemory),
     /// An error that making room cannot cure.
     Failed(Box<Error>),
@@ -172,9 +175,10 @@ impl From<Error> for Full {
 pub struct Tally {
     /// The rows and records that it took.
     pub rows: u64,
-    /// The lookups since the table last grew.
+    /// How often lookups found an old group in the current *stretch*, which is the time since the
+    /// table last grew.
     pub returns: Revisits,
-    /// The lookups in the stretch before that.
+    /// The same for the stretch before.
     earlier: Revisits,
     /// Whether most of the latest rows had the key of the row before.
     pub has_streaks: bool,

@@ -71,6 +71,7 @@ impl RowMask {
 
     #[inline]
     pub fn keeps(&self, row: usize) -> bool {
+        // `row` is below `BATCH`, so the remainder changes nothing but spares a bounds check.
         self.left_out[row / 64 % (BATCH / 64)] >> (row % 64) & 1 == 0
     }
 

@@ -50,6 +50,7 @@ impl Encode for Encoded<'_, '_> {
 
     #[inline]
     fn encode(self, out: &mut impl FnMut(&[u8])) {
+        // The arrays of 17 bytes hold the leading byte and the widest number, of 16 bytes.
         let Self { column, data_type, row, canonical } = self;
         match (data_type, data_type.width()) {
             (Type::List(item_type), _) => self.encode_list(item_type, out),

@@ -139,6 +139,8 @@ fn write_column(column: &Column<'_>, data_type: &Type, out: &mut [u8], ends: &mu
     column.mask_nulls(&mut nulls);
     match data_type.width() {
         Some(width @ ..=8) => {
+            // Each value is stored as 9 bytes, the leading byte and a whole word, whatever its
+            // width. The excess is overwritten by the next column, or lands in the key's padding.
             let words = &mut [0; BUFFERED_KEYS][..ends.len()];
             column.widen_keys(words);
             for (end, word) in ends.iter_mut().zip(words) {

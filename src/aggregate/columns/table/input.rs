@@ -68,6 +68,7 @@ impl<'c, 'a> ColumnInput<'c, 'a> {
             let columns = plan.customs.iter().flat_map(|custom| &custom.columns);
             let bytes = columns.map(|&column| slice.column(column).string_bytes()).sum();
             let refused = if before > 0 { Full::Outgrown } else { Full::Refused };
+            // This stays set only if the reservation is refused. Otherwise it is recomputed below.
             self.one_at_a_time = true;
             states.accumulators.reserve(rows, bytes).map_err(refused)?;
         }

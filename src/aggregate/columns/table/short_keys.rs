@@ -59,7 +59,8 @@ pub(super) fn from_padded(keys: &[PaddedKey<'_>], short: &mut [ShortKey]) -> boo
     true
 }
 
-/// A mask of the first `bytes` bytes of a key, where `bytes` is at most [`MAX_SHORT_LEN`].
+/// A mask of the first `bytes` bytes of a key. Above [`MAX_SHORT_LEN`] the mask is arbitrary, which
+/// does no harm because a key that is too long is discarded.
 #[inline(always)]
 fn low_bytes(bytes: usize) -> u128 {
     const MASKS: [u128; 16] = {

@@ -28,9 +28,10 @@ use crate::{
     hint::with_wide_instructions,
 };
 
-/// A record is built directly in its partition if its key is no longer than this, and its only
-/// piece no longer than the next constant. Each of the two lengths then takes one byte.
+/// A record is built directly in its partition if its key is no longer than this. The key's length
+/// then takes one byte. A larger bound covers more keys, but copies more padding.
 const MAX_IN_PLACE_KEY: usize = 64;
+/// The same bound for the record's only piece: the longest whose [`PieceHeader`] takes one byte.
 const MAX_IN_PLACE_PIECE: usize = 62;
 
 /// Evaluates `$body` with the constant `$WIDTH` equal to `$width` if that is 1 to 4, and otherwise
@@ -92,7 +93,10 @@ impl GroupStates {
         let groups = &mut [0; BATCH][..rows];
         let passing = match &mut short {
             _ if rows == 0 => return Err(Full::Groups),
+            // The table is empty, so every row passes it and needs no lookup.
             _ if kept == 0 => groups.iter_mut().zip(0..).map(|(group, row)| *group = row).count(),
+            // The table is closed, and can look up only short keys. For any others it reports that
+            // it is full, so that the engine flushes it.
             Some(keys) if W == 2 => separate_new_keys(index, keys, groups),
             _ => return Err(Full::Groups),
         };

@@ -17,6 +17,7 @@ pub fn pack(words: &[u64], out: &mut [u8]) -> usize {
         // Zigzag encoding moves the sign to the lowest bit, so small negative numbers are short
         // too.
         let folded = word << 1 ^ (word as i64 >> 63) as u64;
+        // The length is the significant bits rounded up to bytes: 71 is 64 + 7.
         let (start, len) = (end + skip, (71 - folded.leading_zeros() as usize) / 8);
         out[start..start + 8].copy_from_slice(&folded.to_le_bytes());
         end = start + len;

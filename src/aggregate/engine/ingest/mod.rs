@@ -187,8 +187,8 @@ impl Ingest<dyn AnyTables + '_> {
         if self.depth > 0 {
             return policy::fanout(total, self.tables_needed);
         }
-        // Only a table that can be closed has states of a fixed size. Other states may grow without
-        // bound, so the number of keys does not predict their bytes.
+        // Only a table that can be closed is known to have states of a fixed size. Other states may
+        // grow without bound, so the number of keys does not predict their bytes.
         let can_close = self.tables.traits().can_close;
         let keys = self.tables.get_mut(Main).filter(|_| can_close).and_then(|table| table.keys());
         policy::first_fanout(total, keys.map(|keys| keys.saturating_mul(self.group_size)))
@@ -243,6 +243,8 @@ impl Ingest<dyn AnyTables + '_> {
         }
         let merged = flush.written;
         self.flush = None;
+        // The table refused its very first row. It is dropped, so that the retry gets a new table
+        // and all the memory that this one held.
         if merged.rows == 0 {
             self.tables.discard(Main);
             self.growth.expected = 0;

@@ -180,6 +180,8 @@ impl Ingest<dyn AnyTables + '_> {
         self.measure_group_size();
         let table = self.tables.get_mut(Main).expect("a table is full");
         let (tally, keys) = (*table.tally(), table.keys());
+        // A group is declared too large only in a table of the smallest capacity. In a larger one,
+        // the room for other groups may be what took its memory.
         let minimal = table.capacity() <= policy::MIN_GROUPS;
         // A refusal may have left the table without slots. Such a table must not be closed: it
         // finds no key, so rows would reach the partitions before the older groups of their keys.
@@ -189,14 +191,18 @@ impl Ingest<dyn AnyTables + '_> {
         let last_group = self.is_whole_partition() && self.groups() == 1 && state_grew;
 
         let growth = match &refusal {
+            // Flushing would not help, so only more memory can.
             Some(refusal) if tally.rows == 0 || last_group => {
                 self.widened_allowance(store, refusal)
             }
+            // A partition that fits needs no further level, so it gets nearly all the memory.
             _ if self.is_whole_partition() => {
                 let allowance = self.partition_allowance(store).max(self.growth.allowance);
                 Some(Growth { allowance, ..self.growth })
             }
+            // The table's own limit did not refuse, so raising it would change nothing.
             Some(refusal) if !store.budget.table_refused(refusal) => None,
+            // The partition has overflowed already, and its front table stays small.
             _ if self.depth > 0 => None,
             _ => self.grown_allowance(store, keys, state_grew),
         };
