@@ -8,7 +8,7 @@
 //! # Invariants
 //!
 //! 1. A strict charge raises a total only by a compare-and-swap that keeps it within its hard
-//!    limit, so no thread sees a total above it.
+//!    limit. So a total is above the limit only after an overdraft, or after the limit is lowered.
 //! 2. A parent is charged before its child, and released after it, so no total wraps.
 //! 3. A charge is planned with loads alone, so a request that cannot fit writes nothing. Peaks are
 //!    raised last, once nothing can fail.
@@ -173,6 +173,8 @@ impl AccountNode {
     fn raise(&self, amount: usize, mut funds: usize, mode: Mode) -> (Option<usize>, usize) {
         loop {
             let total = self.total();
+            // Funds for an account with a cover go into the cover first. If the charge then fails,
+            // they come back out as surplus.
             if total.is_covered && funds > 0 {
                 self.deposit(std::mem::take(&mut funds));
                 continue;
@@ -345,7 +347,8 @@ impl Account {
     }
 
     /// Charges `bytes` if the fast path can, and returns whether it did. `false` is not a refusal:
-    /// the general path may still succeed. User code can run only if this returns `false`.
+    /// the general path may still succeed. A [`Budget`](super::Budget) or a waker runs only if the
+    /// attempt has to give bytes back. That is rare, but is possible with either result.
     #[inline(always)]
     pub(crate) fn charge_routinely(&self, bytes: usize) -> bool {
         self.node().charge_routinely(bytes)

@@ -31,7 +31,8 @@ impl<'a> Denial<'a> {
         Self { origin: Some((account, bytes)), ..self }
     }
 
-    /// Whether trying again, with less or after making room, is pointless or unwanted.
+    /// Whether the caller must not try again, with less or after making room. Room cannot cure an
+    /// overflow, and a retry would hide an injected fault from the test that asked for it.
     pub(crate) fn is_final(&self) -> bool {
         matches!(self.reason, Reason::Injected | Reason::Overflow)
     }
@@ -86,9 +87,11 @@ impl AccountNode {
             if bytes > node.hard.load(SeqCst) {
                 return Err(node.deny(Reason::Limit, node.used(), bytes));
             }
+            // A charge that fits in a floor never reaches the accounts above that floor.
             if bytes <= node.floor.load(SeqCst) {
                 break;
             }
+            // `HostBudget::draw` always refuses a request this large.
             if node.has_host && bytes > isize::MAX as usize {
                 return Err(node.deny(Reason::Budget, node.used(), bytes));
             }

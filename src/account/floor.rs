@@ -100,6 +100,8 @@ impl Account {
         let outcome = node.change_floor(bytes);
         node.update_pinned();
         node.pass_on_surplus();
+        // The floor decides how far up the chain a waiting request reaches, so every request at or
+        // below this account is judged again, whatever its size.
         if node.is_waited_on() {
             node.reconsider_waiters(0);
         }
@@ -215,6 +217,7 @@ impl AccountNode {
             let mut told = lock(&node.pinned_in_parent);
             let pinned = node.floor.load(SeqCst).max(node.pinned.load(SeqCst));
             let Some(parent) = node.above().filter(|_| pinned != *told) else { return };
+            // The difference wraps if `pinned` has fallen, and the addition then subtracts.
             parent.pinned.fetch_add(pinned.wrapping_sub(*told), SeqCst);
             store_load_fence();
             *told = pinned;

@@ -14,11 +14,12 @@ use crate::{
 
 /// A budget outside this crate, for an account to [draw on](crate::Account::drawing_on).
 ///
-/// Its methods are called inside allocations, once a block or reservation, from any thread that
-/// uses the account. They must not spill, wait for other holders, or use a
-/// [`Shared`](crate::Shared) that is charged to the account, which would deadlock. A panic goes no
-/// further than the call, and in `try_grow` counts as a refusal. A budget does not say when it has
-/// room again, so its refusal also ends a request that would [wait](crate::Account::reserve_async).
+/// Its methods are called inside a context's allocations, once for each block or change of a
+/// reservation, from any thread that uses the account. They must not spill, wait for other holders,
+/// or use a [`Shared`](crate::Shared) that is charged to the account, which would deadlock. A panic
+/// goes no further than the call, and in `try_grow` counts as a refusal. A budget does not say when
+/// it has room again, so its refusal also ends a request that would
+/// [wait](crate::Account::reserve_async).
 ///
 /// The methods are never called inside the global allocator. A budget therefore learns of
 /// [metered](crate::Account::metering) memory a little later, and perhaps on another thread. If a

@@ -2,9 +2,12 @@
 //!
 //! An account that meters has a *declarations* child. That child is the *ledger* of the account's
 //! meter: the meter reports allocations and frees to it, and it keeps their sum in `allocated`. The
-//! sum raises the child's cover (see `floor`) as a floor does, except that it cannot be refused. So
-//! the account is charged the greater of what it has allocated and what has been declared to the
-//! child. If nothing is declared, it is charged just what it has allocated.
+//! sum raises the child's cover (see `floor`) as a floor does, except that it cannot be refused.
+//!
+//! An operator may also *declare* memory that the meter counts, by reserving it in that child. A
+//! declaration raises the child's total, and reaches the parent only where it passes the cover. So
+//! the account is charged the greater of what it has allocated and what has been declared, and no
+//! byte counts twice. If nothing is declared, the account is charged just what it has allocated.
 //!
 //! # Invariants
 //!

@@ -18,10 +18,27 @@
 //! - A *routine* charge is one that needs only to add to totals. It takes the fast path.
 //! - A *denial* is a failed attempt that the caller may still retry with less. It becomes a
 //!   *refusal* when it is counted and reported to the user.
-//! - A *holder* is an operator that holds memory. One with a [`SpillFlag`] can be asked to spill.
+//! - A *holder* is an operator that holds memory. One with a [`SpillFlag`] can be asked to *spill*,
+//!   which is to free memory, usually by writing its data to disk.
+//! - A *watch* is a total past which the holders below an account must be measured again, because
+//!   they may have more to spill than was recorded.
 //! - A *waiter* is a request that is queued until there is room.
 //! - The *host* is the embedding program, whose [`Budget`] the top account may draw on.
+//! - A *meter* counts what the global allocator gives out inside an account's `metering` scopes.
+//!   Each thread sums those bytes in a *batch* before it reports them. To *settle* is to report the
+//!   batch now, and then do the work that was deferred inside the allocator.
+//! - A *declarations child* is the child through which an account is charged for its meter's count.
+//!   Users may also charge that child, to *declare* memory that is metered as well.
 //! - A *safe point* is a place outside the global allocator, where locks and user code are allowed.
+//!
+//! # Helpers from outside this folder
+//!
+//! - `meter::pause` runs a closure with metering off. The tree allocates its own bookkeeping that
+//!   way, so that the bytes are not charged to whichever scope the caller is in.
+//! - `safe_point::put_off_if_in_allocator` returns `true` inside the global allocator. The caller
+//!   then skips its step, and `catch_up` in `metering` does the step later.
+//! - `store_load_fence` does nothing in a normal build. It follows a `SeqCst` write that must stay
+//!   ahead of a later read, because the loom model checker sees that order only with a fence.
 //!
 //! # Files, in reading order
 //!
@@ -184,6 +201,8 @@ impl Account {
     /// Other threads can change this at any moment, and a [`Budget`] is not asked. What other
     /// accounts have [leased](Self::set_lease) counts as taken, though a request could have it.
     pub fn available(&self) -> usize {
+        // `unspent` is the unused cover of the accounts below `node`. A request uses that up before
+        // any of it reaches `node`, so it adds to the room there.
         let (mut available, mut unspent) = (usize::MAX, 0usize);
         for node in self.node().chain() {
             let used = node.used();

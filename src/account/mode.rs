@@ -6,7 +6,8 @@ pub enum Mode {
     /// The request is refused if it would pass a hard limit.
     Strict,
     /// Like `Strict`, but for memory that the caller can do without. The request does not count
-    /// towards an injected fault, and no lease is recalled to make room for it.
+    /// towards an injected fault or extend a lease. Nothing is done to make room for it: no lease
+    /// is recalled, and this thread's metered frees are not reported first.
     Optional,
     /// The request may pass hard limits. It fails only if a total would overflow.
     Overdraft,

@@ -85,7 +85,7 @@ pub(crate) struct AccountNode {
     pub(super) has_cover: AtomicBool,
     /// Whether `host` is set. This copy keeps the test within the first cache line.
     pub(super) has_host: bool,
-    /// Whether this is a declarations child, the ledger of its parent's meter. See `metering`.
+    /// Whether this is a declarations child, to which its parent's meter reports. See `metering`.
     pub(super) is_declarations: bool,
 
     pub(super) hard: AtomicUsize,
@@ -93,7 +93,8 @@ pub(crate) struct AccountNode {
     /// The total past which the spill flags at or below this account must be ranked again, or
     /// `usize::MAX` if there is no such watch. See `spill::ranking`.
     pub(super) watch: AtomicUsize,
-    /// The part of the total that floors below keep charged, whatever is released.
+    /// The part of the total that floors below keep charged, whatever is released. Spilling cannot
+    /// free these bytes, so `spill` leaves them out of what a holder could free.
     pub(super) pinned: AtomicUsize,
     /// The sum of what this account's own spill flags have declared unspillable.
     pub(super) unspillable: AtomicUsize,
@@ -217,7 +218,8 @@ impl AccountNode {
         lock(&self.handle).strong_count() == 0
     }
 
-    /// This node's account. If the account has ended, it gets a new handle below `parent`.
+    /// This node's account. If the account has ended, it gets a new handle below `parent`. This is
+    /// for a declarations child, which has a handle only while a user holds one.
     pub(super) fn reopen(&self, parent: &Account) -> Account {
         let mut known = lock(&self.handle);
         Account(known.upgrade().unwrap_or_else(|| {

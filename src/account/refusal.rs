@@ -37,7 +37,7 @@ pub(crate) struct Refusal {
     /// `requested`.
     pub(super) charge: usize,
     /// The account that refused. The reference is weak, so that an error kept for a log does not
-    /// keep a floor charged.
+    /// keep the node and its ancestors alive. The name is kept beside it to outlast the node.
     pub(super) account: Option<(Weak<AccountNode>, Name)>,
     pub(super) used: usize,
     pub(super) limit: usize,

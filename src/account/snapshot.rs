@@ -56,8 +56,8 @@ impl AccountNode {
         Report::new(entries)
     }
 
-    /// This account's part of its parent's total. Any metered bytes beyond this part are reported
-    /// as the parent's own.
+    /// This account's part of its parent's total. For a declarations child it leaves out the
+    /// metered bytes that were not declared, so that the report shows those as the parent's own.
     fn share(&self) -> usize {
         self.used().max(self.floor.load(Relaxed)).saturating_add(self.leased())
     }

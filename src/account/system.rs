@@ -33,7 +33,8 @@ impl Limit {
             return Err(io::Error::new(io::ErrorKind::InvalidInput, problem));
         }
         let memory = process_memory().map_err(|error| io::Error::other(error.to_string()))?;
-        // A 32-bit process cannot address all of a larger machine's memory.
+        // A 32-bit process cannot address all of a larger machine's memory. The cap is one below
+        // `usize::MAX`, because that value would mean no limit.
         let memory = usize::try_from(memory).unwrap_or(usize::MAX - 1);
         Ok(Self::hard(((memory as f64 * fraction) as usize).min(memory)))
     }

@@ -124,6 +124,9 @@ fn release_source(
     loans: &Loans<'_>,
 ) -> usize {
     let mut loans = loans.iter().peekable();
+    // `amount` is what the next account up must release. `spent` is the part of it that has already
+    // been handed over as the target's funds: the last loan, or all `bytes` while no cover has been
+    // passed.
     let (mut amount, mut spent) = (bytes, bytes);
     for node in source.chain_below(common) {
         if !node.lower(amount).is_covered {

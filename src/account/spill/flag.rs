@@ -19,9 +19,10 @@ use crate::{
 /// An operator's declaration that it can spill, and the flag that asks it to.
 ///
 /// When an account refuses a request, makes one wait, or is charged past a limit, it asks the
-/// spillable holders at or below it that could free the most, until that covers the excess. Floors
-/// do not count, and one that holds nothing is never asked and has no share set aside. A holder
-/// that frees nothing, or does not answer, is passed over for the next.
+/// spillable holders at or below it that could free the most, until that covers the excess. Bytes
+/// that a floor would keep charged do not count as bytes that a holder could free. A holder that
+/// holds nothing is never asked, and no memory is set aside for it. A holder that frees nothing, or
+/// does not answer, is passed over for the next.
 ///
 /// Each holder spills on its own thread. A busy one looks at [`is_requested`](Self::is_requested)
 /// once a batch, and an idle one awaits [`requested`](Self::requested). Dropping the flag withdraws
@@ -95,8 +96,11 @@ impl SpillFlag {
     }
 
     /// Lowers the flag. Call it after every spill, whatever prompted it, and also when asked with
-    /// nothing to spill, so that others are asked instead. A holder that has freed nothing is asked
-    /// last from then on, until it grows or clears a flag that is not raised.
+    /// nothing to spill, so that others are asked instead.
+    ///
+    /// A holder that was asked and freed nothing is asked last from then on. It regains its place
+    /// when it grows, or when it calls this with the flag already lowered, as after a spill of its
+    /// own accord.
     #[inline]
     pub fn clear(&self) {
         if self.is_requested() || self.holder.refused_at.load(Relaxed) > 0 {

@@ -176,6 +176,8 @@ impl AccountNode {
     pub(super) fn rank_as_served(&self) -> bool {
         self.chain().fold(false, |has_flags, node| {
             let forgive = |holder: &Spiller| {
+                // The ranking also lists the flags of descendants. Only the flags of `node` itself
+                // are meant here, and they are the ones at its depth.
                 if holder.account.depth == node.depth {
                     holder.refused_at.store(0, SeqCst);
                 }

@@ -3,7 +3,8 @@
 /// Why holders are being asked to spill. The occasion decides which holders are asked.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Occasion {
-    /// A request was refused, a charge passed a limit, or the host asks.
+    /// A request was refused, a charge passed a limit, or a caller asks outright, as through
+    /// `Account::request_spill`.
     Refusal,
     /// A limit was set. Every holder gets a new chance to answer.
     NewLimit,
@@ -25,8 +26,9 @@ impl Occasion {
         matches!(self, Self::NewWaiter | Self::Reminder | Self::Change)
     }
 
-    /// Whether holders that freed nothing last time are asked when the others have too little. Only
-    /// a new request asks them. Otherwise a waiter and such a holder would wake each other forever.
+    /// Whether holders that freed nothing last time are asked when the others have too little. A
+    /// request does that only when it is new. Otherwise a waiter and such a holder would wake each
+    /// other forever. `NewLimit` is left out because it already asks them along with the others.
     pub(super) fn asks_unyielding_holders(self) -> bool {
         matches!(self, Self::Refusal | Self::NewWaiter)
     }

@@ -10,8 +10,9 @@
 //!
 //! # Invariants
 //!
-//! 1. A holder's key in its priority queue is at least its relief. Measuring sets a watch on the
-//!    total that bounds the relief, and a charge past the watch has the holder measured again.
+//! 1. A measured holder's key in its priority queue is at least its relief. Measuring sets a watch
+//!    on the total that bounds the relief, and a charge past the watch has the holder measured
+//!    again. An unmeasured holder has the key 0, and is measured before any holder is asked.
 //! 2. Each priority queue has room for every holder, so asking allocates nothing.
 
 use std::{iter, sync::Arc};
@@ -62,17 +63,21 @@ struct RankingEntry {
 #[derive(Default)]
 pub(in crate::account) struct Ranking {
     entries: SlotMap<RankingEntry>,
+    /// One queue for each `HolderTier`, indexed by the tier. An item is a relief and a slot in
+    /// `entries`.
     queues: [PriorityQueue; 4],
     /// How many flags are declared on this account itself.
     pub(super) own_flags: usize,
-    /// The sum of what this account's own flags have declared unspillable.
+    /// The sum of what this account's own flags have declared unspillable. This sum and the two
+    /// below are `u128`, so that adding many `usize` values cannot overflow them.
     pub(super) own_unspillable: u128,
     /// The total relief of the holders that were asked in this round.
     promised: u128,
     /// The part of `promised` that comes from holders that await their flags.
     promised_by_listeners: u128,
     round: u64,
-    /// How many requests in a row found no new holder to ask.
+    /// How many repeated requests (see `Occasion::is_repeat`) have found no new holder to ask while
+    /// earlier promises were still outstanding.
     repeats: u32,
 }
 
@@ -146,6 +151,8 @@ impl Ranking {
             Occasion::NewLimit => &[Polling, Listening, Unyielding],
             _ => &[Polling, Listening],
         };
+        // A request that raises no new flag relies on earlier promises. If that keeps happening,
+        // their holders are not answering, so a new round drops the promises and asks others.
         if self.ask_among(first, demand, Self::promised) || self.promised == 0 {
             self.repeats = 0;
         } else if occasion.is_repeat() {
@@ -187,6 +194,9 @@ impl Ranking {
     }
 
     /// Asks holders of these `tiers` until enough is `promised`. Returns whether it raised a flag.
+    ///
+    /// A key is only an upper bound (invariant 1), since a release does not update the rankings. So
+    /// the top holder is measured first, and is put back under its true relief if that is less.
     fn ask_among(
         &mut self,
         tiers: &[HolderTier],

@@ -25,6 +25,7 @@ pub(super) struct Spiller {
     /// The account's total when the flag was last raised.
     pub(super) used_when_asked: AtomicUsize,
     /// The account's total at the holder's last answer, if that answer freed nothing. Otherwise 0.
+    /// It is the holder that refused to spill here, not an account that refused a charge.
     pub(super) refused_at: AtomicUsize,
     /// One slot for each future that awaits the flag.
     pub(super) wakers: Mutex<SlotMap<Option<Waker>>>,
@@ -55,6 +56,8 @@ impl Spiller {
         holder
     }
 
+    /// Removes the holder from every ranking on its chain (invariant 1), and frees each ranking
+    /// that this leaves empty.
     pub(super) fn leave(&self) {
         for node in self.account.chain() {
             let mut guard = lock(&node.ranking);
@@ -146,6 +149,8 @@ impl Spiller {
             let used = node.used();
             (used.saturating_sub(kept), node, used.max(kept))
         };
+        // The relief is the least of several bounds: what the holder's account has beyond the bytes
+        // that it must keep, and what each account with a floor has beyond that floor.
         let kept = self.account.pinned.load(SeqCst).max(self.account.unspillable.load(SeqCst));
         let floors = self.account.chain_below(ancestor).filter_map(|node| {
             Some(node.floor.load(SeqCst))

@@ -42,8 +42,8 @@ impl Account {
     ///
     /// Requests that do not wait, such as `reserve` and a context's, still take what room there is.
     ///
-    /// **Waiting while holding memory can deadlock.** The manual's page on budgets says how to
-    /// avoid it.
+    /// **Waiting while holding memory can deadlock.** The manual's page on budgets,
+    /// `docs/budgets.md`, says how to avoid it.
     ///
     /// ```
     /// use memctx::{Account, Limit};

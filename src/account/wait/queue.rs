@@ -36,7 +36,7 @@ use crate::{
 /// How long a waiter relies on the holders that it has asked, before it asks again. A busy holder
 /// answers within a batch, and then writes for some tens of milliseconds. A shorter time would make
 /// more holders spill needlessly, and a longer one would leave a waiter stuck behind a holder that
-/// does not answer.
+/// does not answer. Under loom it never runs out, since a model must not depend on the clock.
 pub(crate) const PATIENCE: Duration =
     if cfg!(memctx_loom) { Duration::MAX } else { Duration::from_millis(100) };
 
@@ -107,7 +107,8 @@ enum Verdict<'a> {
 pub(super) enum ServeTask {
     /// Charge the account, and then call [`Queue::charged`].
     Charge(Ticket, Arc<AccountNode>, usize),
-    /// A request of this account has left the line, so look at each line on its chain.
+    /// A request of this account has failed or has moved to another line, so look at each line on
+    /// its chain.
     Revisit(Arc<AccountNode>),
     /// No request in the line can be served. Ask holders to free the `excess` bytes that this
     /// request lacks.
@@ -248,7 +249,8 @@ impl Queue {
     }
 
     /// Judges a request, and acts on the verdict. If the request stays where it is, the error is
-    /// how many bytes it lacks there.
+    /// how many bytes it lacks there. That is 0 if it is behind an earlier request, is being
+    /// charged, or has ended, since spilling is no help then.
     pub(super) fn advance(
         &mut self,
         ticket: Ticket,
