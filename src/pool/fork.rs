@@ -9,7 +9,8 @@
 //!
 //! 1. Every central cache on `POOLS` is live and does not move. It is put there before any of its
 //!    locks is taken.
-//! 2. The handlers may be registered more than once. `DEPTH` makes only the outermost pair act.
+//! 2. The handlers may be registered more than once, since threads can race to register them.
+//!    `DEPTH` makes only the outermost pair act.
 //! 3. A central cache's `fork_links` are touched only under the lock of `POOLS`.
 
 use std::{
@@ -31,6 +32,7 @@ static POOLS: ForkLock<Ring<CentralCache>> = ForkLock::new(Ring::new());
 /// initialisation would leave the child waiting for ever.
 static HAS_HANDLERS: AtomicBool = AtomicBool::new(false);
 
+// How many calls of `before_fork` on this thread still await their `after_fork` (invariant 2).
 thread_local!(static DEPTH: Cell<usize> = const { Cell::new(0) });
 
 impl RingMember for CentralCache {

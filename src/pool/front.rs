@@ -7,7 +7,8 @@
 //! # Invariants
 //!
 //! 1. An extent is not empty. Its area, which any shard may own, shows it as taken.
-//! 2. An extent of small blocks lies in one unit. An extent of the large tier is exactly one block.
+//! 2. An extent of small blocks lies in one unit. In a front, an extent of the large tier is
+//!    exactly one block.
 //! 3. Whoever has an extent owns its memory, which keeps its area live (invariant 1 of `stock`).
 
 use std::ops::Range;

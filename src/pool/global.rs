@@ -1,8 +1,8 @@
 //! The global pool's central cache, and each thread's way into it.
 //!
 //! This file assigns each thread a shard, whose number it uses in every pool. It also creates the
-//! thread's cache, opens and closes it, and frees it when the thread ends. The state for both is in
-//! `local`.
+//! thread's cache, opens and closes it, and frees it when the thread ends. The thread's shard
+//! number and its pointer to the cache are stored in `local`.
 
 use std::{
     ffi::c_void,

@@ -68,7 +68,9 @@ impl PoolLedger {
         self.total().saturating_add(more).saturating_sub(self.limit())
     }
 
-    /// Adds `bytes` of new memory to the total, if that stays within `limit`.
+    /// Adds `bytes` of new memory to the total, if that stays within `limit`. With no limit, this
+    /// fails only if the total would overflow. No system could grant that much, so the error is
+    /// then `System`.
     pub(super) fn add_to_total(&self, bytes: usize, limit: usize) -> Result<(), PoolShortage> {
         let raised = |total: usize| total.checked_add(bytes).filter(|&total| total <= limit);
         match bytes == 0 || self.total.fetch_update(AcqRel, Acquire, raised).is_ok() {

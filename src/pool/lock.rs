@@ -21,6 +21,8 @@ unsafe impl<T: Send> Sync for ForkLock<T> {}
 impl<T> std::panic::RefUnwindSafe for ForkLock<T> {}
 
 impl<T> ForkLock<T> {
+    /// This version is `const` for the static in `fork`. The other cannot be, since loom's
+    /// `Mutex::new` is not.
     #[cfg(memctx_mmap)]
     pub(super) const fn new(value: T) -> Self {
         Self { mutex: Mutex::new(value), fork_guard: std::cell::Cell::new(None) }

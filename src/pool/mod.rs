@@ -9,10 +9,14 @@
 //!
 //! | Term | Means |
 //! |---|---|
+//! | Block | What a context takes from the pool, and cuts into *chunks* for its users |
+//! | Small, large | Said of a block of up to 256 KiB, and of a larger one |
 //! | Cap | The most bytes that the pool keeps cached |
 //! | Limit | The most bytes in use plus bytes cached. Only an *overdraft* may pass it |
+//! | Overdraft | A request whose caller cannot handle a refusal, as in `Vec::push` |
 //! | Page | A page of the operating system. The pool counts in the smallest, [`PAGE`] |
 //! | Unit | 2 MiB at a multiple of that size, which the kernel can back with one huge page |
+//! | Advice | Telling the kernel whether to back a range with huge pages |
 //! | Region | One mapping of one or more units |
 //! | Area | A unit or a region, with bitmaps of its free and cached memory |
 //! | Granule | What one bit of an area's bitmaps stands for: a page, or a *piece* of 512 bytes |
@@ -21,7 +25,10 @@
 //! | Clean | Free and not cached. It reads as zeroes |
 //! | Hit, miss | A request that cached memory serves entirely, and one that it does not |
 //! | Spare unit | A unit that is wholly free and has cached memory |
+//! | Spare memory | All that is kept only for speed, and is given up when a request is refused |
+//! | Hole | A free extent between blocks in use, or the gap that unmapping one leaves |
 //! | Purge | To return cached memory to the system and keep its addresses, which makes it clean |
+//! | Retire | To dispose of an area in which nothing is taken or cached |
 //! | Sweep | The periodic pass over the shards that purges idle memory |
 //! | Thread cache | A few freed blocks that one thread reuses with no lock. Global pool only |
 //! | Recall | To take the blocks back from a thread cache |
@@ -31,6 +38,7 @@
 //! | Stock | A shard's areas for one size of granule, indexed by their free space |
 //! | Front | The free extents that a shard serves first, one for each *tier* of block sizes |
 //! | Allowance | The part of the cap that a shard or a thread cache has reserved |
+//! | Ledger | The pool's totals. An allowance is *drawn* from the ledger, and returned to it |
 //! | Mapped alone | Said of a block of 4 MiB or more that has a mapping of its own |
 //! | Loose block | A block from the global allocator. A shard's *shelf* caches such blocks |
 //! | Source | The system's calls for mappings. A pool without a source has only loose blocks |
@@ -68,12 +76,24 @@
 //! 3. The shard's units, in cached pages first and then in clean ones (`central/carve`).
 //! 4. A unit from the depot or from another shard, or else from a new region (`central/units`).
 //!
+//! A large block skips the thread cache. Unless the front has a block of exactly its size, it is
+//! carved from the depot's regions or is mapped alone (`central/carve`).
+//!
 //! If the limit or the system refuses, the pool gives up spare memory in the order that
 //! [`crate::spare`] sets, and tries again.
 //!
 //! [`Pool::give`] puts the block in the thread cache if that has room, and otherwise in the shard's
 //! front (`central/give`). When a later extent displaces it from the front, its area marks it as
 //! cached. It stays cached until it is reused or purged (`central/retention`).
+//!
+//! # Names from outside this folder
+//!
+//! - `meter::pause` surrounds the pool's calls to the global allocator, so that the account of the
+//!   code that happens to be running is not charged for them.
+//! - `sanitizer::poison` makes AddressSanitizer report any access to a freed block. It does nothing
+//!   in other builds.
+//! - `cfg(memctx_mmap)` is set by `build.rs` on Linux, except under a sanitizer, Miri or loom.
+//!   `cfg(memctx_pool_model)` is set by the fuzz package, which runs the model in `tests`.
 //!
 //! # Invariants
 //!

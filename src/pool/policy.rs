@@ -23,7 +23,8 @@ pub(super) const NEVER: Millis = Millis::MAX;
 pub(super) const DEFAULT_CAP: usize = if clock::STANDS_STILL { 4 << 20 } else { 256 << 20 };
 
 /// Cached memory goes back to the system once nobody has needed it for this long. A longer time
-/// saves page faults between infrequent queries, and keeps the memory of a spike for longer.
+/// saves page faults between infrequent queries, and keeps the memory of a spike for longer. With
+/// the wait for the next sweep, this makes the five seconds that `Pool` documents.
 pub(super) const MAX_IDLE: Millis = 4500;
 /// The pause between sweeps for idle memory. A shorter one returns memory more promptly, but locks
 /// every shard and empties its front more often.
@@ -93,8 +94,9 @@ pub(super) fn region_len(mapped: usize, least: usize) -> usize {
     mapped.next_multiple_of(UNIT).min(MAX_REGION_GROWTH).max(least)
 }
 
-/// Once a pool has mapped this much, most of its further units end up as huge pages. Below it, the
-/// advice would often have to be undone, so that a small pool stays small.
+/// Once a pool has mapped this much, most of its further units end up as huge pages. A smaller pool
+/// keeps most units in small pages to save resident memory, so advising a whole region for huge
+/// pages would often have to be undone.
 const MIN_MAPPED_FOR_HUGE_REGIONS: usize = 2 * UNIT;
 
 /// Whether a new region is advised for huge pages throughout, which saves a system call for each
@@ -110,7 +112,8 @@ const HOLES_DIVISOR: usize = 2;
 /// while it is being aligned, and a region is rounded up by as much.
 const MAPPING_OVERHEAD: usize = 2 * UNIT;
 
-/// How many of the `free` bytes to unmap for a request that the system has refused.
+/// How many bytes of holes to try to unmap after the system has refused `requested` bytes. `free`
+/// is the free bytes in all areas, and the result may be more than that.
 pub(super) fn holes_to_unmap(free: usize, requested: usize) -> usize {
     if free >= requested / HOLES_DIVISOR { requested + MAPPING_OVERHEAD } else { 0 }
 }
@@ -119,7 +122,8 @@ pub(super) fn holes_to_unmap(free: usize, requested: usize) -> usize {
 /// searches of the bitmaps, but memory there counts as recently used and so does not age.
 const FRONT_DIVISOR: usize = 2;
 
-/// How much memory a shard moves to its front at a time. A shard with little in use moves little.
+/// How much memory a shard moves to its front at a time. `taken_bytes` is the part of the shard's
+/// stock that is not free, so a shard with little in use moves little.
 pub(super) fn front_len(taken_bytes: usize) -> usize {
     (taken_bytes / FRONT_DIVISOR).min(UNIT)
 }
@@ -135,12 +139,12 @@ pub(super) fn allowance_ahead(cap: usize, drawn: usize) -> usize {
     (cap.saturating_sub(drawn) / ALLOWANCE_DIVISOR).min(MAX_ALLOWANCE_AHEAD)
 }
 
-/// A purge is rounded up to at most the cap or limit divided by this. Larger purges mean fewer
+/// A small purge is enlarged to at most the cap or limit divided by this. Larger purges mean fewer
 /// system calls, but would empty most of a small cache.
 const PURGE_DIVISOR: usize = 4;
 
 /// How much to purge when the pool is `excess` bytes over a cap or limit of `bound`. The amount is
-/// rounded up to a whole unit, unless a unit is a large part of the bound.
+/// at least a unit, unless a unit is a large part of the bound.
 pub(super) fn purge_len(excess: usize, bound: usize) -> usize {
     excess.max(UNIT.min(bound / PURGE_DIVISOR))
 }
@@ -170,8 +174,9 @@ const MOST_OF_UNIT: usize = UNIT / 4 * 3;
 const LARGE_DEPOT: usize = 10 * UNIT;
 
 /// Whether a block that is carved from clean memory should start at a unit boundary, so that it
-/// lies wholly in huge pages. In a small depot the units before the block have small pages, so the
-/// skipped end of such a unit costs no resident memory.
+/// lies wholly in huge pages. This skips the end of the unit before the block, and would waste that
+/// memory if the unit were a huge page. So it is done only while the depot's `taken_bytes` are few,
+/// when the unit probably has small pages.
 pub(super) fn starts_a_unit(taken_bytes: usize, block_bytes: usize) -> bool {
     block_bytes >= MOST_OF_UNIT && taken_bytes < LARGE_DEPOT
 }

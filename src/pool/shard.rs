@@ -148,6 +148,8 @@ impl ShardSummary {
 
     fn update_order(&self, state: &ShardState) {
         let [pieces, pages] = &state.stocks;
+        // A pool with a source never uses its shelves, and a pool without one has empty stocks. So
+        // the time comes from one or the other.
         let time = state.shelf.oldest().unwrap_or(pieces.purge_time().min(pages.purge_time()));
         self.purge_time.store(time, Relaxed);
         self.spare_since.store(pieces.spare_since.min(pages.spare_since), Relaxed);
@@ -215,7 +217,9 @@ impl Shards {
     fn create(&self, number: usize) -> Option<&Shard> {
         let shard = meter::pause(|| Box::try_new(Shard::new(number))).ok()?;
         // The `fork` handler locks the depot before it lists the other shards. Adding the shard
-        // under the same lock means that the handler misses none.
+        // under the same lock means that the handler misses none. If another thread added the shard
+        // first, `_raced` holds this thread's copy, so that the copy is not freed under the lock,
+        // which invariant 1 forbids.
         let depot = self.depot.state.lock();
         let _raced = self.for_threads[number].set(shard);
         drop(depot);

@@ -37,7 +37,8 @@ pub(super) fn has_headroom(end: usize) -> bool {
 // - the stepped classes, which go on to 128 MiB in eight equal steps for each doubling. Each
 //   doubling also has a class of one page past its start, since the commonest request is a power of
 //   two plus a few bytes;
-// - the aligned sizes, which are powers of two.
+// - the aligned sizes, which are powers of two. Such a block is aligned to its size, so that a
+//   context can find the block from a chunk's address by masking.
 
 /// How many classes are smaller than a page.
 const SUB_PAGE: usize = 3;

@@ -1,8 +1,8 @@
 //! The pool's source of memory: mappings from the operating system.
 //!
 //! [`Os`] is the raw system calls, which the tests replace with a fake. [`PageSource`] adapts them
-//! to any range of granules, whatever the size of the system's pages. Nothing here is called with a
-//! lock held.
+//! to any range of granules, whatever the size of the system's pages. No system call here is made
+//! with a lock held.
 
 use std::{
     ops::Range,

@@ -38,7 +38,8 @@ use crate::{
 };
 
 // The index into `AreaEntry::links` for each of a stock's indexes. The first two are the kinds of
-// search, and index `AreaEntry::ranks` too.
+// search, and index `AreaEntry::ranks` too. `Search::Cached` and `Search::FromCached` share
+// `CACHED`, since a thread's shard uses only the first and the depot only the second.
 const CACHED: usize = 0;
 const ANY: usize = 1;
 const BY_AGE: usize = 2;
@@ -54,6 +55,7 @@ pub(super) struct AreaEntry {
     links: [RingLinks<AreaEntry>; 4],
     /// For each kind of search, an upper bound on the [`rank`] of the longest block that it can
     /// find here. A free raises the bound to a cheap estimate, and a failed search lowers it again.
+    /// A failed aligned search may lower it too far (see [`Area::find`]).
     ranks: [Cell<usize>; 2],
 }
 
@@ -186,6 +188,8 @@ impl<const SEARCH: usize> Buckets<SEARCH> {
         first.take_if(|entry| entry.ranks[SEARCH].get() <= too_low);
         loop {
             let fullest = || {
+                // Find the lowest occupied ring above `too_low`. If there is none, the count of
+                // zeros is 128, which puts the index past the last ring.
                 let above = self.occupied >> too_low >> 1;
                 self.rings.get(too_low + 1 + above.trailing_zeros() as usize)?.front().map(AreaRef)
             };

@@ -1,5 +1,6 @@
 //! The area table, which finds the area that an address lies in without a lock. It is a radix tree
-//! with a leaf entry for each unit. A free uses it to find where the block came from.
+//! with a leaf entry for each unit. A free uses it to find where the block came from. In this file
+//! an *entry* is such a leaf, which points to the `AreaEntry` of the unit's area or is null.
 //!
 //! # Invariants
 //!
@@ -25,7 +26,8 @@ use crate::meter;
 /// The bits of a unit's number that each level consumes. More would mean fewer loads for each
 /// lookup, but larger nodes, of which even a small pool needs one for each level.
 const BITS_PER_LEVEL: u32 = 8;
-/// Four levels cover 53 bits of address. Linux maps nothing higher unless it is asked to.
+/// Four levels and the 21 bits of an offset in a unit cover 53 bits of address. Linux maps nothing
+/// higher unless it is asked to.
 const LEVELS: u32 = if usize::BITS > 32 { 4 } else { 2 };
 
 /// On the last level, the slots point to area entries and not to nodes.

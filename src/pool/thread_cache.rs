@@ -65,7 +65,8 @@ const CLOSED: u32 = 3;
 /// The bit of a tally that is set while the owner uses the cache. The room is a multiple of the
 /// smallest block, so it never needs this bit.
 const BUSY: u64 = 1;
-/// One hit, in the bits of a tally above the room.
+/// One hit, in the bits of a tally above the room. The room of an empty cache is all of
+/// [`THREAD_CACHE_BYTES`], so this must be a power of two that is larger than that.
 const HIT: u64 = 2 * THREAD_CACHE_BYTES.next_power_of_two() as u64;
 /// The owner usually reads the clock once in this many hits, which must be a power of two. Reading
 /// it more often would slow the fast path, and less often would delay the return of idle memory.
@@ -88,6 +89,7 @@ pub(super) struct ThreadCache {
     open_state: u32,
     /// The number of the owner's shard, where the blocks go when the cache is closed.
     pub(super) shard: usize,
+    /// When the cache was opened, or when a recall last found its owner busy and was cancelled.
     opened_at: AtomicU64,
     references: AtomicUsize,
     links: RingLinks<Self>,

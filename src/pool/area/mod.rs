@@ -16,7 +16,7 @@
 //! # Invariants
 //!
 //! 1. `base` is aligned to a unit. Only a region's last unit can be shorter than a whole one, and
-//!    no block starts in such a unit.
+//!    no block starts in such a unit, since the area table has entries only for whole units.
 //! 2. Every cached granule is free, and the counts in the area and its units agree with the
 //!    bitmaps.
 //! 3. No granule below `first_free` is free, and no cached one was freed before `oldest`.
@@ -226,6 +226,10 @@ impl Area {
     ///
     /// On failure, returns an upper bound on the length that this kind of search could find here.
     /// The stock lowers the area's rank to match, so that it does not repeat the search.
+    ///
+    /// If `align` is more than a granule, the result is just under `bytes`, and bounds only
+    /// searches with that alignment. A longer extent that is not aligned then stays hidden until
+    /// the area's rank is recomputed, as it is on the next free.
     #[inline]
     pub(super) fn find(
         &mut self,
@@ -362,8 +366,10 @@ impl Area {
         }
     }
 
-    /// Records that a taken range has been unmapped. The units around it can no longer be huge
-    /// pages, and must get no more advice, which would reach whatever is mapped in the hole.
+    /// Records that a taken range has been unmapped. The units that it touches can no longer be
+    /// huge pages. They must get no more advice, which would reach whatever is later mapped in the
+    /// hole. A purge gives no advice for a unit with [`Backing::Nothing`], and [`Self::advise`]
+    /// skips these units because they are never wholly free again.
     pub(super) fn mark_unmapped(&mut self, range: Range<usize>) {
         self.unmapped += range.len() >> self.shift;
         self.units_of(&range).for_each(|unit| self.units[unit].backing = Backing::Nothing);

@@ -29,11 +29,11 @@ pub(in crate::pool) struct PurgeSelection {
 pub(in crate::pool) enum PurgeMethod {
     /// The memory's pages are dropped, which returns them to the system.
     Drop,
-    /// The unit may be a huge page, so the huge page is split first. Then all the unit's free pages
-    /// are dropped.
+    /// The unit may be a huge page, so the huge page is split first. Then the chosen pages are
+    /// dropped, and so are the unit's clean pages, which may be resident too.
     Split,
     /// The memory is zeroed and stays resident, since it lies in a huge page that is too full to be
-    /// worth splitting.
+    /// worth splitting. The ledger still counts it as returned.
     Zero,
 }
 
@@ -44,6 +44,7 @@ pub(in crate::pool) struct Purge {
     pub(in crate::pool) unit: Range<usize>,
     /// The bytes that were cached.
     pub(in crate::pool) bytes: usize,
+    /// The base-2 logarithm of a granule's size.
     shift: u32,
     /// `free` marks the withheld granules, and `cached` marks those of them that have to be purged.
     withheld: [BitmapWord; UNIT / MIN_BLOCK / WORD_BITS],
@@ -75,6 +76,10 @@ impl Area {
 
     /// Picks the unit that is first in the order of purging, and withholds its selected granules
     /// along with its clean ones. `None` if no cached memory matches `selection`.
+    ///
+    /// The clean granules are withheld because they may be resident too, and so that one system
+    /// call can span them. Ages are kept for each bitmap word, so a granule counts as freed when
+    /// any granule of its word last was.
     pub(in crate::pool) fn start_purge(&mut self, selection: PurgeSelection) -> Option<Purge> {
         let is_selected =
             |word: &BitmapWord| word.cached != 0 && word.freed_at < selection.freed_before;
@@ -117,6 +122,7 @@ impl Area {
 
         let (granules, backing) = (self.granules_of_unit(unit), self.units[unit].backing);
         let (method, backing_after) = match backing {
+            // The whole huge page is dropped, and its advice stays in force for the next use.
             Backing::Huge if withheld_count == granules.len() => (PurgeMethod::Drop, Backing::Huge),
             Backing::Huge
                 if granules.len() == self.granules_per_unit()
@@ -124,6 +130,7 @@ impl Area {
             {
                 (PurgeMethod::Zero, Backing::Huge)
             }
+            // Part of the unit stays in use or cached, and the unit may be a huge page.
             Backing::Huge | Backing::Unknown if withheld_count < granules.len() => {
                 (PurgeMethod::Split, Backing::Nothing)
             }

@@ -58,6 +58,8 @@ impl CentralCache {
         source: &PageSource,
         request: BlockRequest<'_>,
     ) -> Result<TakenBlock, PoolShortage> {
+        // The front's extent could not serve the request. Back in its area it joins its free
+        // neighbours, and leaves the front free for a new extent.
         let mut locked =
             self.empty_front(self.shards.lock(request.shard), &[SizeTier::of(request.size)]);
         locked.used_at = request.now;
@@ -95,8 +97,8 @@ impl CentralCache {
     }
 
     /// Carves a block that starts in the depot's cached memory. If there is no room, moves the
-    /// shards' spare units to the depot and tries again. They all move, so that neighbouring units
-    /// join into long extents. `None` if there is still no room.
+    /// shards' spare units to the depot and tries again. Up to [`MAX_COLLECTED_UNITS`] move at
+    /// once, so that neighbouring units join into long extents. `None` if there is still no room.
     pub(super) fn carve_cached_large(
         &self,
         request: BlockRequest<'_>,

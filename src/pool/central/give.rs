@@ -75,8 +75,8 @@ impl CentralCache {
     }
 
     /// Puts a freed extent in the front of shard number `shard`, and frees the extent that it
-    /// displaces. The extent goes straight to its area if it is very large, or if the shard cannot
-    /// be created.
+    /// displaces. The extent goes straight to its area if it is at least [`MIN_MAPPED_ALONE`] long,
+    /// or if the shard cannot be created.
     #[inline(always)]
     fn keep_in_front(&self, shard: usize, extent: Extent, now: Millis) {
         let shard =
@@ -132,6 +132,9 @@ impl CentralCache {
 
     /// Caches a block that is in no area, or returns it to the system.
     ///
+    /// The block is returned if it has no size class or is larger than the cap. So is a loose block
+    /// in a pool that has a source, since such a pool never looks on its shelves.
+    ///
     /// # Safety
     ///
     /// As for [`Self::give_blocks`], and the table has no entry for the block.
@@ -157,8 +160,8 @@ impl CentralCache {
         }
     }
 
-    /// Caches a freed block that was mapped alone as a new region, or unmaps the block if it cannot
-    /// become one.
+    /// Takes back a block that was mapped alone. Its mapping becomes a new, cached region, or is
+    /// unmapped if it cannot become one.
     ///
     /// # Safety
     ///

@@ -90,8 +90,9 @@ struct BlockRequest<'a> {
 }
 
 /// The address to look up in the area table to learn where a block came from. A block that may be
-/// mapped alone is looked up by a unit that it covers entirely, since it may share its first unit
-/// with an area.
+/// mapped alone is looked up by the first unit that it covers entirely. A remap can leave such a
+/// block unaligned, and the unit that it starts in may then have the entry of an area that has
+/// unmapped those addresses.
 #[inline]
 fn table_key(addr: usize, size: BlockSize) -> usize {
     if size.bytes() >= MIN_MAPPED_ALONE { addr.next_multiple_of(UNIT) } else { addr }

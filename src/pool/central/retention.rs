@@ -112,6 +112,9 @@ impl CentralCache {
             let locked = self.empty_front(locked, &SizeTier::ALL);
             purged += match (&self.source, locked.next_to_purge()) {
                 (Some(source), Some(entry)) => self.purge_unit(source, locked, entry, selection),
+                // A pool with a source gets here if the shard has nothing left to purge, as when
+                // its front went to other shards' areas. The shelf is then empty, so this only
+                // gives up the shard's unused allowance.
                 _ => self.free_loose(locked, PurgeSelection { enough: excess, ..selection }),
             };
         }

@@ -53,7 +53,9 @@ impl CentralCache {
             }
         });
         match taken {
-            // The global allocator may have room where there is none for a whole unit.
+            // The global allocator may have room where there is none for a whole unit. A block of
+            // `MIN_MAPPED_ALONE` or more must not be loose, since a free would take it to be mapped
+            // alone (invariant 1 of `central`).
             Err(PoolShortage::System)
                 if self.source.is_some() && size.bytes() < MIN_MAPPED_ALONE =>
             {
@@ -79,6 +81,8 @@ impl CentralCache {
             attempt().or_else(|shortage| {
                 let mut untried = UntriedSpares { cached: true, thread_caches: true, holes: true };
                 let give_up = |spare, &shortage: &PoolShortage| {
+                    // A request that is larger than the limit itself can never fit, so nothing is
+                    // given up for it.
                     let can_help =
                         shortage == PoolShortage::System || bytes <= self.limit_for(overdraft);
                     can_help && self.give_up_spare(spare, shortage, bytes, &mut untried)

@@ -28,6 +28,8 @@ impl CentralCache {
         request: BlockRequest<'_>,
     ) -> Result<(), PoolShortage> {
         let (shard, granule) = (request.shard, Granule::for_block(request.size.bytes()));
+        // The unit's entry is allocated now, since `lend` runs under locks (invariant 1 of
+        // `shard`). Its addresses are a placeholder until `Area::lend` sets them.
         let new = Area::new(0..UNIT, granule, false).and_then(NewAreaEntry::new);
         let new = &mut Some(new.ok_or(PoolShortage::System)?);
         // A large block in the front may be all that keeps a unit from being spare.

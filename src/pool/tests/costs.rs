@@ -51,6 +51,7 @@ fn a_miss_and_a_threads_end_wait_for_no_idle_threads_shard() {
         blocks.into_iter().for_each(|block| thread.give(block));
     }
     drop((thread, locked));
+    // Every request missed: the 19 blocks in `kept`, and four blocks in each of four sizes.
     assert_eq!(rig.cache.stats().misses(), 19 + 16);
     rig.give_all(0, kept);
     rig.assert_all_goes_back();

@@ -21,6 +21,7 @@ pub(crate) fn run(bytes: &[u8]) {
     let [first, rest @ ..] = bytes else { return };
     let rig = match first % 8 {
         0 => Rig::loose(),
+        // These are the system's page sizes in KiB. Only 4 KiB has huge pages, so it comes up most.
         choice => Rig::new([4, 4, 4, 4, 16, 64, 8][usize::from(choice) - 1] * KIB),
     };
     let rig = rig.forbid_locks_in_calls();

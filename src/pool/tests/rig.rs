@@ -85,6 +85,7 @@ impl Rig {
     }
 
     fn over(source: Option<PageSource>, os: FakeOs) -> Self {
+        // The clock starts well above 0, so that subtracting a period from it does not saturate.
         NOW.set(1 << 20);
         Self { cache: Arc::new(CentralCache::new(source, DEFAULT_CAP, || NOW.get())), os }
     }
