@@ -7,12 +7,14 @@ use super::{
     decimal::{Decimal, ParseError},
     input::Input,
     messages::{Notes, Tally, encoding_advice, quoted},
-    spelling::{is_missing, parse_displayed, possible_points},
-    text_order,
+    spelling::{is_missing, may_mark_thousands, parse_displayed, possible_points},
+    text_order::{self, DateStyle},
 };
 
 pub enum Value<'a> {
     Empty,
+    /// The like of `NA`, which is a missing value unless the column proves to hold text.
+    Marker(&'a [u8]),
     Number(Decimal),
     Text(&'a [u8]),
 }
@@ -22,6 +24,8 @@ pub enum Value<'a> {
 pub enum Contents {
     Unknown,
     Numbers,
+    /// Text that starts with a date, and in which `NA` is therefore a missing value.
+    Dates,
     Text,
     /// The cells are not looked into, as for `list` or with `--compare-as-text`.
     AsWritten,
@@ -33,8 +37,9 @@ pub struct CellReader<'a> {
     pub contents: Contents,
     /// Whether a column of text would do, as it does for `min` and `max`.
     allows_text: bool,
-    /// Whether the first value is a date.
-    has_dates: bool,
+    /// Whether the sample has dates or quantities that would be out of order as text, and little
+    /// other text. An empty sample is suspect too.
+    is_suspect: bool,
     /// Whether any value is text other than a date.
     has_text: bool,
     /// The decimal point, once an option or a value has settled it. Until then it is taken as `.`.
@@ -44,7 +49,10 @@ pub struct CellReader<'a> {
     /// Whether that error stands even if no later value has a decimal comma.
     must_settle_point: bool,
     currency: Option<char>,
-    date_style: Option<(u8, Vec<u8>)>,
+    date_style: DateStyle,
+    /// Whether the decimal point is to be learnt from the values.
+    infers_point: bool,
+    inferred_thousands: Tally,
     missing: Tally,
     rounded: Tally,
 }
@@ -68,19 +76,26 @@ impl<'a> CellReader<'a> {
         let sample = sample.map(|row| row[index].trim_ascii());
         // Looking ahead lets `30,5` settle the meaning of a `1.250` that comes before it.
         let settled = sample.clone().map(possible_points).find(|points| points.len() == 1);
-        let first = sample.clone().find(|cell| !cell.is_empty() && !is_missing(cell));
+        let values = sample.filter(|cell| allows_text && !cell.is_empty() && !is_missing(cell));
+        let is_faulty = |cell: &&[u8]| text_order::fault(cell, true).is_some();
+        let is_wordy = |cell: &&[u8]| !is_faulty(cell) && cell.iter().any(u8::is_ascii_alphabetic);
+        let is_suspect = values.clone().next().is_none()
+            || (values.clone().any(|cell| is_faulty(&cell))
+                && 2 * values.clone().filter(is_wordy).count() < values.count());
         Ok(Self {
             name,
             index,
             contents,
             allows_text,
-            has_dates: first.is_some_and(text_order::is_sortable_date),
+            is_suspect,
             has_text: false,
             point: point.or(settled.map(|points| points[0])),
             ambiguity: None,
             must_settle_point: false,
             currency: None,
-            date_style: None,
+            date_style: DateStyle::default(),
+            infers_point: point.is_none(),
+            inferred_thousands: Tally::default(),
             missing: Tally::default(),
             rounded: Tally::default(),
         })
@@ -98,7 +113,7 @@ impl<'a> CellReader<'a> {
             return Ok(Value::Empty);
         }
         let may_have_point = || !cell.iter().all(u8::is_ascii_digit);
-        if self.point.is_none() && self.contents != Contents::Text && may_have_point() {
+        if self.point.is_none() && self.may_have_numbers() && may_have_point() {
             self.learn_point(cell, input)?;
         }
         let point = self.point.unwrap_or(b'.');
@@ -120,9 +135,9 @@ impl<'a> CellReader<'a> {
         let cell = written.trim_ascii();
         if is_missing(cell) {
             self.missing.add(input.row.line);
-            // Among other text, `NA` may be Namibia. It is passed on until the column proves to
-            // hold numbers or dates, and loses to any number.
-            return Ok(if self.has_dates { Value::Empty } else { Value::Text(written) });
+            // Among other text, `NA` may be Namibia. So it is passed on, and loses to any number or
+            // date.
+            return Ok(Value::Marker(written));
         }
         let is_first = self.contents == Contents::Unknown;
         if self.contents == Contents::Numbers || (is_first && !is_ip_address(cell)) {
@@ -131,23 +146,38 @@ impl<'a> CellReader<'a> {
                     return Err(self.error("is in another currency than an earlier value", input));
                 }
                 Err(ParseError::NotANumber) if is_first => {}
-                number => return self.accept(number.map(|(number, _)| number), input),
+                number => {
+                    if self.infers_point && may_mark_thousands(cell, point) {
+                        self.inferred_thousands.add(input.row.line);
+                    }
+                    return self.accept(number.map(|(number, _)| number), input);
+                }
             }
         }
-        if text_order::is_sortable_date(cell) {
-            let style = text_order::date_style(cell);
-            let first = self.date_style.get_or_insert_with(|| (style.0, style.1.into()));
-            if (first.0, &first.1[..]) != style {
-                let why = "has another separator or time zone than an earlier date";
-                return Err(self.error(why, input));
+        let is_date = match self.date_style.agrees_with(cell) {
+            Some(false) => {
+                return Err(
+                    self.error("has another format or time zone than an earlier date", input)
+                );
             }
-        } else if let Some(why) = text_order::fault(cell, is_first || self.has_dates) {
-            return Err(self.error(why, input));
-        } else {
-            self.has_text = true;
+            agrees => agrees.is_some(),
+        };
+        if is_first {
+            self.contents = if is_date { Contents::Dates } else { Contents::Text };
         }
-        self.contents = Contents::Text;
-        Ok(Value::Text(written))
+        if is_date {
+            return Ok(Value::Text(cell));
+        }
+        self.has_text = true;
+        let is_strict = self.is_suspect || self.contents == Contents::Dates;
+        match text_order::fault(cell, is_strict) {
+            Some(why) => Err(self.error(why, input)),
+            None => Ok(Value::Text(written)),
+        }
+    }
+
+    fn may_have_numbers(&self) -> bool {
+        matches!(self.contents, Contents::Unknown | Contents::Numbers)
     }
 
     #[inline(always)]
@@ -196,9 +226,11 @@ impl<'a> CellReader<'a> {
                 }
             }
             _ => {
-                // A lone point is a decimal point, except between semicolons, which are what
-                // spreadsheets save where a point marks thousands.
-                let is_doubtful = cell.contains(&b',') || input.delimiter() == b';';
+                // A lone point is a decimal point, except between semicolons or before a euro sign,
+                // which are what spreadsheets save where a point marks thousands.
+                let is_doubtful = cell.contains(&b',')
+                    || input.delimiter() == b';'
+                    || cell.ends_with("€".as_bytes());
                 if self.ambiguity.is_none() || (is_doubtful && !self.must_settle_point) {
                     let why = "is ambiguous: pass --decimal-point or --decimal-comma";
                     self.ambiguity = Some(self.error(why, input));
@@ -218,9 +250,12 @@ impl<'a> CellReader<'a> {
         if self.has_text {
             notes.push(format!("column {name:?} has text, so it is compared as text"));
         }
-        let is_text = self.contents == Contents::Text && !self.has_dates;
+        let is_text = self.contents == Contents::Text;
         let outcome = if is_text { "compared as text too" } else { "skipped as a missing value" };
         self.missing.report(format_args!("the like of NA in {name:?} is {outcome}"), notes);
+        let guess =
+            format_args!("a mark in {name:?} separates thousands, to judge by other values");
+        self.inferred_thousands.report(guess, notes);
         self.rounded.report(format_args!("a number in {name:?} is rounded to 38 digits"), notes);
         Ok(())
     }

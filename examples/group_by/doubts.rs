@@ -17,9 +17,10 @@ pub struct Doubts {
     /// Quoted cells whose lines all look like rows, as they do between two stray quotes.
     swallowed_rows: Tally,
     totals: Tally,
-    /// The number of rows whose first cell is empty, and the line of the last row if it is one.
+    /// The line of the last row that `totals` counts.
+    last_total: u64,
+    /// The number of rows whose first cell is empty.
     unlabelled_rows: u64,
-    unlabelled_last_line: Option<u64>,
     rows: u64,
 }
 
@@ -29,30 +30,36 @@ impl Doubts {
         if row.cells_in_each_line.is_some_and(|cells| cells >= row.len()) {
             self.swallowed_rows.add(row.line);
         }
-        self.unlabelled_last_line = None;
         // Each of the words starts with one of these letters.
         let may_be_label =
-            matches!(row.initial(), None | Some(b't' | b'g' | b's')) || row[0].ends_with(SUFFIX);
+            matches!(row.initial(), None | Some(b'T' | b'G' | b'S' | b't' | b'g' | b's'))
+                || row[0].ends_with(SUFFIX);
         if !may_be_label {
             return;
         }
         if row.filled().next().is_some_and(is_total_label) {
             self.totals.add(row.line);
-        } else if row[0].is_empty() && row.len() > 1 {
+            self.last_total = row.line;
+        } else if row[0].is_empty() {
             self.unlabelled_rows += 1;
-            self.unlabelled_last_line = Some(row.line);
         }
     }
 
-    pub fn report(&mut self, notes: &mut Notes) {
+    pub fn report(&mut self, last_row: &Record, notes: &mut Notes) {
         self.swallowed_rows.report(
             "a quoted cell runs over lines that each look like a row; \
              if its quotes are stray, those rows are not counted",
             notes,
         );
-        // A total may have no label. It then shows as a last row that alone has no first cell.
-        if let (Some(line), 1, 3..) = (self.unlabelled_last_line, self.unlabelled_rows, self.rows) {
-            self.totals.add(line);
+        // The last row gets a closer look. Its label may be in any cell, or it may have none where
+        // most rows have one.
+        let is_label = |cell: &[u8]| {
+            is_total_label(cell) || cell == b"All" || cell.to_ascii_lowercase().ends_with(b" total")
+        };
+        let lacks_label =
+            last_row.len() > 1 && last_row[0].is_empty() && 2 * self.unlabelled_rows <= self.rows;
+        if last_row.line != self.last_total && (lacks_label || last_row.filled().any(is_label)) {
+            self.totals.add(last_row.line);
         }
         self.totals.report(
             "the row looks like a total, but is counted; --skip-footer 1 leaves out the last row",

@@ -24,6 +24,8 @@ pub struct Layout {
     /// The lines before the header, and how many of them are not blank.
     pub lines_above: u64,
     pub titles: usize,
+    /// Whether a later row could as well be the header.
+    pub has_rival: bool,
     /// The header, and then the sample's other rows.
     pub rows: Vec<Record>,
 }
@@ -93,7 +95,7 @@ fn read_with(delimiter: u8, sample: &[u8], may_have_titles: bool, names: &Names<
         rows
     };
     let mut rows = read_rows(true);
-    let titles = if may_have_titles { find_header(&rows, names) } else { 0 };
+    let (titles, has_rival) = if may_have_titles { find_header(&rows, names) } else { (0, false) };
     let lines_above = rows.get(titles).map_or(0, |header| header.line - 1);
 
     let as_written = read_rows(false).into_iter().skip_while(|row| row.line <= lines_above);
@@ -102,11 +104,12 @@ fn read_with(delimiter: u8, sample: &[u8], may_have_titles: bool, names: &Names<
         header.len() > 1 && header.iter().skip(1).all(|name| name.starts_with(b" "))
     });
     rows = if is_padded { rows.split_off(titles) } else { as_written };
-    Layout { delimiter, is_padded, lines_above, titles, rows }
+    Layout { delimiter, is_padded, lines_above, titles, has_rival, rows }
 }
 
-/// The index of the header: a row that has the names, with nothing but titles above it.
-fn find_header(rows: &[Record], names: &Names<'_>) -> usize {
+/// The index of the header: a row that has the names, with nothing but titles above it. Also
+/// returns whether a later row could as well be the header.
+fn find_header(rows: &[Record], names: &Names<'_>) -> (usize, bool) {
     let rows = &rows[..rows.len().min(SEARCHED_ROWS)];
     let has_number = |row: &Record| row.filled().any(|cell| Decimal::parse(cell, b'.').is_ok());
     // A title is a comment, has fewer cells than the header, or is set apart by a blank line.
@@ -121,14 +124,20 @@ fn find_header(rows: &[Record], names: &Names<'_>) -> usize {
         };
         above.iter().all(is_title) || (above[index - 1].line + 1 < row.line && !has_number(row))
     };
-    let widest = rows.iter().map(Record::extent).max();
-    let looks_like_header = |&index: &usize| {
-        let row = &rows[index];
-        let next_agrees = rows.get(index + 1).is_some_and(|next| next.len() == row.len());
-        Some(row.extent()) == widest && (index == 0 || next_agrees && !has_number(row))
+    let widest = rows.iter().map(Record::extent).max().unwrap_or(0);
+    // A title or a comment can have the names in it, so those are the last choice.
+    let is_title = |row: &Record| {
+        (row.extent() == 1 && widest > 1)
+            || row.iter().next().is_some_and(|cell| cell.starts_with(b"# "))
     };
-    let candidates = (0..rows.len()).filter(follows_titles);
-    let missing = |&index: &usize| names.missing_from(&rows[index]);
-    // A title can be one of the names, so the look of a row decides between those that have them.
-    candidates.min_by_key(|index| (missing(index), !looks_like_header(index))).unwrap_or(0)
+    let looks_like_header = |row: &Record| row.extent() == widest && !has_number(row);
+    let mut candidates: Vec<_> = (0..rows.len()).filter(follows_titles).collect();
+    candidates.sort_by_key(|&index| {
+        let row = &rows[index];
+        let is_unlikely = names.is_empty() && row.len() < widest;
+        (names.missing_from(row), is_title(row), is_unlikely)
+    });
+    let [best, ref others @ ..] = candidates[..] else { return (0, false) };
+    let is_rival = |&index: &usize| index > best && looks_like_header(&rows[index]);
+    (best, names.is_empty() && others.iter().any(is_rival))
 }

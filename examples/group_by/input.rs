@@ -12,6 +12,7 @@ use std::{
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use memchr::memmem;
 
 use super::{
     args::{Args, Error, Result},
@@ -30,18 +31,24 @@ pub struct Input<'a> {
     name: String,
     records: Records<'a>,
     pub header: Record,
-    /// The first byte of the header's first name, in lower case.
+    /// The first byte of the header's first name.
     header_initial: Option<u8>,
     /// The first rows, which [`next_row`](Self::next_row) still gives.
     pub sample: Vec<Record>,
     pub row: Record,
+    /// The row before `row`, which at the end is the last one.
+    previous: Record,
     /// The cells in each row. It is the first row's, which may differ from the header's by
     /// trailing delimiters.
     width: Option<usize>,
+    first_line: u64,
     /// The last rows read, which are held back in case they are the footer.
     held_back: VecDeque<Record>,
     footer_rows: usize,
     titles: usize,
+    has_rival_header: bool,
+    /// Whether `--encoding` decodes the text, which turns bytes that it does not know into U+FFFD.
+    is_decoded: bool,
     empty_rows: Tally,
     repeated_headers: Tally,
     doubts: Doubts,
@@ -63,9 +70,10 @@ impl<'a> Input<'a> {
             true => Box::new(stdin),
             false => Box::new(open_with_progress(path).map_err(|error| failed(&error))?),
         };
+        let encoding = args.encoding.filter(|&encoding| encoding != encoding_rs::UTF_8);
         // A byte order mark wins over `--encoding`. With neither, the bytes stay as they are.
         let text = DecodeReaderBytesBuilder::new()
-            .encoding(args.encoding.filter(|&encoding| encoding != encoding_rs::UTF_8))
+            .encoding(encoding)
             .bom_override(true)
             .utf8_passthru(true)
             .strip_bom(true)
@@ -91,7 +99,7 @@ impl<'a> Input<'a> {
         if header.extent() == 0 && !names.is_empty() {
             return Err(failed(&"the file is empty: it needs a header row").into());
         }
-        let header_initial = header.filled().next().map(|name| name[0].to_ascii_lowercase());
+        let header_initial = header.filled().next().map(|name| name[0]);
         Ok(Self {
             name,
             records,
@@ -99,10 +107,14 @@ impl<'a> Input<'a> {
             header,
             sample: layout.rows.into_iter().skip(1).collect(),
             row: Record::default(),
+            previous: Record::default(),
             width: None,
+            first_line: 0,
             held_back: VecDeque::new(),
             footer_rows: args.skip_footer,
             titles: layout.titles,
+            has_rival_header: layout.has_rival,
+            is_decoded: encoding.is_some(),
             empty_rows: Tally::default(),
             repeated_headers: Tally::default(),
             doubts: Doubts::default(),
@@ -128,6 +140,7 @@ impl<'a> Input<'a> {
 
     /// Reads the next row of data into `self.row`, and returns false at the end.
     pub fn next_row(&mut self) -> Result<bool> {
+        mem::swap(&mut self.row, &mut self.previous);
         loop {
             match self.records.read(&mut self.row) {
                 Ok(true) if self.skips_row() => continue,
@@ -144,6 +157,14 @@ impl<'a> Input<'a> {
             }
             if self.width != Some(self.row.len()) || self.row.len() > self.header.len() {
                 self.check_width()?;
+            }
+            if self.is_decoded
+                && self.row.iter().any(|cell| memmem::find(cell, "\u{fffd}".as_bytes()).is_some())
+            {
+                return Err(self.error(
+                    self.row.line,
+                    "the text is not in the encoding that --encoding names",
+                ));
             }
             self.doubts.examine(&self.row);
             return Ok(true);
@@ -165,7 +186,7 @@ impl<'a> Input<'a> {
             }
             return true;
         }
-        let is_same = |(a, b): (&[u8], &[u8])| a.trim_ascii().eq_ignore_ascii_case(b.trim_ascii());
+        let is_same = |(a, b): (&[u8], &[u8])| a.trim_ascii() == b.trim_ascii();
         let is_header =
             zip(row.iter(), header.iter()).all(is_same) && row.extent() == header.extent();
         if is_header {
@@ -176,6 +197,9 @@ impl<'a> Input<'a> {
 
     fn check_width(&mut self) -> Result<()> {
         let (found, named) = (self.row.len(), self.header.len());
+        if self.width.is_none() {
+            self.first_line = self.row.line;
+        }
         // Cells beyond the header's must be empty, and only cells with no name may be left out.
         let fits = found == named
             || (found > named && self.row.extent() <= named && named > 1)
@@ -184,7 +208,9 @@ impl<'a> Input<'a> {
             return Ok(());
         }
         let expected = match self.width.filter(|&width| width != named) {
-            Some(width) => format!("the first row has {width}"),
+            Some(width) => {
+                format!("line {} has {width} and the header has {named}", self.first_line)
+            }
             None => format!("the header has {named}"),
         };
         let advice = if found < named {
@@ -198,17 +224,29 @@ impl<'a> Input<'a> {
 
     /// Tells what was skipped or doubtful. Call this after the last row.
     pub fn finish(&mut self, notes: &mut Notes) {
-        if self.titles > 0 {
-            let line = self.header.line;
+        let Self { header, titles, .. } = self;
+        if *titles > 0 || self.has_rival_header {
             notes.push(format!(
-                "the header is on line {line}, and the text above it is skipped; \
-                 --skip-lines chooses another header"
+                "line {} is taken as the header, with {titles} rows skipped above it; \
+                 --skip-lines chooses another. It has {}",
+                header.line,
+                Vec::from_iter(header.iter().map(quoted)).join(", ")
             ));
         }
+        if self.width > Some(header.len()) {
+            notes.push(format!(
+                "from line {} on, the rows end in empty cells that the header lacks; \
+                 if it lacks an earlier name instead, the columns are out of place",
+                self.first_line
+            ));
+        }
+        let mut footer = Tally::default();
+        self.held_back.iter().for_each(|row| footer.add(row.line));
+        footer.report("left out as the footer", notes);
         self.empty_rows.report("every cell is empty, so the line is skipped", notes);
         let outcome = if self.header.len() == 1 { "counted as a value" } else { "skipped" };
         self.repeated_headers.report(format_args!("a repeat of the header is {outcome}"), notes);
-        self.doubts.report(notes);
+        self.doubts.report(&self.previous, notes);
     }
 
     /// An error that names the file and the line.

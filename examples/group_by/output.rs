@@ -17,7 +17,7 @@ use super::{
 
 const BUFFER_BYTES: usize = 64 << 10;
 
-/// The byte before a number's sort key, which makes the number win `min` or `max` over any `NA`.
+/// The byte before a date or a number's sort key, which makes it win `min` or `max` over any `NA`.
 pub fn winning_byte(kind: Kind) -> u8 {
     if kind == Kind::Min { u8::MIN } else { u8::MAX }
 }
@@ -119,6 +119,9 @@ fn field<'a>(
         (_, result) => match (contents, text(result)) {
             (Contents::Numbers, [first, key @ ..]) if *first == winning_byte(kind) => {
                 Field::Number(Decimal::from_sort_key(key))
+            }
+            (Contents::Dates, [first, date @ ..]) if *first == winning_byte(kind) => {
+                Field::Text(date)
             }
             (Contents::Text | Contents::AsWritten, text) => Field::Text(text),
             _ => Field::Text(b""),

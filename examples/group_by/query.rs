@@ -152,7 +152,13 @@ impl Feed<'_> {
                     Total::Sum(number).write(column);
                 }
                 (Kind::Sum | Kind::Avg, _) | (_, Value::Empty) => column.push(None),
-                (_, Value::Text(text)) => column.push(Some(text)),
+                (kind, Value::Text(text)) if reader.contents == Contents::Dates => {
+                    sort_key.clear();
+                    sort_key.push(winning_byte(kind));
+                    sort_key.extend(text);
+                    column.push(Some(sort_key));
+                }
+                (_, Value::Text(text) | Value::Marker(text)) => column.push(Some(text)),
                 // Numbers become sort keys, so one built-in function serves numbers and text. The
                 // rank makes the first of equal numbers win, as between `1` and `1.0`.
                 (kind, Value::Number(number)) => {

@@ -39,10 +39,10 @@ impl Record {
         self.cells.iter().map(|cell| &self.text[cell.clone()])
     }
 
-    /// The first byte of the first cell in lower case, unless it is white space. Most rows can be
+    /// The first byte of the first cell, unless it is white space. Most rows can be
     /// told from special ones by this alone.
     pub fn initial(&self) -> Option<u8> {
-        self.iter().next()?.first().filter(|&&byte| byte > b' ').map(u8::to_ascii_lowercase)
+        self.iter().next()?.first().filter(|&&byte| byte > b' ').copied()
     }
 
     /// The cells that have more than white space.
@@ -126,7 +126,7 @@ impl<'a> Records<'a> {
             return Ok(true);
         }
         while at <= end {
-            if self.skips_padding {
+            if self.skips_padding && !record.cells.is_empty() {
                 at += self.padding(&record.text[at..end]);
             }
             let rest = &record.text[at..end];

@@ -60,3 +60,8 @@ pub fn possible_points(cell: &[u8]) -> Vec<u8> {
     }
     b".,".iter().copied().filter(|&point| parse_displayed(cell, point).is_ok()).collect()
 }
+
+/// Whether `cell` is like `1,250`, with one mark that is not `point` and could have been.
+pub fn may_mark_thousands(cell: &[u8], point: u8) -> bool {
+    !cell.contains(&point) && possible_points(cell).len() == 2
+}

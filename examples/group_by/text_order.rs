@@ -3,9 +3,6 @@
 /// No date or quantity is longer than this, so longer text needs no look.
 const LONGEST_VALUE: usize = 48;
 
-/// The most letters in a word that is taken for a unit in a column that also has other text.
-const SHORT_UNIT: usize = 3;
-
 const CURRENCY_CODES: [&str; 8] = ["USD", "EUR", "GBP", "CHF", "JPY", "CNY", "INR", "CAD"];
 
 const MONTHS: [&str; 12] = [
@@ -23,33 +20,52 @@ const MONTHS: [&str; 12] = [
     "december",
 ];
 
-/// Whether the cell starts like `2025-01-05`, with every field at its full width, so that it sorts
-/// by its bytes.
-pub fn is_sortable_date(cell: &[u8]) -> bool {
-    let Some((date, time)) = cell.split_at_checked(10) else { return false };
-    let [y1, y2, y3, y4, b'-' | b'/' | b'.', m1, m2, b'-' | b'/' | b'.', d1, d2] = *date else {
-        return false;
-    };
-    let has_short_hour = matches!(time, [_, _, b':', ..]);
-    [y1, y2, y3, y4, m1, m2, d1, d2].iter().all(u8::is_ascii_digit)
-        && !has_short_hour
-        && !has_am_or_pm(time)
+/// How a column writes its dates. They sort by their bytes only if all are written alike.
+#[derive(Default)]
+pub struct DateStyle {
+    separator: Option<u8>,
+    /// The byte before the time, the length of a time that ends in `Z`, and the time zone.
+    time: Option<(u8, usize, Vec<u8>)>,
 }
 
-/// What sortable dates must share to be compared: the separator, and the offset from UTC, such as
-/// `+02:00`, which is empty for UTC itself.
-pub fn date_style(date: &[u8]) -> (u8, &[u8]) {
-    let time = &date[10..];
-    let offset = &time[time.iter().position(|byte| b"+-".contains(byte)).unwrap_or(time.len())..];
-    (date[4], if offset.iter().all(|byte| b"+-0:".contains(byte)) { b"" } else { offset })
+impl DateStyle {
+    /// Whether `cell` is written like the earlier dates, or `None` if it is not a date like
+    /// `2025-01-05` or `2025-01-05 09:30:00+01`, with every field at its full width.
+    pub fn agrees_with(&mut self, cell: &[u8]) -> Option<bool> {
+        let (date, rest) = cell.split_first_chunk()?;
+        let [y1, y2, y3, y4, separator @ (b'-' | b'/' | b'.'), m1, m2, again, d1, d2] = *date
+        else {
+            return None;
+        };
+        if again != separator || ![y1, y2, y3, y4, m1, m2, d1, d2].iter().all(u8::is_ascii_digit) {
+            return None;
+        }
+        let time_agrees = match *rest {
+            [] => true,
+            [before @ (b' ' | b'T'), b'0'..=b'2', b'0'..=b'9', b':', ..] => {
+                let is_clock = |byte: &&u8| byte.is_ascii_digit() || b":.".contains(byte);
+                let len = rest[1..].iter().take_while(is_clock).count();
+                let zone = rest[1 + len..].trim_ascii();
+                if matches!(zone, [b'a' | b'A' | b'p' | b'P', b'm' | b'M' | b'.', ..]) {
+                    return None;
+                }
+                // `Z` sorts after digits, so it would put `:00Z` after `:00.5Z`.
+                let len = if zone == b"Z" { len } else { 0 };
+                let first = self.time.get_or_insert_with(|| (before, len, zone.into()));
+                (first.0, first.1, &first.2[..]) == (before, len, zone)
+            }
+            _ => return None,
+        };
+        Some(time_agrees && *self.separator.get_or_insert(separator) == separator)
+    }
 }
 
 fn has_am_or_pm(text: &[u8]) -> bool {
     matches!(text, [.., b'0'..=b'9' | b' ', b'a' | b'A' | b'p' | b'P', b'm' | b'M'])
 }
 
-/// Why `cell` would be out of order as text, if it would. `is_strict` is for a column that has had
-/// no text so far. In one that has, `12 Monkeys` and `May 4` are likely to be text like the rest.
+/// Why `cell` would be out of order as text, if it would. `is_strict` is for a column of dates or
+/// quantities. In another, `12 Monkeys` and `May 4` are likely to be text like the rest.
 pub fn fault(cell: &[u8], is_strict: bool) -> Option<&'static str> {
     let may_be_value = is_strict || !cell[0].is_ascii_alphabetic();
     if !may_be_value || cell.len() > LONGEST_VALUE || !cell.iter().any(u8::is_ascii_digit) {
@@ -67,7 +83,7 @@ pub fn fault(cell: &[u8], is_strict: bool) -> Option<&'static str> {
 
 fn is_date_or_time(text: &str) -> bool {
     // `12/31/2024 9:30` has the shape `99/99/9999`.
-    let shape = text.bytes().take_while(|byte| !b" T".contains(byte));
+    let shape = text.bytes().take_while(|byte| !b" T,".contains(byte));
     let shape: Vec<_> = shape.map(|byte| if byte.is_ascii_digit() { b'9' } else { byte }).collect();
     let is_numeric_date = b"/-.".iter().any(|separator| {
         let fields = || shape.split(move |byte| byte == separator);
@@ -77,6 +93,9 @@ fn is_date_or_time(text: &str) -> bool {
                 [1 | 2, 1 | 2, 2 | 4] | [4, 1 | 2, 1 | 2] | [1 | 2, 4]
             )
     });
+    // A full date that has the year first is out of order only through its time.
+    let is_in_order = matches!(shape[..], [b'9', b'9', b'9', b'9', _, b'9', b'9', _, b'9', b'9'])
+        && !text.contains(':');
     let is_time = shape.starts_with(b"9:99")
         || (shape.starts_with(b"99:99") && has_am_or_pm(text.as_bytes()));
     let is_month = |word: &str| {
@@ -87,7 +106,10 @@ fn is_date_or_time(text: &str) -> bool {
     };
     // Beside the month there may be a weekday, and `AM` or a time zone.
     let words = || text.split(|c: char| !c.is_alphabetic()).filter(|word| !word.is_empty());
-    is_numeric_date || is_time || (words().any(is_month) && words().count() <= 3)
+    let has_date_fields =
+        text.split(|c: char| !c.is_ascii_digit()).all(|digits| matches!(digits.len(), 0..=2 | 4));
+    let is_named_date = words().any(is_month) && words().count() <= 3 && has_date_fields;
+    (is_numeric_date && !is_in_order) || is_time || is_named_date
 }
 
 /// Whether this is the like of `9 kg`, `12%`, `USD 9` or `1,23.5`.
@@ -101,7 +123,6 @@ fn is_quantity(text: &str, is_strict: bool) -> bool {
         return amount.chars().all(is_numeric);
     }
     let (amount, unit) = text.split_at(text.find(|c| !is_numeric(c)).unwrap_or(text.len()));
-    let is_unit = unit.chars().all(|c| c.is_alphabetic() || "/²³".contains(c))
-        && (is_strict || amount.ends_with(char::is_whitespace) && unit.len() <= SHORT_UNIT);
+    let is_unit = unit.chars().all(|c| c.is_alphabetic() || "/²³".contains(c)) && is_strict;
     if unit.is_empty() { amount.contains(is_format) } else { is_unit }
 }

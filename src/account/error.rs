@@ -92,7 +92,7 @@ impl OutOfMemory {
         self.refuser().map_or_else(Vec::new, |node| node.report().largest_holders(count))
     }
 
-    /// Stores this error as the thread's last refusal, for [`recall`](Self::recall) to find.
+    /// Stores this error as the thread's last refusal, for [`Self::from_last_refusal`] to find.
     pub(crate) fn remember(self) {
         // This fails only while the thread's locals are being destroyed. The details are then lost.
         let _ = LAST_REFUSAL.try_with(|last| last.set(Some(self)));
@@ -101,7 +101,7 @@ impl OutOfMemory {
     /// Removes and returns this thread's last refusal, if it was for `size` bytes or `size` is
     /// unknown. Otherwise returns an error with [`Reason::Unknown`].
     #[cold]
-    pub(crate) fn recall(size: Option<usize>) -> Self {
+    pub(crate) fn from_last_refusal(size: Option<usize>) -> Self {
         let last = LAST_REFUSAL.try_with(Cell::take).ok().flatten();
         last.filter(|last| size.is_none_or(|size| size == last.requested()))
             .unwrap_or_else(|| Self::of_collection(Reason::Unknown, size.unwrap_or(0)))
@@ -206,7 +206,9 @@ impl From<TryReserveError> for OutOfMemory {
     fn from(error: TryReserveError) -> Self {
         match error.kind() {
             TryReserveErrorKind::CapacityOverflow => Self::overflow(),
-            TryReserveErrorKind::AllocError { layout, .. } => Self::recall(Some(layout.size())),
+            TryReserveErrorKind::AllocError { layout, .. } => {
+                Self::from_last_refusal(Some(layout.size()))
+            }
         }
     }
 }
@@ -218,7 +220,7 @@ impl From<allocator_api2_04::collections::TryReserveError> for OutOfMemory {
         use allocator_api2_04::collections::TryReserveErrorKind as Kind;
         match error.kind() {
             Kind::CapacityOverflow => Self::overflow(),
-            Kind::AllocError { layout, .. } => Self::recall(Some(layout.size())),
+            Kind::AllocError { layout, .. } => Self::from_last_refusal(Some(layout.size())),
         }
     }
 }
@@ -229,7 +231,9 @@ impl From<hashbrown::TryReserveError> for OutOfMemory {
     fn from(error: hashbrown::TryReserveError) -> Self {
         match error {
             hashbrown::TryReserveError::CapacityOverflow => Self::overflow(),
-            hashbrown::TryReserveError::AllocError { layout } => Self::recall(Some(layout.size())),
+            hashbrown::TryReserveError::AllocError { layout } => {
+                Self::from_last_refusal(Some(layout.size()))
+            }
         }
     }
 }
@@ -243,7 +247,7 @@ impl From<std::collections::TryReserveError> for OutOfMemory {
         if Vec::<u8>::new().try_reserve(usize::MAX) == Err(error) {
             Self::overflow()
         } else {
-            Self::recall(None)
+            Self::from_last_refusal(None)
         }
     }
 }

@@ -22,8 +22,8 @@ impl Account {
     }
 
     /// A report entry with only the peak, limits, floor, lease and refusals filled in.
-    pub(crate) fn budget_entry(&self) -> ReportEntry {
-        self.node().budget_entry()
+    pub(crate) fn entry_with_limits(&self) -> ReportEntry {
+        self.node().entry_with_limits()
     }
 }
 
@@ -49,7 +49,7 @@ impl AccountNode {
                 allocated,
                 declared,
                 waiters: waiters.remove(&node.address()).unwrap_or_default(),
-                ..node.budget_entry()
+                ..node.entry_with_limits()
             });
             pending.extend(children.into_iter().rev().map(|child| (child, depth + 1)));
         }
@@ -67,7 +67,7 @@ impl AccountNode {
         self.cover.load(Relaxed).saturating_sub(self.used().max(self.least_cover()))
     }
 
-    fn budget_entry(&self) -> ReportEntry {
+    fn entry_with_limits(&self) -> ReportEntry {
         let limit = self.limit();
         ReportEntry {
             peak: Some(self.peak()),

@@ -21,8 +21,8 @@ pub enum Error {
         minimum: usize,
     },
     /// One row cannot be held or spilled within the limit. A row of up to a quarter of the limit
-    /// always can. The bound is an eighth if the operator counts distinct values, which takes half
-    /// its memory.
+    /// always can. Counting distinct values takes half of the operator's memory. The bound is then
+    /// an eighth for a limit of 1 MiB or more, and 20 KiB at the smallest limit.
     ///
     /// The same bound holds for what a user's aggregate saves of a group in one piece.
     #[non_exhaustive]

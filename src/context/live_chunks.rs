@@ -61,7 +61,11 @@ impl LiveChunks {
     }
 
     /// Wipes and forgets the chunks that start at these addresses, as they are freed in bulk.
-    pub(super) fn wipe_all(&self, chunks: Range<usize>) {
+    ///
+    /// # Safety
+    ///
+    /// No chunk that starts in `chunks` is used again.
+    pub(super) unsafe fn wipe_all(&self, chunks: Range<usize>) {
         for (chunk, layout) in self.0.borrow_mut().extract_if(chunks, |_, _| true) {
             // SAFETY: The record says that the chunk is live with this layout, and the caller is
             // freeing it.

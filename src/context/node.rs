@@ -169,7 +169,10 @@ impl ContextNode {
     #[inline(always)]
     pub(super) unsafe fn end_chunks(&self, addresses: Range<usize>) {
         #[cfg(feature = "checks")]
-        self.live_chunks.wipe_all(addresses.clone());
+        // SAFETY: The caller guarantees that these chunks are not used again.
+        unsafe {
+            self.live_chunks.wipe_all(addresses.clone())
+        };
         // SAFETY: The caller guarantees that these chunks are not used again, and the user knows
         // each chunk only by its stand-in.
         unsafe { self.stand_ins.free_all(addresses) };

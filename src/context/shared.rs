@@ -105,6 +105,7 @@ impl<K: Kind> Shared<K> {
     /// [Resets](Root::reset) the tree and returns `true`, if this is the only clone.
     ///
     /// Every collection that uses this allocator holds a clone, and so does every overdraft view.
+    /// Code that calls the allocator directly must keep a clone for as long as it uses the chunks.
     ///
     /// # Panics
     ///

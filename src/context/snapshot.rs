@@ -43,7 +43,7 @@ impl<K: Kind> Context<K> {
                 total: usage.held,
                 free: Some(usage.free),
                 blocks: Some(usage.blocks),
-                ..own_account.map_or(ReportEntry::BLANK, Account::budget_entry)
+                ..own_account.map_or(ReportEntry::BLANK, Account::entry_with_limits)
             });
         });
         // Children follow their parents, so in reverse each total is complete before it is added.

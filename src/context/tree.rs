@@ -218,8 +218,12 @@ pub(super) unsafe fn link_child(parent: &ContextNode, child: NonNull<ContextHead
 
 /// Takes a context out of its parent's list of children, if it has a parent. The context's own
 /// links are left stale, so this is called once, just before the context is freed.
+///
+/// # Safety
+///
+/// The context has not been unlinked before.
 #[inline(always)]
-fn unlink(header: &ContextHeader) {
+unsafe fn unlink(header: &ContextHeader) {
     let (prev, next) = (header.prev_sibling.get(), header.next_sibling.get());
     // SAFETY: By invariant 1, the context's parent and siblings are live.
     unsafe {

@@ -4,12 +4,11 @@
 use std::{collections::BTreeMap, fmt, ops::Range};
 
 use super::{Context, node::ContextNode};
-use crate::{Kind, kind::Tie, pool::MIN_BLOCK};
-
-/// The alignment of every free chunk: `kind`'s `GRAIN`, by invariant 3 of `kind`. The chunks that a
-/// `Bump` packs are the exception there, but a `Bump` reports only the unused room of its bump
-/// regions, which starts at a multiple of `GRAIN` too.
-const FREE_CHUNK_ALIGN: usize = 8;
+use crate::{
+    Kind,
+    kind::{GRAIN, Tie},
+    pool::MIN_BLOCK,
+};
 
 impl<K: Kind> Context<K> {
     /// Verifies this context and its descendants: their links, their totals, and that every live
@@ -74,9 +73,11 @@ impl ContextNode {
         for (&chunk, layout) in self.live_chunks.0.borrow().iter() {
             claim("live chunk", chunk..chunk + layout.size(), layout.align());
         }
+        // By invariant 3 of `kind`, free chunks start at multiples of `GRAIN`. So does the unused
+        // room of a `Bump`, which is all that it reports.
         self.visit_free(&mut |chunk, len| {
             if len > 0 {
-                claim("free chunk", chunk..chunk.saturating_add(len), FREE_CHUNK_ALIGN);
+                claim("free chunk", chunk..chunk.saturating_add(len), GRAIN);
             }
         });
     }

@@ -56,9 +56,9 @@
 //!    chunk is empty, or it [suits](KindState::suits) the kind, or it is large. Callers are told
 //!    exactly the size that they asked for. So a chunk is freed with the layout that it has, and
 //!    needs no header to say where it came from.
-//! 2. Taking or returning a block can call a host's `Budget`, which is user code and can use the
-//!    same context again. So all state is in `Cell`s, is consistent at each such call, and is read
-//!    again after the call.
+//! 2. Taking or returning a block can call a host's `Budget` or a waker, which are user code and
+//!    can use the same context again. So all state is in `Cell`s, is consistent at each such call,
+//!    and is read again after the call.
 //! 3. Chunks start and end at multiples of [`GRAIN`], so a freed chunk can hold a link. The
 //!    exception is the chunks that a `Bump` packs, and a `Bump` stores no links.
 
@@ -98,7 +98,7 @@ pub(crate) use store::{BlockStore, HOME_OFFSET};
 
 /// The unit of chunk sizes and addresses. It is the least that holds a link on a 64-bit target, and
 /// a larger unit would waste more on rounding.
-const GRAIN: usize = 8;
+pub(crate) const GRAIN: usize = 8;
 
 /// A callback that gets the address and length of each piece of free memory.
 pub(crate) type Visit<'a> = &'a mut dyn FnMut(usize, usize);

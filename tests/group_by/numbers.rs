@@ -101,6 +101,8 @@ fn markers_are_missing_numbers_but_stay_text_as_keys() {
         assert_gives(csv, options, &rows, &["2 lines", "line 2", "missing"]);
     }
     assert_gives(column(&["NA", "2025-01-05", "NA"]), MAX, &["2025-01-05"], &["missing"]);
+    let sparse = column(&[&["NA"; 2000][..], &["2025-01-05"]].concat());
+    assert_gives(sparse, "--agg min:v --agg max:v", &["2025-01-05,2025-01-05"], &["missing"]);
     assert_gives(column(&["NA", "DE"]), MAX, &["NA"], &["as text"]);
 }
 
@@ -117,7 +119,7 @@ fn numbers_are_read_as_spreadsheets_display_them() {
     ] {
         assert_gives(column(&[large, small]), "--agg sum:v --agg max:v", &["2407.75,2400.25"], &[]);
     }
-    assert_gives(column(&["1,234,567", "12,34,567", "1,000"]), SUM, &["2470134"], &[]);
+    assert_gives(column(&["1,234,567", "12,34,567", "1,000"]), SUM, &["2470134"], &["line 4"]);
     assert_gives(column(&["(1.5)", "2-", "-$4", "$(8)", "($16)"]), SUM, &["-31.5"], &[]);
     assert_fails(column(&["$1", "£1"]), SUM, &["line 3:", "currency"]);
     for value in ["1,23.5", "12,3456.7", "1,,000", "(-1)", "1 23", "$", "12%"] {
@@ -129,14 +131,15 @@ fn numbers_are_read_as_spreadsheets_display_them() {
 fn a_value_that_can_be_read_in_two_ways_needs_another_value_or_an_option() {
     assert_fails(column(&["3", "2,400"]), SUM, &["line 3:", "ambiguous", "--decimal-point"]);
     assert_fails(column(&["1.500", "2,400"]), SUM, &["line 3:", "ambiguous"]);
+    assert_fails(column(&["2.400 €", "9 €"]), SUM, &["line 2:", "ambiguous"]);
     assert_gives(column(&["2,400"]), "--agg sum:v --decimal-point", &["2400"], &[]);
     assert_gives(column(&["2,400"]), "--agg sum:v --decimal-comma", &["2.400"], &[]);
-    assert_gives(column(&["2,400", "0.5"]), SUM, &["2400.5"], &[]);
-    assert_gives(column(&["2.400", "0,5"]), SUM, &["2400.5"], &[]);
+    assert_gives(column(&["2,400", "0.5"]), SUM, &["2400.5"], &["line 2", "thousands"]);
+    assert_gives(column(&["2.400", "0,5"]), SUM, &["2400.5"], &["line 2", "thousands"]);
 
     // Beyond the sample, a value can confirm the first reading but cannot change it.
     let far_apart = |first, last| column(&[&[first][..], &["0"; 20_000], &[last]].concat());
-    assert_gives(far_apart("2,400", "0.5"), SUM, &["2400.5"], &[]);
+    assert_gives(far_apart("2,400", "0.5"), SUM, &["2400.5"], &["line 2", "thousands"]);
     assert_fails(far_apart("2.400", "0,5"), SUM, &["line 2:", "--decimal-comma"]);
 }
 
@@ -184,6 +187,8 @@ fn dates_and_quantities_are_not_put_in_a_wrong_order() {
         ["Nov 30, 2023", "Feb 1, 2024"],
         ["30-Nov-23", "01-Feb-24"],
         ["2023-11-30 9:15", "2023-11-30 10:00"],
+        ["2023-11-30, 9:15", "2023-11-30, 10:00"],
+        ["2023-11-30 10:00 a.m.", "2023-11-30 09:00 p.m."],
         ["9:15", "10:00"],
         ["11:00 AM", "01:00 PM"],
         ["8 km", "12 km"],
@@ -195,9 +200,18 @@ fn dates_and_quantities_are_not_put_in_a_wrong_order() {
         assert_fails(&csv, MAX, &["line 2:", less, "--compare-as-text"]);
         assert_eq!(lines(&csv, "--agg max:v --compare-as-text")[1].trim_matches('"'), less);
     }
+    assert_fails(column(&["-", "8km", "12km"]), MAX, &["line 3:", "unit"]);
+    for pair in [
+        ["2025-01-05T09:00", "2025-01-05 17:00"],
+        ["2025-01-05T09:30:00Z", "2025-01-05T09:30:00.5Z"],
+        ["2025-01-05 10:00 EST", "2025-01-05 09:00 PST"],
+    ] {
+        assert_fails(column(&pair), MAX, &["line 3:", "format or time zone"]);
+    }
+    assert_gives(column(&["2025-01-05", " 2025-03-05"]), MAX, &["2025-03-05"], &[]);
     let zones = column(&["2025-01-05T10:00+02:00", "2025-01-05T09:00Z"]);
     assert_fails(zones, MAX, &["line 3:", "time zone"]);
-    assert_fails(column(&["2025/01/05", "2025-01-06"]), MAX, &["line 3:", "separator"]);
+    assert_fails(column(&["2025/01/05", "2025-01-06"]), MAX, &["line 3:", "format"]);
     assert_fails(column(&["2025-01-05", "1/6/2025"]), MAX, &["line 3:", "date"]);
     assert_gives(column(&["2025-01-05 09:30", "2024-12-31"]), MAX, &["2025-01-05 09:30"], &[]);
 }
@@ -207,5 +221,13 @@ fn other_text_with_digits_is_compared_as_text() {
     for text in ["10.0.0.1", "192.168.100.200", "3fa85f64-5717", "12 Elm Tree Road", "09:30"] {
         assert_gives(column(&[text, "00a1"]), MAX, &[text], &["as text"]);
     }
-    assert_gives(column(&["Up", "12 Monkeys", "May 4"]), MAX, &["Up"], &["as text"]);
+    assert_gives(column(&["3M", "Acme"]), MAX, &["Acme"], &["as text"]);
+    assert_gives(column(&["DEC-101", "DEC-102"]), MAX, &["DEC-102"], &["as text"]);
+    assert_gives(
+        column(&["2025-01-05-b.md", "2025-01-06-a.md"]),
+        MAX,
+        &["2025-01-06-a.md"],
+        &["as text"],
+    );
+    assert_gives(column(&["Up", "Heat", "12 Monkeys", "May 4"]), MAX, &["Up"], &["as text"]);
 }

@@ -116,23 +116,28 @@ fn skipped_lines_are_counted_if_they_could_be_rows() {
 
 #[test]
 fn a_total_gets_a_note_and_can_be_left_out() {
-    for label in ["Total", "Grand total:", "TOTAL (all)", "Summe", ""] {
+    for label in ["Total", "Grand total:", "TOTAL (all)", "Summe", "All", "ELM TOTAL", ""] {
         let csv = format!("id,farm,eggs\n1,Elm,1\n2,,2\n3,Oak,4\n{label},,7\n");
         assert_gives(&csv, SUM, &[",9", "Elm,1", "Oak,4"], &["line 5", "--skip-footer"]);
-        assert_gives(&csv, &format!("{SUM} --skip-footer 1"), &[",2", "Elm,1", "Oak,4"], &[]);
+        assert_gives(
+            &csv,
+            &format!("{SUM} --skip-footer 1"),
+            &[",2", "Elm,1", "Oak,4"],
+            &["line 5", "left out"],
+        );
     }
     let subtotal = "farm,eggs\nElm,1\nElm Total,1\nTotality,2\n";
     assert_gives(subtotal, SUM, &["Elm Total,1", "Elm,1", "Totality,2"], &["1 line (line 3)"]);
 
     let ragged = "farm,eggs\nElm,1\n---\n(1 row)\n\n";
     assert_fails(ragged, SUM, &["line 3:", "--skip-footer"]);
-    assert_gives(ragged, &format!("{SUM} --skip-footer 2"), &["Elm,1"], &[]);
-    assert_gives(ragged, &format!("{SUM} --skip-footer 9"), &[], &[]);
+    assert_gives(ragged, &format!("{SUM} --skip-footer 2"), &["Elm,1"], &["2 lines", "line 3"]);
+    assert_gives(ragged, &format!("{SUM} --skip-footer 9"), &[], &["3 lines"]);
 }
 
 #[test]
 fn a_repeated_header_is_skipped_with_a_note() {
-    for again in ["farm,eggs", "\u{feff}\"farm\",\"eggs\"", "Farm, Eggs"] {
+    for again in ["farm,eggs", "\u{feff}\"farm\",\"eggs\"", "farm, eggs"] {
         let csv = format!("farm,eggs\nElm,1\nOak,2\n{again}\nElm,4\n");
         assert_gives(&csv, SUM, &["Elm,5", "Oak,2"], &["line 4", "header"]);
         assert_gives(&csv, "--by farm", &["Elm,2", "Oak,1"], &["line 4", "header"]);
@@ -181,7 +186,7 @@ fn a_column_with_a_comma_in_its_name_can_be_named() {
 
 #[test]
 fn trailing_delimiters_are_allowed_only_if_every_row_has_them() {
-    assert_gives("farm,eggs\nElm,1,\nElm,2,\n", SUM, &["Elm,3"], &[]);
+    assert_gives("farm,eggs\nElm,1,\nElm,2,\n", SUM, &["Elm,3"], &["line 2", "out of place"]);
     assert_gives("farm,eggs,\nElm,1\nElm,2\n", SUM, &["Elm,3"], &[]);
     assert_fails("farm,eggs,note\nElm,1,\nOak, Kent,2,\n", "--by farm", &["line 3:", "4 fields"]);
 }
@@ -239,4 +244,44 @@ fn lines_are_counted_across_reads_of_the_file() {
         let csv = format!("k,v{}\r\n{rows}b,x\r\n", " ".repeat(padding));
         assert_fails(csv, "--by k --agg sum:v", &["line 30002:"]);
     }
+}
+
+#[test]
+fn titles_are_told_from_the_header_with_no_name_to_go_by() {
+    for csv in [
+        "Egg report\nfarm,2023,2024\nElm,1,2\n",
+        "Egg report,,\nfarm,2023,2024\nElm,1,2\n",
+        "# made by x, v2\nfarm,eggs\nElm,1\n",
+        "# draft\nfarm\nElm\n",
+    ] {
+        assert_gives(csv, "--agg count", &["1"], &["line 2", "\"farm\""]);
+    }
+    assert_gives(
+        "Report,Eggs\n\nfarm,eggs\nElm,1\n",
+        "--agg count",
+        &["2"],
+        &["line 1", "--skip-lines"],
+    );
+    assert_gives("farm,hen,\nElm,Ada,new\nOak,Bea,\n", "--agg count", &["2"], &["line 1"]);
+    assert_gives("# has: id, farm\nid,farm\n1,Elm\n", "--by farm", &["Elm,1"], &["line 2"]);
+}
+
+#[test]
+fn a_first_table_is_not_skipped_as_a_title() {
+    assert_fails("farm,eggs\nElm,1\n\nfarm,eggs,hens\nOak,5,1\nAsh,6,1\n", SUM, &["line 4:"]);
+}
+
+#[test]
+fn values_that_resemble_the_header_or_its_padding_are_kept() {
+    assert_gives("x,y\nX,Y\n", "--by x", &["X,1"], &[]);
+    assert_gives("k, v\n b, y\nb, y\n", "--by k,v", &[" b,y,1", "b,y,1"], &[]);
+}
+
+#[test]
+fn bytes_that_the_named_encoding_lacks_are_an_error() {
+    assert_fails(
+        b"k,v\nA\xe9,1\nA\xe8,2\n",
+        "--by k --encoding shift_jis",
+        &["line 2:", "encoding"],
+    );
 }

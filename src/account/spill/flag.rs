@@ -103,7 +103,7 @@ impl SpillFlag {
     /// own accord.
     #[inline]
     pub fn clear(&self) {
-        if self.is_requested() || self.holder.refused_at.load(Relaxed) > 0 {
+        if self.is_requested() || self.holder.unyielding_at.load(Relaxed) > 0 {
             self.answer();
         }
     }
@@ -114,8 +114,8 @@ impl SpillFlag {
         // Metered memory that the spill freed may still be in this thread's unreported batch.
         meter::settle();
         let (holder, used) = (&self.holder, self.account.used());
-        let has_refused = self.is_requested() && used >= holder.used_when_asked.load(SeqCst);
-        holder.refused_at.store(if has_refused { used } else { 0 }, SeqCst);
+        let is_unyielding = self.is_requested() && used >= holder.used_when_asked.load(SeqCst);
+        holder.unyielding_at.store(if is_unyielding { used } else { 0 }, SeqCst);
         holder.requested.store(false, SeqCst);
         self.rank_again(true);
     }
@@ -131,7 +131,7 @@ impl SpillFlag {
         }
         if bytes < self.holder.declare_unspillable(bytes) {
             // The holder can now free more, so forget that it freed nothing last time.
-            self.holder.refused_at.store(0, SeqCst);
+            self.holder.unyielding_at.store(0, SeqCst);
             self.account.node().rank_again_if_shared();
         }
         self.rank_again(false);

@@ -179,7 +179,7 @@ impl AccountNode {
                 // The ranking also lists the flags of descendants. Only the flags of `node` itself
                 // are meant here, and they are the ones at its depth.
                 if holder.account.depth == node.depth {
-                    holder.refused_at.store(0, SeqCst);
+                    holder.unyielding_at.store(0, SeqCst);
                 }
             };
             has_flags | node.rank_again(|ranking| ranking.own_flags > 0, forgive)

@@ -26,7 +26,7 @@ pub(super) struct Spiller {
     pub(super) used_when_asked: AtomicUsize,
     /// The account's total at the holder's last answer, if that answer freed nothing. Otherwise 0.
     /// It is the holder that refused to spill here, not an account that refused a charge.
-    pub(super) refused_at: AtomicUsize,
+    pub(super) unyielding_at: AtomicUsize,
     /// One slot for each future that awaits the flag.
     pub(super) wakers: Mutex<SlotMap<Option<Waker>>>,
     /// The holder's slot in the ranking of each account on its chain, indexed by the depth of that
@@ -43,7 +43,7 @@ impl Spiller {
             listens: AtomicBool::new(false),
             unspillable: AtomicUsize::new(0),
             used_when_asked: AtomicUsize::new(0),
-            refused_at: AtomicUsize::new(0),
+            unyielding_at: AtomicUsize::new(0),
             wakers: Mutex::default(),
             slots: iter::repeat_with(AtomicUsize::default).take(account.depth + 1).collect(),
         });
@@ -97,7 +97,7 @@ impl Spiller {
 
     /// Whether the holder freed nothing at its last answer, and has not grown since.
     pub(super) fn is_unyielding(&self) -> bool {
-        (1..=self.refused_at.load(SeqCst)).contains(&self.account.used())
+        (1..=self.unyielding_at.load(SeqCst)).contains(&self.account.used())
     }
 
     pub(super) fn is_waiting(&self) -> bool {

@@ -197,7 +197,7 @@ impl Engine<dyn AnyTables + '_> {
         matches!(self.phase, Phase::Output(_))
             && self.store.levels.is_empty()
             && self.ingest.groups() > policy::SMALL_RESULT
-            && self.ingest.tables.traits().can_pass
+            && self.ingest.tables.capabilities().can_pass
     }
 
     /// Turns a large result that never left its table into partitions, so that it can be spilled.

@@ -135,7 +135,7 @@ impl Merger {
             let gained = round.before.saturating_sub(round.after);
             let Resident { bytes, room } = resident(store, out);
             let began = Resident { bytes: bytes + gained, room: room.saturating_sub(gained) };
-            let least = round.groups.saturating_mul(tables.traits().least_group_size);
+            let least = round.groups.saturating_mul(tables.capabilities().least_group_size);
             let sample = Merged { before: round.before, after: round.after, least };
             let pays = policy::merging_pays(sample, began, total);
             if judged && (!pays || round.left == 0) {

@@ -91,7 +91,7 @@ impl<C: KeyCodec, G: Aggregate> GroupTable for RowTable<C, G> {
         Ok(Self { index, tally: Tally::default() })
     }
 
-    fn traits(aggregate: &G) -> Capabilities {
+    fn capabilities(aggregate: &G) -> Capabilities {
         Capabilities { can_pass: aggregate.has_save_input(), can_close: false, least_group_size: 0 }
     }
 

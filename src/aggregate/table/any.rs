@@ -51,7 +51,7 @@ impl<T: GroupTable> Tables<T> {
 
 /// The methods of [`GroupTable`] for either of an engine's tables, with the spec supplied.
 pub trait AnyTables {
-    fn traits(&self) -> Capabilities;
+    fn capabilities(&self) -> Capabilities;
     fn get(&self, role: Role) -> Option<&dyn TableSizing>;
     fn get_mut(&mut self, role: Role) -> Option<&mut dyn TableSizing>;
     /// Makes a new, empty table for `role`.
@@ -83,8 +83,8 @@ impl dyn AnyTables + '_ {
 }
 
 impl<T: GroupTable> AnyTables for Tables<T> {
-    fn traits(&self) -> Capabilities {
-        T::traits(&self.spec)
+    fn capabilities(&self) -> Capabilities {
+        T::capabilities(&self.spec)
     }
 
     fn get(&self, role: Role) -> Option<&dyn TableSizing> {

@@ -21,7 +21,7 @@ pub trait GroupTable: TableSizing + Sized {
     fn new(spec: &Self::Spec, memory: &Memory, hasher: KeyHasher) -> Result<Self, OutOfMemory>;
 
     /// What a table with this spec can do.
-    fn traits(spec: &Self::Spec) -> Capabilities;
+    fn capabilities(spec: &Self::Spec) -> Capabilities;
 
     /// Merges records until none is left or the table is full. `records` is advanced past what was
     /// merged.

@@ -104,7 +104,9 @@ impl<A: Allocator> String<A> {
         // vector on the stack, and moving it from there just after its fields are written stalls
         // the processor for longer than the allocation takes.
         let layout = Layout::array::<u8>(capacity).map_err(|_| OutOfMemory::overflow())?;
-        let chunk = allocator.allocate(layout).map_err(|_| OutOfMemory::recall(Some(capacity)))?;
+        let chunk = allocator
+            .allocate(layout)
+            .map_err(|_| OutOfMemory::from_last_refusal(Some(capacity)))?;
         // SAFETY: The chunk has just been allocated from `allocator` for `capacity` bytes, as
         // invariant 3 requires. The length is 0, and empty text is UTF-8 (invariant 1).
         let bytes =
@@ -281,7 +283,7 @@ impl<A: Allocator> String<A> {
             let chunk = NonNull::new_unchecked(self.bytes.as_mut_ptr());
             self.allocator().shrink(chunk, old, new)
         };
-        let chunk = shrunk.map_err(|_| OutOfMemory::recall(Some(len)))?.cast().as_ptr();
+        let chunk = shrunk.map_err(|_| OutOfMemory::from_last_refusal(Some(len)))?.cast().as_ptr();
         // SAFETY: The new chunk holds the same `len` bytes and fits their layout, which keeps
         // invariants 1 and 3. The old vector is taken apart and overwritten without being dropped,
         // and nothing in between can panic.

@@ -144,14 +144,15 @@ impl GroupTable for ColumnTable {
         Ok(Self { keys, states, tally: Tally::default() })
     }
 
-    fn traits(plan: &Arc<Plan>) -> Capabilities {
+    fn capabilities(plan: &Arc<Plan>) -> Capabilities {
         Capabilities {
             // A custom function's state for one row may be of any size.
             can_pass: plan.customs.is_empty(),
-            // Only short keys are looked up on their way past a table. Keys with strings have a
-            // size of `None`, which passes this test because they may be short. If one turns out to
-            // be long, the closed table reports that it is full and is flushed.
-            can_close: plan.has_only_words() && plan.key_size() <= Some(Packed::<2>::SHORT),
+            // Only short keys are looked up on their way past a table. Keys with strings have no
+            // fixed size, and may be short. If one turns out to be long, the closed table reports
+            // that it is full and is flushed.
+            can_close: plan.has_only_words()
+                && plan.key_size().is_none_or(|size| size <= Packed::<2>::SHORT),
             least_group_size: plan.least_group_size,
         }
     }

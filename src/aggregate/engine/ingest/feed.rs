@@ -114,7 +114,7 @@ impl Ingest<dyn AnyTables + '_> {
         if self.tables.get(Main).is_none() {
             self.open_table(store)?;
         }
-        if self.bypass.left == 0 || !(for_records || self.tables.traits().can_pass) {
+        if self.bypass.left == 0 || !(for_records || self.tables.capabilities().can_pass) {
             self.bypass = Bypass::default();
             return Ok(Destination::ToTable(self.tables.rows(Main)));
         }

@@ -189,7 +189,7 @@ impl Ingest<dyn AnyTables + '_> {
         }
         // Only a table that can be closed is known to have states of a fixed size. Other states may
         // grow without bound, so the number of keys does not predict their bytes.
-        let can_close = self.tables.traits().can_close;
+        let can_close = self.tables.capabilities().can_close;
         let keys = self.tables.get_mut(Main).filter(|_| can_close).and_then(|table| table.keys());
         policy::first_fanout(total, keys.map(|keys| keys.saturating_mul(self.group_size)))
     }

@@ -87,7 +87,7 @@ impl Ingest<dyn AnyTables + '_> {
 
     fn largest_table(&self, store: &EngineStore) -> usize {
         let (total, outflow) = (store.budget.total(), self.outflow(store));
-        policy::largest_table(total, outflow, self.overflowed, self.tables.traits().can_pass)
+        policy::largest_table(total, outflow, self.overflowed, self.tables.capabilities().can_pass)
     }
 
     /// Raises the allowance and ends any bypass, if a table could hold all the `keys` that merging
@@ -239,7 +239,7 @@ impl Ingest<dyn AnyTables + '_> {
     ) -> Result<(), Error> {
         // A row that seems too large to be read back must wait for the table.
         let can_skip = is_record
-            || (self.tables.traits().can_pass
+            || (self.tables.capabilities().can_pass
                 && refusal.requested() <= store.budget.longest_record());
         let error = store.budget.too_large(refusal, row_too_large);
         let is_curable = matches!(error, Error::Shortage(_));
@@ -263,7 +263,7 @@ impl Ingest<dyn AnyTables + '_> {
     /// flush, and so is not worth keeping.
     fn may_close(&self) -> bool {
         let has_spilled = self.out.as_ref().is_some_and(Partitions::has_spilled);
-        self.depth == 0 && has_spilled && self.tables.traits().can_close
+        self.depth == 0 && has_spilled && self.tables.capabilities().can_close
     }
 
     /// A larger allowance for a full table that takes the caller's rows, if the policy grants one.
@@ -276,7 +276,7 @@ impl Ingest<dyn AnyTables + '_> {
         let (largest, total) = (self.largest_table(store), store.budget.total());
         let (groups, group_size, allowance) =
             (self.groups(), self.group_size, self.growth.allowance);
-        let can_pass = self.tables.traits().can_pass;
+        let can_pass = self.tables.capabilities().can_pass;
         let table = FullTable { groups, group_size, allowance, keys, state_grew, can_pass };
         self.overflowed |= allowance >= largest;
         let to_close = policy::grow_to_close(table, largest).filter(|_| self.may_close());
