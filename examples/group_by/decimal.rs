@@ -1,6 +1,6 @@
 //! Decimal numbers of up to 38 digits. They are exact unless a fraction needs more.
 
-use std::{fmt, io::Write, iter};
+use std::{fmt, iter};
 
 /// The digits that an `i128` and a `u64` always hold.
 const DIGITS: i32 = 38;
@@ -139,7 +139,7 @@ impl Decimal {
         let (units, start) = (self.units, key.len());
         key.extend(ZERO_POWER.to_be_bytes());
         if units != 0 {
-            write!(key, "{}", units.unsigned_abs()).expect("a vector takes any bytes");
+            key.extend_from_slice(itoa::Buffer::new().format(units.unsigned_abs()).as_bytes());
             let power =
                 ((key.len() - start - 2) as u16 + POWER_BIAS).wrapping_sub_signed(self.places);
             key[start..start + 2].copy_from_slice(&power.to_be_bytes());

@@ -25,6 +25,7 @@ pub struct Doubts {
 }
 
 impl Doubts {
+    #[inline]
     pub fn examine(&mut self, row: &Record) {
         self.rows += 1;
         if row.cells_in_each_line.is_some_and(|cells| cells >= row.len()) {

@@ -35,9 +35,10 @@ pub struct Input<'a> {
     header_initial: Option<u8>,
     /// The first rows, which [`next_row`](Self::next_row) still gives.
     pub sample: Vec<Record>,
-    pub row: Record,
-    /// The row before `row`, which at the end is the last one.
-    previous: Record,
+    pub row: Box<Record>,
+    /// The row before `row`, which at the end is the last one. The two are swapped for each
+    /// row, so they are boxed.
+    previous: Box<Record>,
     /// The cells in each row. It is the first row's, which may differ from the header's by
     /// trailing delimiters.
     width: Option<usize>,
@@ -106,8 +107,8 @@ impl<'a> Input<'a> {
             header_initial,
             header,
             sample: layout.rows.into_iter().skip(1).collect(),
-            row: Record::default(),
-            previous: Record::default(),
+            row: Box::default(),
+            previous: Box::default(),
             width: None,
             first_line: 0,
             held_back: VecDeque::new(),
@@ -139,6 +140,7 @@ impl<'a> Input<'a> {
     }
 
     /// Reads the next row of data into `self.row`, and returns false at the end.
+    #[inline]
     pub fn next_row(&mut self) -> Result<bool> {
         mem::swap(&mut self.row, &mut self.previous);
         loop {
@@ -149,11 +151,11 @@ impl<'a> Input<'a> {
                 Err(error) => return Err(self.error(self.row.line, error)),
             }
             if self.footer_rows > 0 {
-                self.held_back.push_back(mem::take(&mut self.row));
+                self.held_back.push_back(mem::take(&mut *self.row));
                 if self.held_back.len() <= self.footer_rows {
                     continue;
                 }
-                self.row = self.held_back.pop_front().expect("a row was just added");
+                *self.row = self.held_back.pop_front().expect("a row was just added");
             }
             if self.width != Some(self.row.len()) || self.row.len() > self.header.len() {
                 self.check_width()?;
@@ -195,6 +197,7 @@ impl<'a> Input<'a> {
         is_header && !has_one_column
     }
 
+    #[cold]
     fn check_width(&mut self) -> Result<()> {
         let (found, named) = (self.row.len(), self.header.len());
         if self.width.is_none() {

@@ -41,6 +41,7 @@ impl Record {
 
     /// The first byte of the first cell, unless it is white space. Most rows can be
     /// told from special ones by this alone.
+    #[inline]
     pub fn initial(&self) -> Option<u8> {
         self.iter().next()?.first().filter(|&&byte| byte > b' ').copied()
     }

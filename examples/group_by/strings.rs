@@ -15,6 +15,7 @@ impl Strings {
         Self { offsets: vec![0], data: Vec::new(), validity: Vec::new() }
     }
 
+    #[inline(always)]
     pub fn push(&mut self, string: Option<&[u8]>) {
         let row = self.len();
         if row.is_multiple_of(8) {
