@@ -35,7 +35,7 @@ type DirectoryEntry = (u64, u64, u64);
 const ENTRY_SIZE: usize = CHECKSUM + DirectoryEntry::SIZE;
 
 /// Runs that are adjacent in one file.
-struct Extent {
+struct FileStretch {
     file: SharedFile,
     range: Range<u64>,
 }
@@ -46,7 +46,7 @@ pub struct Runs {
     /// A number unique to this set, which its checksums cover. Stale runs at the same offset then
     /// fail verification.
     salt: u64,
-    extents: SmallVec<[Extent; 1]>,
+    stretches: SmallVec<[FileStretch; 1]>,
     pub count: u64,
     pub bytes: u64,
 }
@@ -55,7 +55,7 @@ impl Runs {
     pub fn new(fanout: usize) -> Self {
         static MADE: AtomicU64 = AtomicU64::new(0);
         let salt = MADE.fetch_add(1, Ordering::Relaxed);
-        Self { fanout, salt, extents: SmallVec::new(), count: 0, bytes: 0 }
+        Self { fanout, salt, stretches: SmallVec::new(), count: 0, bytes: 0 }
     }
 
     /// Writes the pages of `partitions` as a run. The pages are turned into frames in place, so the
@@ -102,9 +102,9 @@ impl Runs {
         file.append(&mut batch)?;
         drop(file);
 
-        match self.extents.last_mut() {
+        match self.stretches.last_mut() {
             Some(last) if last.file.is(&shared) && last.range.end == start => last.range.end = end,
-            _ => self.extents.push(Extent { file: shared, range: start..end }),
+            _ => self.stretches.push(FileStretch { file: shared, range: start..end }),
         }
         self.count += 1;
         self.bytes += end - start;
@@ -114,17 +114,17 @@ impl Runs {
     }
 
     pub fn move_charge_to(&self, quota: &DiskQuota) -> Result<(), Error> {
-        self.extents.iter().try_for_each(|extent| extent.file.lock()?.move_charge_to(quota))
+        self.stretches.iter().try_for_each(|stretch| stretch.file.lock()?.move_charge_to(quota))
     }
 
     /// Puts `cursor` on the next run that it has not visited. Returns false if there is none.
     pub fn advance(&self, cursor: &mut RunCursor) -> bool {
-        for (number, extent) in self.extents.iter().enumerate().skip(cursor.extent) {
-            if number != cursor.extent || cursor.file.is_none() {
-                let (file, run) = (Some(extent.file.clone()), extent.range.start);
-                *cursor = RunCursor { file, salt: self.salt, extent: number, run, frames: 0..0 };
+        for (number, stretch) in self.stretches.iter().enumerate().skip(cursor.stretch) {
+            if number != cursor.stretch || cursor.file.is_none() {
+                let (file, run) = (Some(stretch.file.clone()), stretch.range.start);
+                *cursor = RunCursor { file, salt: self.salt, stretch: number, run, frames: 0..0 };
             }
-            if cursor.run < extent.range.end {
+            if cursor.run < stretch.range.end {
                 return true;
             }
         }
@@ -134,7 +134,7 @@ impl Runs {
 
 impl Drop for Runs {
     fn drop(&mut self) {
-        while let Some(Extent { file, range }) = self.extents.pop() {
+        while let Some(FileStretch { file, range }) = self.stretches.pop() {
             if let Ok(mut file) = file.lock() {
                 file.discard(range);
             }
@@ -148,7 +148,7 @@ impl Drop for Runs {
 pub struct RunCursor {
     file: Option<SharedFile>,
     salt: u64,
-    extent: usize,
+    stretch: usize,
     /// The offset of the first run that has not been entered.
     run: u64,
     /// The offsets of the frames that are left to read in the run that was entered last.
