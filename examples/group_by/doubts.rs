@@ -31,10 +31,13 @@ impl Doubts {
         if row.cells_in_each_line.is_some_and(|cells| cells >= row.len()) {
             self.swallowed_rows.add(row.line);
         }
-        // Each of the words starts with one of these letters.
-        let may_be_label =
-            matches!(row.initial(), None | Some(b'T' | b'G' | b'S' | b't' | b'g' | b's'))
-                || row[0].ends_with(SUFFIX);
+        // Every row comes here, so three letters rule most out.
+        let start =
+            row[0].first_chunk::<3>().map(|start| start.map(|byte| byte.to_ascii_lowercase()));
+        let may_be_label = start
+            .is_some_and(|start| TOTAL_WORDS.iter().any(|word| word[..3] == start))
+            || row.initial().is_none()
+            || row[0].ends_with(SUFFIX);
         if !may_be_label {
             return;
         }

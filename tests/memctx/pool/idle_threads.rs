@@ -4,7 +4,7 @@ use std::{sync::Barrier, thread, time::Duration};
 
 use memctx::{Pool, Reason};
 
-use super::{large_query, on, query};
+use super::{large_query, on};
 use crate::support::{KIB, MIB, alone, layout};
 
 const SLEEPERS: usize = 300;
@@ -96,7 +96,7 @@ fn a_thread_that_first_uses_the_pool_in_a_pthread_keys_destructor_loses_nothing(
     }
     alone(|| {
         // The pool's own key is older than ours, so its destructor has had its turn when ours runs.
-        drop(query(Pool::global()));
+        drop(super::query(Pool::global()));
         Pool::global().trim();
         let mut key = 0;
         // SAFETY: this only writes `key`.
