@@ -72,7 +72,8 @@ impl<'a> CellReader<'a> {
         };
         let allows_text = contents == Contents::Unknown;
         let index = input.column(name)?;
-        let sample = input.sample.iter().filter(|row| index < row.len());
+        let sample =
+            input.sample.iter().filter(|row| contents != Contents::AsWritten && index < row.len());
         let sample = sample.map(|row| row[index].trim_ascii());
         // Looking ahead lets `30,5` settle the meaning of a `1.250` that comes before it.
         let settled = sample.clone().map(possible_points).find(|points| points.len() == 1);

@@ -126,16 +126,16 @@ fn find_header(rows: &[Record], names: &Names<'_>) -> (usize, bool) {
     };
     let widest = rows.iter().map(Record::extent).max().unwrap_or(0);
     // A title or a comment can have the names in it, so those are the last choice.
-    let is_title = |row: &Record| {
+    let looks_like_title = |row: &Record| {
         (row.extent() == 1 && widest > 1)
             || row.iter().next().is_some_and(|cell| cell.starts_with(b"# "))
     };
     let looks_like_header = |row: &Record| row.extent() == widest && !has_number(row);
     let mut candidates: Vec<_> = (0..rows.len()).filter(follows_titles).collect();
-    candidates.sort_by_key(|&index| {
+    candidates.sort_by_cached_key(|&index| {
         let row = &rows[index];
         let is_unlikely = names.is_empty() && row.len() < widest;
-        (names.missing_from(row), is_title(row), is_unlikely)
+        (names.missing_from(row), looks_like_title(row), is_unlikely)
     });
     let [best, ref others @ ..] = candidates[..] else { return (0, false) };
     let is_rival = |&index: &usize| index > best && looks_like_header(&rows[index]);

@@ -18,7 +18,7 @@ use super::{
     args::{Args, Error, Result},
     doubts::Doubts,
     header::find_layout,
-    messages::{Notes, Tally, encoding_advice, quoted},
+    messages::{Notes, Tally, encoding_advice, quoted_list},
     names::{Names, columns_called},
     records::{Record, Records},
 };
@@ -42,6 +42,7 @@ pub struct Input<'a> {
     /// The cells in each row. It is the first row's, which may differ from the header's by
     /// trailing delimiters.
     width: Option<usize>,
+    /// The line of the row that set `width`.
     first_line: u64,
     /// The last rows read, which are held back in case they are the footer.
     held_back: VecDeque<Record>,
@@ -131,7 +132,7 @@ impl<'a> Input<'a> {
             [column] => return Ok(column),
             [] => format!(
                 "no column {name:?} in the header, which has {}{}",
-                Vec::from_iter(self.header.iter().map(quoted)).join(", "),
+                quoted_list(self.header.iter()),
                 encoding_advice(self.header.iter())
             ),
             _ => format!("column {name:?} is ambiguous: the header has it more than once"),
@@ -233,7 +234,7 @@ impl<'a> Input<'a> {
                 "line {} is taken as the header, with {titles} rows skipped above it; \
                  --skip-lines chooses another. It has {}",
                 header.line,
-                Vec::from_iter(header.iter().map(quoted)).join(", ")
+                quoted_list(header.iter())
             ));
         }
         if self.width > Some(header.len()) {

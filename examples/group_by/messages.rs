@@ -17,6 +17,11 @@ pub fn quoted(cell: &[u8]) -> String {
     format!("{:?}{}", String::from_utf8_lossy(shown), if shown == cell { "" } else { "..." })
 }
 
+/// Several cells as a message shows them.
+pub fn quoted_list<'a>(cells: impl Iterator<Item = &'a [u8]>) -> String {
+    Vec::from_iter(cells.map(quoted)).join(", ")
+}
+
 /// Advice for the end of an error about these cells, if one of them is not UTF-8.
 pub fn encoding_advice<'a>(cells: impl IntoIterator<Item = &'a [u8]>) -> &'static str {
     if cells.into_iter().all(|cell| str::from_utf8(cell).is_ok()) {

@@ -11,7 +11,7 @@ use super::{
     args::{Args, BATCH_ROWS, Kind, Result},
     cells::Contents,
     decimal::Decimal,
-    messages::{Notes, quoted},
+    messages::{Notes, quoted_list},
     sum::Total,
 };
 
@@ -54,7 +54,7 @@ impl Output<'_> {
                 fields.extend(keys.clone().map(Field::Text));
                 for ((spec, &contents), rounded) in zip(specs, &self.contents).zip(&mut rounded) {
                     let field = field(spec.kind, contents, &mut results).ok_or_else(|| {
-                        let key = keys.clone().map(quoted).collect::<Vec<_>>().join(", ");
+                        let key = quoted_list(keys.clone());
                         format!("{} overflows 38 digits for the key ({key})", spec.title)
                     })?;
                     *rounded |= matches!(field, Field::Number(number) if number.is_rounded());

@@ -2,7 +2,7 @@
 
 use super::decimal::{Decimal, ParseError};
 
-const CURRENCIES: [char; 5] = ['$', '€', '£', '¥', '₹'];
+pub const CURRENCIES: [char; 5] = ['$', '€', '£', '¥', '₹'];
 
 /// What separates thousands, besides whichever of `.` and `,` is not the decimal point.
 const SEPARATORS: [char; 5] = [' ', '\u{a0}', '\u{202f}', '\'', '’'];

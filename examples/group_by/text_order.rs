@@ -1,5 +1,7 @@
 //! Recognising text whose order by bytes is not the order that its reader expects.
 
+use super::spelling::CURRENCIES;
+
 /// No date or quantity is longer than this, so longer text needs no look.
 const LONGEST_VALUE: usize = 48;
 
@@ -114,7 +116,7 @@ fn is_date_or_time(text: &str) -> bool {
 
 /// Whether this is the like of `9 kg`, `12%`, `USD 9` or `1,23.5`.
 fn is_quantity(text: &str, is_strict: bool) -> bool {
-    let is_format = |c| ",$€£¥₹%°".contains(c);
+    let is_format = |c| ",%°".contains(c) || CURRENCIES.contains(&c);
     let is_numeric =
         |c: char| c.is_ascii_digit() || c.is_whitespace() || is_format(c) || ".+-()".contains(c);
     if let Some((code, amount)) = text.split_at_checked(3)
