@@ -26,6 +26,9 @@ use super::{
 /// memory limit. Any row that is too large for the smallest limit is longer than this.
 const BATCH_BYTES: usize = 16 << 10;
 
+/// A row of this size fits the smallest limit, even with a distinct count.
+const ALWAYS_FITS_BYTES: usize = 20 << 10;
+
 /// The row being read is not charged either. It may be a quarter of the limit, or else this long.
 const LONG_ROW_BYTES: usize = 2 << 20;
 
@@ -86,7 +89,7 @@ pub fn run(
         let output = Output { args, key_names, contents };
         // A sum can overflow, or a row prove too large, after other groups are written. Where that
         // is possible the result waits in a file, so that an error prints none of it.
-        if !feed.has_huge_number && feed.largest_batch.0 < 2 * BATCH_BYTES {
+        if !feed.has_huge_number && feed.largest_batch.0 <= ALWAYS_FITS_BYTES {
             return output.write(aggregator.finish(), out, notes);
         }
         let mut waiting = tempfile::spooled_tempfile(LONG_ROW_BYTES);
