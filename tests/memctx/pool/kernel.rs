@@ -21,6 +21,14 @@ fn status_bytes(field: &str) -> usize {
     line.trim_end_matches("kB").trim().parse::<usize>().unwrap() * KIB
 }
 
+/// The resident memory that no file backs, which is the only kind that a pool maps.
+///
+/// `VmRSS` would also count this program's code. That grows by megabytes as a test runs, and by how
+/// many depends on the state of the page cache.
+fn resident_bytes() -> usize {
+    status_bytes("RssAnon:")
+}
+
 fn page_size() -> usize {
     // SAFETY: this only reads a setting.
     unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
@@ -96,14 +104,15 @@ fn a_forked_child_can_use_the_pools_that_other_threads_were_using() {
 #[test]
 fn small_contexts_that_outlive_a_spike_keep_few_huge_pages() {
     alone(|| {
-        let (before, mut survivors) = (status_bytes("VmRSS:"), Vec::new());
+        let (before, mut survivors) = (resident_bytes(), Vec::new());
         spike(250, || survivors.push(on(Pool::global())));
         Pool::global().trim();
         let address = |root: &Root| std::ptr::from_ref::<Context>(root).addr();
         let huge_pages: HashSet<_> =
             survivors.iter().map(|root| address(root) / HUGE_PAGE).collect();
         assert_eq!(huge_pages.len(), 1);
-        assert!(status_bytes("VmRSS:") < before + 4 * MIB);
+        let left = resident_bytes().saturating_sub(before);
+        assert!(left < 4 * MIB, "{left}");
     });
 }
 
@@ -172,7 +181,7 @@ fn contexts_work_under_mlockall_with_the_usual_limit() {
 #[test]
 fn a_trim_returns_locked_memory() {
     alone(|| {
-        let (before, pool) = (status_bytes("VmRSS:"), Pool::global());
+        let (before, pool) = (resident_bytes(), Pool::global());
         lock_future_mappings();
         // Unless this runs as root, the limit on locked memory ends the spike early.
         let (cx, survivors) = (on(pool), on(pool));
@@ -182,10 +191,10 @@ fn a_trim_returns_locked_memory() {
             }
             _ = survivors.try_alloc([7u8; 17 * KIB]);
         }
-        let peak = status_bytes("VmRSS:") - before;
+        let peak = resident_bytes() - before;
         drop(cx);
         pool.trim();
-        let left = status_bytes("VmRSS:").saturating_sub(before);
+        let left = resident_bytes().saturating_sub(before);
         assert!(left < survivors.held() + peak / 4, "{left} of {peak}");
     });
 }
